@@ -1,0 +1,33 @@
+cmake_minimum_required(VERSION 3.18)
+project(marey LANGUAGES C CXX)
+
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_C_VISIBILITY_PRESET hidden)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
+
+function(marey_module name)
+  Python_add_library(${name} MODULE WITH_SOABI ${ARGN})
+  target_include_directories(${name} PRIVATE native)
+  target_compile_definitions(${name} PRIVATE
+    PY_SSIZE_T_CLEAN MAREY_VERSION="${SKBUILD_PROJECT_VERSION_FULL}")
+  target_compile_options(${name} PRIVATE -Wall -fno-plt -fno-strict-aliasing -ffunction-sections)
+  # marey loads before the program does. Loading the system's libstdc++ that early would shadow a
+  # newer one that the program's own libraries bring.
+  target_link_options(${name} PRIVATE
+    -pthread -static-libstdc++ -Wl,--exclude-libs,ALL -Wl,--gc-sections)
+  install(TARGETS ${name} DESTINATION marey)
+endfunction()
+
+file(GLOB recorder_sources CONFIGURE_DEPENDS native/recorder/*.cpp native/python/*.c*)
+file(GLOB decoder_sources CONFIGURE_DEPENDS native/decoder/*.cpp)
+marey_module(_native ${recorder_sources})
+marey_module(_decoder ${decoder_sources})
+
+# Compiled on first use, against the user's torch.
+install(FILES native/torch/bridge.cpp native/source_api.h native/format.h
+        DESTINATION marey/bridge_source)
+install(FILES src/marey.pth DESTINATION .)

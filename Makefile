@@ -1,0 +1,62 @@
+# Each target sets up what it needs, in .venv (with torch) and .venv-new (Python 3.13 or later).
+PYTHON ?= $(shell scripts/find-python 3.11)
+NEW_PYTHON ?= $(shell scripts/find-python 3.13 3.14 3.15)
+BENCH ?=
+
+SOURCES := $(shell find src native -type f -not -name '*.pyc') CMakeLists.txt pyproject.toml
+NATIVE := $(filter native/%,$(SOURCES))
+BOTH_ENVIRONMENTS := .venv/.marey .venv/.group-torch .venv/.group-test \
+	.venv-new/.marey .venv-new/.group-test
+
+.PHONY: demo test lint format bench clean
+.SECONDARY:
+.DELETE_ON_ERROR:
+
+demo: .venv/.marey .venv/.group-torch
+	.venv/bin/marey doctor --build
+	.venv/bin/marey run -o demo.marey --force examples/train_transformer.py
+
+test: $(BOTH_ENVIRONMENTS) .venv/.group-hta
+	.venv/bin/pytest -n 2
+	.venv-new/bin/pytest -n 2 -m "not torch"
+
+lint: .venv/.group-lint .venv/.marey
+	.venv/bin/ruff check .
+	.venv/bin/ruff format --check .
+	.venv/bin/mypy
+	.venv/bin/mypy --python-version 3.13
+	.venv/bin/clang-format --dry-run --Werror $(NATIVE)
+
+format: .venv/.group-lint
+	.venv/bin/ruff check --fix-only --quiet .
+	.venv/bin/ruff format .
+	.venv/bin/clang-format -i $(NATIVE)
+
+bench: $(BOTH_ENVIRONMENTS)
+	.venv/bin/python -m benchmarks --new-python .venv-new/bin/python $(BENCH)
+
+clean:
+	rm -rf .venv .venv-new build demo.marey
+
+.venv/.created:
+	$(or $(PYTHON),$(error Python 3.11 was not found. Install it, or set PYTHON)) -m venv .venv
+	.venv/bin/pip install --quiet "pip>=25.1"
+	touch $@
+
+.venv-new/.created:
+	$(or $(NEW_PYTHON),$(error Python 3.13 or later was not found. Install it, or set NEW_PYTHON)) -m venv .venv-new
+	.venv-new/bin/pip install --quiet "pip>=25.1"
+	touch $@
+
+.venv/.group-%: .venv/.created pyproject.toml
+	.venv/bin/pip install --quiet --group $*
+	touch $@
+
+.venv-new/.group-%: .venv-new/.created pyproject.toml
+	.venv-new/bin/pip install --quiet --group $*
+	touch $@
+
+# A real install, not an editable one, so that tests see what users get.
+%/.marey: %/.group-build $(SOURCES)
+	$*/bin/pip install --quiet --no-build-isolation .
+	touch $@

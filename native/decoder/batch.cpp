@@ -1,0 +1,102 @@
+#include "decoder/batch.h"
+
+namespace marey {
+namespace {
+
+std::string_view category_name(Category category) {
+  constexpr std::string_view kNames[] = {
+      "",           "user_annotation",   "cpu_op",  "python_function", "python_sample",
+      "gc",         "cpu_instant_event", "counter", "overhead",        "kernel",
+      "gpu_memcpy", "gpu_memset"};
+  const auto index = static_cast<size_t>(category);
+  return index < std::size(kNames) ? kNames[index] : "unknown";
+}
+
+}  // namespace
+
+void Batch::reset() {
+  // A full batch is likely to be followed by another.
+  const size_t expected = rows_ >= kRows ? kRows + kRows / 16 : 0;
+  columns_ = std::make_shared<Columns>();
+  Columns& all = *columns_;
+  for (Integers* column :
+       {&all.id, &all.tid, &all.lane, &all.start_ns, &all.duration_ns, &all.self_ns}) {
+    column->reserve(expected);
+  }
+  for (Texts* column : {&all.name, &all.category, &all.args}) column->reserve(expected);
+  rows_ = 0;
+  ++serial_;
+}
+
+void Batch::add(const Event& event, Placement placement, int64_t end_ns, bool finished) {
+  Columns& all = *columns_;
+  EventName& name = *event.name;
+  if (name.batch != serial_) {
+    name.batch = serial_;
+    name.text_view = all.name.store(name.text);
+    name.category_view = all.category.store(category_name(name.category));
+  }
+  all.name.push(name.text_view);
+  all.category.push(name.category_view);
+  all.id.set(rows_, event.id);
+  if (placement.parent >= 0) all.parent_id.set(rows_, placement.parent);
+  all.tid.set(rows_, placement.tid);
+  all.lane.set(rows_, placement.lane);
+  all.start_ns.set(rows_, event.start_ns);
+  all.duration_ns.set(rows_, end_ns - event.start_ns);
+  all.self_ns.set(rows_, event.self_ns);
+  all.finished.push(finished);
+  all.recursive.push(event.is_recursive);
+  if (event.details) {
+    add_details(*event.details);
+  } else {
+    all.args.push({2, "{}"});
+  }
+  ++rows_;
+}
+
+void Batch::add_details(const Details& details) {
+  Columns& all = *columns_;
+  json_.clear();
+  json_.add_encoded(details.args);
+  json_.add_encoded(details.late_args);
+  if (details.autograd) {
+    json_.add("Sequence number", details.autograd->sequence);
+    json_.add("Fwd thread id", details.autograd->forward_thread);
+  }
+  if (details.device) {
+    all.device.set(rows_, details.device->device);
+    all.stream.set(rows_, details.device->stream);
+    all.correlation.set(rows_, details.device->correlation);
+    json_.add("device", details.device->device);
+    json_.add("stream", details.device->stream);
+    json_.add("correlation", details.device->correlation);
+  }
+  if (details.end_tid >= 0) {
+    all.end_tid.set(rows_, details.end_tid);
+    json_.add("end_tid", details.end_tid);
+  }
+  if (details.flow_id >= 0) all.flow_id.set(rows_, details.flow_id);
+  all.args.push(all.args.store(json_.text()));
+}
+
+PyObject* Batch::take() {
+  if (rows_ == 0) Py_RETURN_NONE;
+  Columns& all = *columns_;
+  std::vector<ColumnData> columns{all.name.as_column("name"), all.category.as_column("category"),
+                                  all.args.as_column("args"), all.finished.as_column("finished"),
+                                  all.recursive.as_column("recursive")};
+  const std::pair<const char*, Integers*> integers[] = {
+      {"id", &all.id},           {"parent_id", &all.parent_id}, {"tid", &all.tid},
+      {"lane", &all.lane},       {"start_ns", &all.start_ns},   {"duration_ns", &all.duration_ns},
+      {"self_ns", &all.self_ns}, {"end_tid", &all.end_tid},     {"flow_id", &all.flow_id},
+      {"device", &all.device},   {"stream", &all.stream},       {"correlation", &all.correlation}};
+  for (const auto& [name, column] : integers) {
+    if (!column->empty()) columns.push_back(column->as_column(name, rows_));
+  }
+  PyObject* capsules = export_columns(std::move(columns), rows_, columns_);
+  reset();
+  return capsules;
+}
+
+}  // namespace marey

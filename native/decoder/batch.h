@@ -1,0 +1,81 @@
+// Finished events, gathered as columns.
+#pragma once
+
+#include <unordered_map>
+
+#include "decoder/columns.h"
+#include "decoder/json.h"
+#include "decoder/records.h"
+
+namespace marey {
+
+struct EventName {
+  Category category;
+  std::string text;
+  // The name's place in the batch that last used it.
+  uint64_t batch = 0;
+  TextView text_view{}, category_view{};
+};
+
+// What few events have, kept apart so that the others stay small.
+struct Details {
+  std::string args, late_args;
+  std::optional<AutogradField> autograd;
+  std::optional<DeviceField> device;
+  int64_t flow_id = -1;
+  int64_t end_tid = -1;
+};
+
+struct Event {
+  int64_t id;
+  int64_t start_ns;
+  int64_t self_ns;
+  int64_t inherited_parent;  // The parent if no open event encloses this one, or -1.
+  EventName* name;
+  uint32_t number;
+  bool is_loose;
+  std::unique_ptr<Details> details;
+  bool is_recursive = false;  // A Python function inside a call of itself.
+
+  Details& edit_details() {
+    if (!details) details = std::make_unique<Details>();
+    return *details;
+  }
+};
+
+struct Placement {
+  int64_t parent;
+  uint32_t tid;
+  int32_t lane;
+};
+
+class Batch {
+ public:
+  Batch() { reset(); }
+
+  void add(const Event& event, Placement placement, int64_t end_ns, bool finished);
+  bool is_full() const { return rows_ >= kRows || columns_->args.bytes() > kTextBytes; }
+  // Returns Arrow capsules, or None if there is no row, and starts the next batch.
+  PyObject* take();
+
+ private:
+  static constexpr size_t kRows = 1 << 17;
+  static constexpr size_t kTextBytes = 64 << 20;
+
+  struct Columns {
+    Integers id, parent_id, tid, lane, start_ns, duration_ns, self_ns;
+    Integers end_tid, flow_id, device, stream, correlation;
+    Texts name, category, args;
+    Bits finished, recursive;
+  };
+
+  void reset();
+  void add_details(const Details& details);
+
+  std::shared_ptr<Columns> columns_;
+  size_t rows_ = 0;
+  uint64_t serial_ = 0;
+  JsonObject json_;
+};
+
+}  // namespace marey

@@ -1,0 +1,79 @@
+// Column builders that hand their memory to Polars through Arrow's C data interface.
+#pragma once
+
+#include <Python.h>
+
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace marey {
+
+struct ColumnData {
+  const char* name;
+  const char* format;
+  int64_t null_count;
+  std::vector<const void*> buffers;
+};
+
+class Bits {
+ public:
+  void push(bool bit) {
+    if (count_ % 8 == 0) bytes_.push_back(0);
+    bytes_.back() |= bit << count_++ % 8;
+  }
+  ColumnData as_column(const char* name) const { return {name, "b", 0, {nullptr, bytes_.data()}}; }
+
+ private:
+  std::vector<uint8_t> bytes_;
+  size_t count_ = 0;
+};
+
+// Rows that are never set are null, and a column with no value at all takes no memory.
+class Integers {
+ public:
+  void set(size_t row, int64_t value) {
+    if (row >= values_.size()) grow(row + 1);
+    values_[row] = value;
+    valid_[row / 8] |= 1 << row % 8;
+    ++set_count_;
+  }
+  void reserve(size_t rows) { grow(rows); }
+  bool empty() const { return set_count_ == 0; }
+  ColumnData as_column(const char* name, size_t rows);
+
+ private:
+  void grow(size_t rows);
+
+  std::vector<int64_t> values_;
+  std::vector<uint8_t> valid_;
+  size_t set_count_ = 0;
+};
+
+// Arrow's string view: short text inline, longer text as a place in the column's buffer.
+struct TextView {
+  uint32_t length;
+  char rest[12];
+};
+
+class Texts {
+ public:
+  // The view may be pushed any number of times.
+  TextView store(std::string_view text);
+  void push(const TextView& view) { views_.push_back(view); }
+  void reserve(size_t rows) { views_.reserve(rows); }
+  size_t bytes() const { return data_.size(); }
+  ColumnData as_column(const char* name);
+
+ private:
+  std::vector<TextView> views_;
+  std::string data_;
+  int64_t data_size_ = 0;
+};
+
+// Returns the (schema, array) capsules of a struct array. `owner` holds the columns' memory.
+PyObject* export_columns(std::vector<ColumnData> columns, size_t rows, std::shared_ptr<void> owner);
+
+}  // namespace marey

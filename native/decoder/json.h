@@ -1,0 +1,34 @@
+// Turns recorded text and arguments into valid UTF-8 and JSON, whatever the bytes.
+#pragma once
+
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace marey {
+
+// Replaces each invalid byte with U+FFFD.
+std::string valid_utf8(std::string_view bytes);
+
+// Collects one event's arguments. A repeated key keeps its last value.
+class JsonObject {
+ public:
+  void clear() { count_ = 0; }
+  void add_encoded(std::string_view encoded);
+  void add(std::string_view plain_key, int64_t value);
+  // Valid until the next call.
+  std::string_view text();
+
+ private:
+  struct Entry {
+    std::string key, value;
+  };
+
+  Entry& next_entry();
+
+  std::vector<Entry> entries_;  // Reused, so that events cost no allocation.
+  size_t count_ = 0;
+  std::string text_;
+};
+
+}  // namespace marey

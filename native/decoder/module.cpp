@@ -1,0 +1,144 @@
+// marey._decoder: turns the chunks of one recording file into columns.
+#include "decoder/replay.h"
+#include "python/module.h"
+
+namespace marey {
+namespace {
+
+struct Passes {
+  Passes(const Timeline& timeline, int64_t first_id, int64_t cutoff_ns)
+      : timeline(timeline),
+        survey(timeline, first_id, cutoff_ns),
+        replay(survey, timeline, first_id, cutoff_ns) {}
+
+  Timeline timeline;
+  Survey survey;
+  Replay replay;
+};
+
+struct Decoder {
+  PyObject ob_base;
+  Passes* passes;
+};
+
+PyTypeObject decoder_type = blank_type("marey._decoder.Decoder", sizeof(Decoder), 0);
+
+Passes& passes_of(PyObject* self) { return *reinterpret_cast<Decoder*>(self)->passes; }
+
+template <class Work>
+PyObject* guarded(Work work) {
+  try {
+    return work();
+  } catch (const std::bad_alloc&) {
+    return PyErr_NoMemory();
+  }
+}
+
+// Appends and releases `item`. Releases the list too on failure.
+void append(PyObject*& list, PyObject* item) {
+  if (list != nullptr && (item == nullptr || PyList_Append(list, item) != 0)) Py_CLEAR(list);
+  Py_XDECREF(item);
+}
+
+PyObject* create(PyTypeObject* type, PyObject* args, PyObject*) {
+  const char* packed;
+  Py_ssize_t size;
+  long long first_id, cutoff_ns;
+  if (!PyArg_ParseTuple(args, "y#LL", &packed, &size, &first_id, &cutoff_ns)) return nullptr;
+  std::vector<Timeline::Point> points(size / sizeof(Timeline::Point));
+  if (points.size() < 2) return PyErr_Format(PyExc_ValueError, "a timeline needs two points");
+  std::memcpy(points.data(), packed, points.size() * sizeof(Timeline::Point));
+  Decoder* decoder = PyObject_New(Decoder, type);
+  if (decoder != nullptr) decoder->passes = new Passes(Timeline(points), first_id, cutoff_ns);
+  return reinterpret_cast<PyObject*>(decoder);
+}
+
+void dealloc(PyObject* self) {
+  delete &passes_of(self);
+  PyObject_Free(self);
+}
+
+PyObject* survey(PyObject* self, PyObject* args) {
+  const char* body;
+  Py_ssize_t size;
+  if (!PyArg_ParseTuple(args, "y#", &body, &size)) return nullptr;
+  return guarded([&] {
+    passes_of(self).survey.scan({body, static_cast<size_t>(size)});
+    Py_RETURN_NONE;
+  });
+}
+
+PyObject* replay(PyObject* self, PyObject* args) {
+  const char* body;
+  Py_ssize_t size;
+  int is_carried;
+  if (!PyArg_ParseTuple(args, "y#p", &body, &size, &is_carried)) return nullptr;
+  return guarded([&] {
+    Replay& replay = passes_of(self).replay;
+    replay.feed({body, static_cast<size_t>(size)}, is_carried);
+    return replay.batch.is_full() ? replay.batch.take() : Py_NewRef(Py_None);
+  });
+}
+
+PyObject* finish(PyObject* self, PyObject* args) {
+  long long end_ns;
+  if (!PyArg_ParseTuple(args, "L", &end_ns)) return nullptr;
+  return guarded([&] {
+    passes_of(self).replay.finish(end_ns);
+    return passes_of(self).replay.batch.take();
+  });
+}
+
+PyObject* to_unix_ns(PyObject* self, PyObject* args) {
+  unsigned long long ticks;
+  if (!PyArg_ParseTuple(args, "K", &ticks)) return nullptr;
+  return PyLong_FromLongLong(passes_of(self).timeline(ticks));
+}
+
+PyObject* steps(PyObject* self, PyObject*) {
+  Passes& passes = passes_of(self);
+  PyObject* list = PyList_New(0);
+  for (const Survey::Step& step : passes.survey.steps) {
+    append(list, Py_BuildValue("(LLI)", passes.timeline(step.ticks), step.number, step.tid));
+  }
+  return list;
+}
+
+PyObject* threads(PyObject* self, PyObject*) {
+  PyObject* list = PyList_New(0);
+  for (const auto& [serial, thread] : passes_of(self).replay.threads) {
+    const std::string name = valid_utf8(thread.name);
+    if (serial != 0) append(list, Py_BuildValue("(Is#)", thread.tid, name.data(), name.size()));
+  }
+  return list;
+}
+
+PyObject* totals(PyObject* self, PyObject*) {
+  const Passes& passes = passes_of(self);
+  const Survey& survey = passes.survey;
+  return Py_BuildValue("{sLsKsKsKsK}", "next_id", survey.next_id, "last_ticks", survey.last_ticks,
+                       "damaged_chunks", survey.damaged_chunks, "unknown_records",
+                       survey.unknown_records, "unfinished", passes.replay.unfinished);
+}
+
+PyMethodDef methods[] = {
+    {"survey", survey, METH_VARARGS, nullptr}, {"replay", replay, METH_VARARGS, nullptr},
+    {"finish", finish, METH_VARARGS, nullptr}, {"to_unix_ns", to_unix_ns, METH_VARARGS, nullptr},
+    {"steps", steps, METH_NOARGS, nullptr},    {"threads", threads, METH_NOARGS, nullptr},
+    {"totals", totals, METH_NOARGS, nullptr},  {},
+};
+
+}  // namespace
+}  // namespace marey
+
+PyMODINIT_FUNC PyInit__decoder() {
+  using namespace marey;
+  static PyModuleDef definition{PyModuleDef_HEAD_INIT, "marey._decoder",
+                                "The per-event half of the recording reader.", -1};
+  decoder_type.tp_new = create;
+  decoder_type.tp_dealloc = dealloc;
+  decoder_type.tp_methods = methods;
+  PyObject* module = PyModule_Create(&definition);
+  if (module != nullptr && PyModule_AddType(module, &decoder_type) != 0) Py_CLEAR(module);
+  return module;
+}

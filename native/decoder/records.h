@@ -1,0 +1,91 @@
+// What both passes over a file need: record fields, and ticks as Unix time.
+#pragma once
+
+#include <algorithm>
+#include <optional>
+#include <vector>
+
+#include "format.h"
+
+namespace marey {
+
+struct EventFields {
+  std::string_view args;
+  std::optional<TaskField> task;
+  std::optional<AutogradField> autograd;
+  std::optional<DeviceField> device;
+  uint64_t context = 0;
+};
+
+inline bool is_event(RecordKind kind) {
+  return kind == RecordKind::kBegin || kind == RecordKind::kBeginLoose ||
+         kind == RecordKind::kInstant || kind == RecordKind::kInterval;
+}
+
+// Unknown fields are skipped, and so is whatever a later version appends to a known one.
+inline EventFields parse_fields(const Record& record, std::string_view bytes) {
+  const bool has_third_word =
+      record.kind() == RecordKind::kEndDetached || record.kind() == RecordKind::kInterval;
+  bytes.remove_prefix(std::min(bytes.size(), sizeof(Record) + (has_third_word ? 8 : 0)));
+  EventFields fields;
+  while (bytes.size() >= sizeof(FieldHeader)) {
+    const auto header = load<FieldHeader>(bytes.data());
+    const std::string_view payload = bytes.substr(sizeof header, header.length);
+    bytes.remove_prefix(sizeof header + payload.size());
+    const auto is = [&](FieldTag tag, size_t size) {
+      return header.tag == tag && payload.size() >= size;
+    };
+    const char* data = payload.data();
+    if (is(FieldTag::kArgs, 0)) fields.args = payload;
+    if (is(FieldTag::kTask, sizeof(TaskField))) fields.task = load<TaskField>(data);
+    if (is(FieldTag::kContext, 8)) fields.context = load<uint64_t>(data);
+    if (is(FieldTag::kAutograd, sizeof(AutogradField))) fields.autograd = load<AutogradField>(data);
+    if (is(FieldTag::kDevice, sizeof(DeviceField))) fields.device = load<DeviceField>(data);
+  }
+  return fields;
+}
+
+// The text of a name record or a thread record.
+inline std::string_view text_of(const Record& record, std::string_view bytes) {
+  return bytes.substr(sizeof(Record), record.value >> 48);
+}
+
+inline uint64_t third_word(std::string_view bytes) {
+  return bytes.size() >= sizeof(Record) + 8 ? load<uint64_t>(bytes.data() + sizeof(Record)) : 0;
+}
+
+// Straight lines between known points, with the first and the last line extended.
+class Timeline {
+ public:
+  struct Point {
+    uint64_t ticks;
+    int64_t unix_ns;
+  };
+
+  // Needs at least two points, with rising ticks.
+  explicit Timeline(std::vector<Point> points) : points_(std::move(points)) {}
+
+  int64_t operator()(uint64_t ticks) {
+    if (ticks < from_ || ticks >= to_) select_line(ticks);
+    const double offset = static_cast<double>(static_cast<int64_t>(ticks - anchor_.ticks)) * slope_;
+    return anchor_.unix_ns + static_cast<int64_t>(std::clamp(offset, -1e18, 1e18));
+  }
+
+ private:
+  void select_line(uint64_t ticks) {
+    const auto after =
+        std::upper_bound(points_.begin() + 1, points_.end() - 1, ticks,
+                         [](uint64_t value, const Point& point) { return value < point.ticks; });
+    anchor_ = after[-1];
+    slope_ = static_cast<double>(after->unix_ns - anchor_.unix_ns) / (after->ticks - anchor_.ticks);
+    from_ = after == points_.begin() + 1 ? 0 : anchor_.ticks;
+    to_ = after == points_.end() - 1 ? UINT64_MAX : after->ticks;
+  }
+
+  std::vector<Point> points_;
+  Point anchor_{};
+  double slope_ = 0;
+  uint64_t from_ = 0, to_ = 0;
+};
+
+}  // namespace marey

@@ -1,0 +1,248 @@
+#include "decoder/replay.h"
+
+namespace marey {
+namespace {
+
+constexpr int32_t kLanesBeforeReuse = 64;
+
+// Gives the time since the last change to the innermost open event.
+void account(Track& track, int64_t time_ns) {
+  if (!track.open.empty()) track.open.back().self_ns += time_ns - track.accounted_ns;
+  track.accounted_ns = time_ns;
+}
+
+int64_t parent_at(const Track& track, size_t index, const Event& event) {
+  return index > 0 ? track.open[index - 1].id : event.inherited_parent;
+}
+
+// The span around a thread's event loop. Calls are passed over: they come and go with each resume.
+int64_t innermost_span(const Track& track) {
+  for (auto event = track.open.rbegin(); event != track.open.rend(); ++event) {
+    if (event->name->category == Category::kAnnotation) return event->id;
+  }
+  return -1;
+}
+
+}  // namespace
+
+int32_t Lanes::take(int64_t start_ns, bool prefer_new) {
+  const bool can_reuse = !free_.empty() && free_.begin()->first <= start_ns;
+  if (!can_reuse || (prefer_new && count_ < kLanesBeforeReuse)) return ++count_;
+  return free_.extract(free_.begin()).value().second;
+}
+
+void Replay::feed(std::string_view body, bool is_carried) {
+  std::fill(std::begin(slots_), std::end(slots_), nullptr);
+  ReplayedThread* thread = &threads[0];  // Only damage puts an event before any thread record.
+  uint32_t serial = 0;
+  for_each_record(body, [&](const Record& record, std::string_view bytes) {
+    const RecordKind kind = record.kind();
+    if (is_event(kind) || kind == RecordKind::kEnd) {
+      const int64_t time_ns = timeline_(record.value);
+      if (time_ns > cutoff_ns_) {
+        next_id_ += kind != RecordKind::kEnd;
+      } else if (kind == RecordKind::kEnd) {
+        const auto args = bytes.size() > sizeof record ? parse_fields(record, bytes).args : "";
+        end(*thread, record.number, args, advance(*thread, time_ns, is_carried));
+      } else if (kind == RecordKind::kInterval) {  // Reported after the fact, in any order.
+        begin(*thread, serial, record, bytes, time_ns);
+      } else {
+        begin(*thread, serial, record, bytes, advance(*thread, time_ns, is_carried));
+      }
+    } else if (kind == RecordKind::kName) {
+      define_name(record, bytes);
+    } else if (kind == RecordKind::kThread) {
+      serial = record.number;
+      thread = &threads[serial];
+      thread->tid = static_cast<uint32_t>(record.value);
+      thread->name = text_of(record, bytes);
+      if (record.value >> 32 & kSampledThread) thread->own.lane = kSampleLane;
+    }
+  });
+}
+
+void Replay::define_name(const Record& record, std::string_view bytes) {
+  const auto category = static_cast<Category>(record.value >> 32);
+  const std::string_view text = text_of(record, bytes);
+  std::string key(reinterpret_cast<const char*>(&category), sizeof category);
+  const auto [entry, is_new] = names_.try_emplace(key.append(text));
+  if (is_new) entry->second = {category, valid_utf8(text)};
+  slots_[record.slot() % kNameSlots] = &entry->second;
+}
+
+int64_t Replay::advance(ReplayedThread& thread, int64_t time_ns, bool is_carried) {
+  // Counters of different cores may disagree by a few ticks, which must not undo the nesting.
+  thread.now_ns = std::max(thread.now_ns, time_ns);
+  if (is_carried || thread.is_after_gap) {
+    // What ran in the gap is unknown, so the gap is nobody's self time.
+    thread.own.accounted_ns = thread.now_ns;
+    if (!is_carried) {
+      for (auto& [task, track] : thread.tasks) track.accounted_ns = thread.now_ns;
+    }
+    thread.is_after_gap = is_carried;
+  }
+  return thread.now_ns;
+}
+
+void Replay::add_details(Event& event, const EventFields& fields) {
+  if (!fields.args.empty()) event.edit_details().args = fields.args;
+  if (fields.device) event.edit_details().device = fields.device;
+  if (!fields.autograd) return;
+  event.edit_details().autograd = fields.autograd;
+  const auto found = survey_.flows.find(Survey::flow_key(*fields.autograd));
+  if (found == survey_.flows.end()) return;
+  const auto [forward, backward] = found->second;
+  if (forward >= 0 && backward >= 0 && (event.id == forward || event.id == backward)) {
+    event.details->flow_id = forward;
+  }
+}
+
+Track& Replay::choose_track(ReplayedThread& thread, const EventFields& fields) {
+  if (fields.task && fields.task->task != 0) {
+    Track& track = thread.tasks[fields.task->task];
+    if (track.open.empty()) track.context = fields.task->context;
+    return track;
+  }
+  const auto task = thread.task_of_context.find(fields.context);
+  return task == thread.task_of_context.end() ? thread.own : *task->second;
+}
+
+// A task holds a lane only while it has open events, and gets the same one again if it can.
+void Replay::occupy_lane(ReplayedThread& thread, Track& track, int64_t time_ns) {
+  if (!thread.lanes.take_again(track.lane, track.accounted_ns)) {
+    track.lane = thread.lanes.take(time_ns, true);
+  }
+  thread.task_of_context[track.context] = &track;
+}
+
+void Replay::begin(ReplayedThread& thread, uint32_t serial, const Record& record,
+                   std::string_view bytes, int64_t time_ns) {
+  const RecordKind kind = record.kind();
+  EventName* name = slots_[record.slot() % kNameSlots];
+  Event event{next_id_++, time_ns, 0, -1, name, record.number, kind == RecordKind::kBeginLoose, {}};
+  if (name == nullptr || name->category == Category::kHidden) {
+    return thread.hidden.push_back(record.number);
+  }
+  Track* track = &thread.own;
+  if (bytes.size() > sizeof record) {
+    const EventFields fields = parse_fields(record, bytes);
+    add_details(event, fields);
+    track = &choose_track(thread, fields);
+    if (fields.task) {
+      const auto parent = survey_.task_span_ids.find(fields.task->inherited_parent);
+      const bool is_known = parent != survey_.task_span_ids.end();
+      event.inherited_parent = is_known ? parent->second : -1;
+      if (!is_known && track != &thread.own) event.inherited_parent = innermost_span(thread.own);
+    }
+  }
+
+  const int64_t parent = parent_at(*track, track->open.size(), event);
+  if (kind == RecordKind::kInstant) {
+    const int32_t lane = track->open.empty() ? thread.own.lane : track->lane;
+    return batch.add(event, {parent, thread.tid, lane}, time_ns, true);
+  }
+  if (kind == RecordKind::kInterval) {
+    event.self_ns = std::max<int64_t>(timeline_(third_word(bytes)) - time_ns, 0);
+    return batch.add(event, {-1, thread.tid, 0}, time_ns + event.self_ns, true);
+  }
+  if (!survey_.detached_ends.empty()) {
+    const auto found = survey_.detached_ends.find(event_key(serial, record.number));
+    if (found != survey_.detached_ends.end()) {
+      const Survey::DetachedEnd& end = found->second;
+      const int64_t end_ns = std::max(time_ns, timeline_(end.ticks));
+      event.edit_details().late_args = end.args;
+      if (end.tid != thread.tid) event.details->end_tid = end.tid;
+      event.self_ns = end_ns - time_ns;
+      return emit_apart(thread, event, parent, end_ns);
+    }
+  }
+  if (track != &thread.own) {
+    if (track->open.empty()) occupy_lane(thread, *track, time_ns);
+    thread.task_of_event[record.number] = track;
+  }
+  if (name->category == Category::kFunction || name->category == Category::kSample) {
+    event.is_recursive = std::any_of(track->open.rbegin(), track->open.rend(),
+                                     [name](const Event& outer) { return outer.name == name; });
+  }
+  account(*track, time_ns);
+  track->open.push_back(std::move(event));
+}
+
+void Replay::emit_apart(ReplayedThread& thread, Event& event, int64_t parent, int64_t end_ns) {
+  const int32_t lane = thread.lanes.take(event.start_ns, false);
+  thread.lanes.give_back(lane, end_ns);
+  batch.add(event, {parent, thread.tid, lane}, end_ns, true);
+}
+
+void Replay::end(ReplayedThread& thread, uint32_t number, std::string_view args, int64_t time_ns) {
+  Track* track = &thread.own;
+  if (track->open.empty() || track->open.back().number != number) {
+    if (!thread.hidden.empty() && thread.hidden.back() == number) return thread.hidden.pop_back();
+    if (auto adrift = thread.adrift.extract(number)) {
+      auto& [event, placement] = adrift.mapped();
+      if (!args.empty()) event.edit_details().late_args = args;
+      event.self_ns += time_ns;
+      return emit_apart(thread, event, placement.parent, time_ns);
+    }
+    if (const auto task = thread.task_of_event.extract(number)) track = task.mapped();
+  }
+  for (size_t index = track->open.size(); index-- > 0;) {
+    if (track->open[index].number != number) continue;
+    if (!args.empty()) track->open[index].edit_details().late_args = args;
+    return end_on_track(thread, *track, index, time_ns, true);
+  }
+}
+
+void Replay::end_on_track(ReplayedThread& thread, Track& track, size_t index, int64_t time_ns,
+                          bool finished) {
+  account(track, time_ns);
+  // Spans started by hand inside this one and still open would cross it, so they move aside.
+  while (track.open.size() > index + 1 && track.open.back().is_loose) {
+    Event& loose = track.open.back();
+    const uint32_t number = loose.number;
+    // One that began inside another such span is its sibling, not its child.
+    size_t below = track.open.size() - 1;
+    while (below > 0 && track.open[below - 1].is_loose) --below;
+    const Placement placement{parent_at(track, below, loose), thread.tid, 0};
+    loose.self_ns -= time_ns;  // Its end time is added when that is known.
+    thread.task_of_event.erase(number);
+    thread.adrift.emplace(number, std::pair(std::move(loose), placement));
+    track.open.pop_back();
+  }
+  Event& event = track.open[index];
+  const int64_t parent = parent_at(track, index, event);
+  if (index + 1 == track.open.size()) {
+    batch.add(event, {parent, thread.tid, track.lane}, time_ns, finished);
+    track.open.pop_back();
+  } else {
+    emit_apart(thread, event, parent, time_ns);
+    track.open.erase(track.open.begin() + index);
+  }
+  if (&track != &thread.own && track.open.empty()) {
+    thread.lanes.give_back(track.lane, time_ns);
+    thread.task_of_context.erase(track.context);
+  }
+}
+
+void Replay::finish(int64_t end_ns) {
+  for (auto& [serial, thread] : threads) {
+    const int64_t time_ns = advance(thread, end_ns, false);
+    const bool is_sampled = thread.own.lane == kSampleLane;
+    const auto close = [&, &thread = thread](Track& track) {
+      if (!is_sampled) unfinished += track.open.size();
+      while (!track.open.empty())
+        end_on_track(thread, track, track.open.size() - 1, time_ns, false);
+    };
+    close(thread.own);
+    for (auto& [task, track] : thread.tasks) close(track);
+    for (auto& [number, adrift] : thread.adrift) {
+      auto& [event, placement] = adrift;
+      event.self_ns += time_ns;
+      placement.lane = thread.lanes.take(event.start_ns, false);
+      batch.add(event, placement, time_ns, false);
+      ++unfinished;
+    }
+  }
+}
+
+}  // namespace marey

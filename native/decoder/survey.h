@@ -1,0 +1,57 @@
+// The first pass over a file: finds what the second must know before it has read that far.
+#pragma once
+
+#include <string>
+#include <unordered_map>
+
+#include "decoder/records.h"
+
+namespace marey {
+
+// Both passes number the events alike, in the order of their first records.
+class Survey {
+ public:
+  struct DetachedEnd {
+    uint64_t ticks;
+    uint32_t tid;
+    std::string args;
+  };
+  struct Step {
+    uint64_t ticks;
+    uint64_t number;
+    uint32_t tid;
+  };
+  struct Flow {
+    int64_t forward = -1;
+    int64_t backward = -1;
+  };
+
+  // Records after `cutoff_ns` count as never written.
+  Survey(Timeline timeline, int64_t first_id, int64_t cutoff_ns)
+      : timeline_(std::move(timeline)), cutoff_ns_(cutoff_ns), next_id(first_id) {}
+
+  void scan(std::string_view body);
+
+  static uint64_t flow_key(const AutogradField& autograd) {
+    const uint64_t thread = autograd.forward_thread ? autograd.forward_thread : autograd.thread;
+    return thread << 44 ^ autograd.sequence;
+  }
+
+ private:
+  void note_event(const Record& record, std::string_view bytes, uint32_t serial);
+
+  Timeline timeline_;
+  int64_t cutoff_ns_;
+
+ public:
+  std::unordered_map<uint64_t, DetachedEnd> detached_ends;
+  std::unordered_map<uint64_t, int64_t> task_span_ids;
+  std::unordered_map<uint64_t, Flow> flows;
+  std::vector<Step> steps;
+  int64_t next_id;
+  uint64_t last_ticks = 0;
+  uint64_t damaged_chunks = 0;
+  uint64_t unknown_records = 0;
+};
+
+}  // namespace marey

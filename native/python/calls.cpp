@@ -1,0 +1,142 @@
+// Records every Python call: through sys.monitoring from 3.12, and the profile hook on 3.11.
+#include "python/module.h"
+#include "python/names.h"
+#include "recorder/events.h"
+
+#include <algorithm>
+
+namespace marey {
+namespace {
+
+// Counts up whenever the hooks are set, since calls that were open before missed their returns.
+uint32_t generation = 0;
+
+MAREY_HOT ThreadState& calling_thread() {
+  ThreadState& thread = this_thread();
+  if (__builtin_expect(thread.calls_generation != generation, 0)) {
+    thread.calls.clear();
+    thread.calls_generation = generation;
+  }
+  return thread;
+}
+
+MAREY_HOT void on_call(PyCodeObject* code) {
+  ThreadState& thread = calling_thread();
+  thread.calls.push_back(
+      {code, begin_event(thread, kCalls, RecordKind::kBegin, name_of_code(code))});
+}
+
+// Greenlets return out of order, and frames older than the capture have no entry at all.
+__attribute__((noinline)) void on_unexpected_return(ThreadState& thread, PyCodeObject* code) {
+  const auto call = std::find_if(thread.calls.rbegin(), thread.calls.rend(),
+                                 [code](const OpenCall& open) { return open.code == code; });
+  if (call == thread.calls.rend()) return;
+  end_event(thread, call->token);
+  thread.calls.erase(std::next(call).base());
+}
+
+MAREY_HOT void on_return(PyCodeObject* code) {
+  ThreadState& thread = calling_thread();
+  if (__builtin_expect(thread.calls.empty() || thread.calls.back().code != code, 0)) {
+    return on_unexpected_return(thread, code);
+  }
+  end_event(thread, thread.calls.back().token);
+  thread.calls.pop_back();
+}
+
+#if PY_VERSION_HEX >= 0x030c0000
+
+// A bare vectorcall object skips the checks that a built-in function makes on each call.
+struct Callback {
+  PyObject ob_base;
+  vectorcallfunc call;
+};
+
+PyTypeObject callback_type =
+    blank_type("marey.call_hook", sizeof(Callback), Py_TPFLAGS_HAVE_VECTORCALL);
+
+template <void (*handle)(PyCodeObject*)>
+PyObject* monitor(PyObject*, PyObject* const* args, size_t flags, PyObject*) {
+  if (PyVectorcall_NARGS(flags) > 0 && PyCode_Check(args[0])) {
+    handle(reinterpret_cast<PyCodeObject*>(args[0]));
+  }
+  Py_RETURN_NONE;
+}
+
+PyObject* new_callback(vectorcallfunc call) {
+  Callback* callback = PyObject_New(Callback, &callback_type);
+  if (callback != nullptr) callback->call = call;
+  return reinterpret_cast<PyObject*>(callback);
+}
+
+PyObject* monitoring_callbacks(PyObject*, PyObject*) {
+  callback_type.tp_vectorcall_offset = offsetof(Callback, call);
+  callback_type.tp_call = PyVectorcall_Call;
+  if (PyType_Ready(&callback_type) != 0) return nullptr;
+  ++generation;
+  return Py_BuildValue("(NN)", new_callback(monitor<on_call>), new_callback(monitor<on_return>));
+}
+
+PyMethodDef functions[] = {{"monitoring_callbacks", monitoring_callbacks, METH_NOARGS, nullptr},
+                           {}};
+
+#else
+
+uint64_t newest_hooked_thread = 0;
+
+int profile_hook(PyObject*, PyFrameObject* frame, int event, PyObject*);
+
+// Another tool's hook is left alone.
+void hook_threads(Py_tracefunc from, Py_tracefunc to, uint64_t newer_than) {
+  // Setting a hook runs audit hooks, during which threads can exit, so the list is walked anew.
+  for (uint64_t older_than = UINT64_MAX;;) {
+    PyThreadState* thread = PyInterpreterState_ThreadHead(PyInterpreterState_Get());
+    while (thread != nullptr && thread->id >= older_than) thread = PyThreadState_Next(thread);
+    if (thread == nullptr || thread->id <= newer_than) return;
+    older_than = thread->id;
+    newest_hooked_thread = std::max(newest_hooked_thread, thread->id);
+    if (thread->c_profilefunc == from && _PyEval_SetProfile(thread, to, nullptr) != 0)
+      PyErr_Clear();
+  }
+}
+
+int profile_hook(PyObject*, PyFrameObject* frame, int event, PyObject*) {
+  if (event == PyTrace_CALL || event == PyTrace_RETURN) {
+    PyCodeObject* code = PyFrame_GetCode(frame);
+    event == PyTrace_CALL ? on_call(code) : on_return(code);
+    Py_DECREF(code);
+  } else if (event == PyTrace_C_RETURN) {
+    // A new thread's state exists when the call that starts it returns, before it gets the GIL.
+    const PyThreadState* newest = PyInterpreterState_ThreadHead(PyInterpreterState_Get());
+    if (newest->id > newest_hooked_thread)
+      hook_threads(nullptr, profile_hook, newest_hooked_thread);
+  }
+  return 0;
+}
+
+PyObject* set_profile_hook(PyObject*, PyObject* on) {
+  ++generation;
+  on == Py_True ? hook_threads(nullptr, profile_hook, 0) : hook_threads(profile_hook, nullptr, 0);
+  Py_RETURN_NONE;
+}
+
+PyObject* count_unhooked_threads(PyObject*, PyObject*) {
+  long count = 0;
+  PyThreadState* thread = PyInterpreterState_ThreadHead(PyInterpreterState_Get());
+  for (; thread != nullptr; thread = PyThreadState_Next(thread)) {
+    count += thread->c_profilefunc != profile_hook;
+  }
+  return PyLong_FromLong(count);
+}
+
+PyMethodDef functions[] = {{"set_profile_hook", set_profile_hook, METH_O, nullptr},
+                           {"count_unhooked_threads", count_unhooked_threads, METH_NOARGS, nullptr},
+                           {}};
+
+#endif
+
+}  // namespace
+
+bool add_calls(PyObject* module) { return PyModule_AddFunctions(module, functions) == 0; }
+
+}  // namespace marey

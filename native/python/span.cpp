@@ -1,0 +1,73 @@
+#include "python/span.h"
+
+#include "python/values.h"
+
+namespace marey {
+
+Run begin_run_with_fields(Span* span, RecordKind kind, bool is_block) {
+  ThreadState& thread = this_thread();
+  FieldBuffer fields;
+  const bool has_task = refresh_task(thread);
+  if (has_task) fields.add(FieldTag::kTask, thread.task);
+
+  ArgumentEncoder encoder(fields);
+  if (span->keys != nullptr) {
+    // A `repr` may call `set` on this very span.
+    PyObject* keys = Py_NewRef(span->keys);
+    PyObject* values = Py_NewRef(span->values);
+    encoder.add_all(keys, &PyTuple_GET_ITEM(values, 0));
+    Py_DECREF(keys);
+    Py_DECREF(values);
+  }
+  Run run;
+  run.token = begin_event(thread, kSpans, kind, name_of_text<Category::kAnnotation>(span->name),
+                          fields.fields());
+  encoder.report(run.token.captures);
+  if (has_task && is_block) run.offer = offer_as_parent(run.token);
+  return run;
+}
+
+void end_run_with_fields(Run run, bool detached) {
+  if (captures_holding(run.token) != 0) {
+    FieldBuffer fields;
+    ArgumentEncoder encoder(fields);
+    PyObject *key, *value;
+    Py_ssize_t position = 0;
+    while (run.late_args != nullptr && PyDict_Next(run.late_args, &position, &key, &value)) {
+      encoder.add(key, value);
+    }
+    end_event(this_thread(), run.token, detached, fields.fields());
+    encoder.report(captures_holding(run.token));
+  }
+  Py_XDECREF(run.late_args);
+  if (run.offer != nullptr) withdraw_as_parent(run.offer);
+}
+
+void set_run_aside(Span* span) {
+  if (span->outer_runs == nullptr) span->outer_runs = new std::vector<Run>;
+  span->outer_runs->push_back(std::exchange(span->run, {}));
+}
+
+Run& run_of_caller(Span* span) {
+  const void* place = current_place();
+  if (span->run.place == place || span->outer_runs == nullptr) return span->run;
+  for (auto run = span->outer_runs->rbegin(); run != span->outer_runs->rend(); ++run) {
+    if (run->place == place) return *run;
+  }
+  return span->run;
+}
+
+void end_among_several(Span* span, Run& run, bool detached) {
+  std::vector<Run>& outer = *span->outer_runs;
+  Run ending = std::exchange(run, {});
+  if (&run != &span->run) {
+    outer.erase(outer.begin() + (&run - outer.data()));
+  } else {
+    span->run = outer.back();
+    outer.pop_back();
+  }
+  if (outer.empty()) delete std::exchange(span->outer_runs, nullptr);
+  end_run(ending, detached);
+}
+
+}  // namespace marey

@@ -1,0 +1,37 @@
+// Tells which asyncio task an event belongs to, and which span a new task inherits.
+#pragma once
+
+#include <Python.h>
+
+#include "recorder/events.h"
+
+namespace marey {
+
+bool init_tasks();
+void find_task(ThreadState& thread, PyThreadState* interpreter_thread);
+
+// True inside a task, or in a context copied from one. Needs the GIL.
+MAREY_HOT bool refresh_task(ThreadState& thread) {
+  PyThreadState* interpreter_thread = PyThreadState_Get();
+  if (interpreter_thread->context == nullptr) return false;
+  // Every switch of task enters a context, which counts this version up.
+  if (interpreter_thread->context_ver != thread.context_version) {
+    find_task(thread, interpreter_thread);
+  }
+  return (thread.task.task | thread.task.inherited_parent) != 0;
+}
+
+// Makes the span the parent of tasks created from now on. Returns what `withdraw` needs, or null.
+PyObject* offer_as_parent(const Token& token);
+void withdraw_as_parent(PyObject* offer);
+
+// For events made with or without the GIL, which the reader puts in the task that has this context.
+MAREY_HOT void add_context_field(const ThreadState& thread, FieldBuffer& fields) {
+  if (__builtin_expect(!thread.has_run_tasks, 1)) return;
+  const PyThreadState* own = PyGILState_GetThisThreadState();
+  if (own != nullptr && own->context != nullptr) {
+    fields.add(FieldTag::kContext, reinterpret_cast<uint64_t>(own->context));
+  }
+}
+
+}  // namespace marey

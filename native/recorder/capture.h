@@ -1,0 +1,91 @@
+// The live captures of this process, and which events each one wants.
+#pragma once
+
+#include <optional>
+
+#include "recorder/mirror.h"
+#include "recorder/threads.h"
+
+namespace marey {
+
+enum Source { kSpans, kCalls, kSamples, kCollections, kOperators, kSourceCount };
+
+class Capture;
+
+// Each mask has one bit for each slot.
+struct Routing {
+  std::atomic<uint32_t> wanted[kSourceCount];
+  std::atomic<uint32_t> live;  // A paused capture still gets the ends of what it saw begin.
+  std::atomic<uint32_t> process_wide;
+  std::atomic<uint32_t> epoch;
+  uint32_t start_epoch[kMaxCaptures];
+  Capture* captures[kMaxCaptures];
+};
+
+inline Routing routing;
+
+struct CaptureOptions {
+  std::string path;
+  std::string copy_to;     // Empty, or where the file belongs if it cannot be mapped there.
+  std::string owner_path;  // Empty, or the file of the capture that this one ends with.
+  size_t max_size = 0;
+  ClockKind clock = ClockKind::kSystem;
+  bool thread_scope = false;
+  void (*on_owner_stopped)() = nullptr;  // Called on a background thread.
+};
+
+// The GIL must be held for everything but the constructor, `set_note`, `set_state` and `close`.
+class Capture {
+ public:
+  // Throws std::system_error.
+  explicit Capture(CaptureOptions options);
+
+  // Takes a slot. Returns false if none is free.
+  bool attach();
+  // One bit for each Source.
+  void set_sources(uint32_t sources);
+  // After this no event is routed here.
+  void detach();
+  // Returns false if a thread is stuck inside the capture, which must then never be destroyed.
+  bool close();
+  void free_slot();
+
+  bool set_note(const std::string& key, std::string_view text) { return pool_.set_note(key, text); }
+  void set_state(FileState state);
+  bool owner_stopped() const { return owner_stopped_; }
+  bool wants(Source source) const { return routing.wanted[source] & routing.live & bit_; }
+  // 0 for a process-wide capture.
+  uint32_t only_tid() const { return only_tid_; }
+  ChunkPool& pool() { return pool_; }
+
+  // Runs `step` on a thread of its own until the capture closes, and then `finish` once.
+  void add_worker(const char* name, BackgroundThread::Step step, std::function<void()> finish);
+
+  void stop_threads();
+  bool start_threads();
+  void close_in_child();
+
+ private:
+  BackgroundThread::Clock::time_point keep_house();
+  bool read_owner_stopped();
+  bool retire_writers();
+
+  const CaptureOptions options_;
+  BackgroundThread housekeeper_;
+  ChunkPool pool_;
+  std::optional<Writer> clock_writer_;
+  std::optional<Mirror> mirror_;
+  std::optional<File> owner_;
+  std::optional<BackgroundThread> worker_;
+  std::function<void()> finish_worker_;
+  BackgroundThread::Clock::time_point heartbeat_due_{}, clock_pair_due_{};
+  std::atomic<bool> owner_stopped_{false};
+  int slot_ = -1;
+  uint32_t bit_ = 0;
+  uint32_t only_tid_ = 0;
+};
+
+// Makes sure that a child forked by any means records nothing through its parent's captures.
+void install_fork_handlers();
+
+}  // namespace marey

@@ -1,0 +1,39 @@
+// A file descriptor that stays ours even if the program closes descriptors it does not own.
+#pragma once
+
+#include <sys/stat.h>
+
+#include <string>
+
+namespace marey {
+
+class File {
+ public:
+  // Throws std::system_error.
+  File(std::string path, int flags);
+  ~File() { close(); }
+  File(const File&) = delete;
+
+  // Checks that the descriptor still names this file, and reopens it if not. -1 on failure.
+  int descriptor();
+  off_t size();
+  bool read_at(void* bytes, size_t count, off_t offset);
+  bool write_at(const void* bytes, size_t count, off_t offset);
+  // Tells readers that a writer is alive. The kernel drops the lock however the process ends.
+  void mark_live();
+  void close();
+  const std::string& path() const { return path_; }
+
+ private:
+  bool is_ours(int descriptor) const;
+
+  std::string path_;
+  int access_;
+  int descriptor_;
+  struct stat identity_{};
+};
+
+// Prints one line on standard error. Needs no GIL.
+void warn(const std::string& message);
+
+}  // namespace marey

@@ -1,0 +1,130 @@
+#include "recorder/mapped_file.h"
+
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <sys/resource.h>
+#include <sys/statvfs.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <system_error>
+
+#ifndef MADV_POPULATE_WRITE
+#define MADV_POPULATE_WRITE 23
+#endif
+
+namespace marey {
+namespace {
+
+constexpr size_t kGrain = 64 << 10;  // A multiple of every chunk size and page size.
+constexpr size_t kFirstExtent = 512 << 10;
+constexpr size_t kLargestExtent = 32 << 20;
+constexpr size_t kLargestDiskReserve = 256 << 20;
+
+size_t whole_grains(size_t size) { return size / kGrain * kGrain; }
+
+size_t soft_limit(int resource) {
+  rlimit limit{RLIM_INFINITY, RLIM_INFINITY};
+  getrlimit(resource, &limit);
+  return limit.rlim_cur;
+}
+
+// The last of the disk is left to the job, whose checkpoints matter more than our events.
+bool would_fill_disk(int descriptor, size_t size) {
+  struct statvfs disk;
+  if (fstatvfs(descriptor, &disk) != 0 || disk.f_blocks == 0) return false;
+  const size_t reserve = std::min<size_t>(kLargestDiskReserve, disk.f_blocks * disk.f_frsize / 16);
+  return disk.f_bavail * disk.f_frsize < size + reserve;
+}
+
+}  // namespace
+
+MappedFile::MappedFile(const std::string& path, size_t max_size)
+    : file_(path, O_RDWR | O_CREAT | O_EXCL),
+      // Under an address-space limit, the mapping must not crowd out the program.
+      capacity_(whole_grains(std::min(max_size, soft_limit(RLIMIT_AS) / 16))) {
+  file_.mark_live();
+  if (const int error = grow()) throw std::system_error(error, std::generic_category());
+  while ((base_ = map(nullptr)) == nullptr) {
+    if (errno != ENOMEM || capacity_ / 2 < size_) {
+      throw std::system_error(errno, std::generic_category());
+    }
+    capacity_ = whole_grains(capacity_ / 2);
+  }
+  guard_ = guard_range(base_, capacity_);
+  if (guard_ == nullptr) {
+    munmap(base_, capacity_);
+    throw std::system_error(EMFILE, std::generic_category());
+  }
+}
+
+MappedFile::~MappedFile() {
+  unguard_range(guard_);
+  munmap(base_, capacity_);
+}
+
+char* MappedFile::map(char* where) {
+  const int flags = MAP_SHARED | (where == nullptr ? 0 : MAP_FIXED);
+  void* mapped = mmap(where, capacity_, PROT_READ | PROT_WRITE, flags, file_.descriptor(), 0);
+  if (mapped == MAP_FAILED) return nullptr;
+  madvise(mapped, capacity_, MADV_DONTFORK);
+  return static_cast<char*>(mapped);
+}
+
+int MappedFile::allocate(size_t offset, size_t size) {
+  // Passing this limit would send the program SIGXFSZ.
+  if (offset + size > soft_limit(RLIMIT_FSIZE)) return EFBIG;
+  const int descriptor = file_.descriptor();
+  if (descriptor < 0) return errno;
+  if (offset > 0 && would_fill_disk(descriptor, size)) return ENOSPC;
+  int error;
+  do {
+    error = posix_fallocate(descriptor, offset, size);
+  } while (error == EINTR);
+  return error;
+}
+
+int MappedFile::grow() {
+  // Growing a truncated file would hide the damage from the next check.
+  if (size_ > 0 && is_damaged()) guard_->faulted = true;
+  size_t extent = std::min(std::clamp(size_, kFirstExtent, kLargestExtent), capacity_ - size_);
+  int error = EFBIG;
+  for (; extent > 0; extent = whole_grains(extent / 2)) {
+    error = allocate(size_, extent);
+    if (error != 0) continue;
+    size_ += extent;
+    break;
+  }
+  return error;
+}
+
+bool MappedFile::is_damaged() {
+  const off_t actual = file_.size();
+  return guard_->faulted || (actual >= 0 && static_cast<size_t>(actual) < size_);
+}
+
+bool MappedFile::repair() {
+  if (allocate(0, size_) != 0) return false;
+  guard_->faulted = false;
+  return map(base_) != nullptr;
+}
+
+void MappedFile::trim(size_t size) {
+  if (file_.size() > static_cast<off_t>(size) && ftruncate(file_.descriptor(), size) == 0) {
+    size_ = size;
+  }
+}
+
+void MappedFile::prefault(char* start, size_t size) const {
+  if (madvise(start, size, MADV_POPULATE_WRITE) == 0) return;
+  for (size_t offset = 0; offset < size; offset += 4096) {  // Before Linux 5.14.
+    static_cast<volatile char*>(start)[offset] = 0;
+  }
+}
+
+void MappedFile::release_pages(char* start, size_t size) const {
+  madvise(start, size, MADV_DONTNEED);
+}
+
+}  // namespace marey

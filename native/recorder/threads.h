@@ -1,0 +1,74 @@
+// What the recorder keeps for each thread of the program.
+#pragma once
+
+#include <functional>
+#include <memory>
+
+#include "recorder/writer.h"
+#include "source_api.h"
+
+namespace marey {
+
+constexpr int kMaxCaptures = 16;
+
+struct OpenCall {
+  const void* code;
+  Token token;
+};
+
+// Never freed, only reused, so a stale pointer is safe to compare against.
+struct ThreadState {
+  std::atomic<void*> owner{nullptr};
+  // Set around writes made without the GIL. A closing capture waits for it.
+  std::atomic<bool> writing{false};
+  std::atomic<uint32_t> own_captures{0};  // Those with this thread as their scope.
+  uint32_t next_number = 0;
+  ThreadLabel label;
+  std::unique_ptr<Writer> writers[kMaxCaptures];
+
+  // The asyncio task, as of this version of the interpreter's context.
+  uint64_t context_version = UINT64_MAX;
+  TaskField task{};
+  bool has_run_tasks = false;
+
+  std::vector<OpenCall> calls;
+  uint32_t calls_generation = 0;
+};
+
+// Looked up by thread pointer: thread-local storage costs a call in a loaded library, and a slow
+// one once torch's libraries are loaded too.
+inline std::atomic<ThreadState*> thread_cache[256];
+
+ThreadState& find_this_thread(std::atomic<ThreadState*>& cached);
+
+inline ThreadState& this_thread() {
+  void* self;
+#if defined(__x86_64__)
+  asm("mov %%fs:0, %0" : "=r"(self));
+#else
+  self = __builtin_thread_pointer();
+#endif
+  auto& cached = thread_cache[reinterpret_cast<uintptr_t>(self) * 0x9e3779b97f4a7c15 >> 56];
+  ThreadState* state = cached.load(std::memory_order_acquire);
+  if (__builtin_expect(state && state->owner.load(std::memory_order_relaxed) == self, 1)) {
+    return *state;
+  }
+  ThreadState& found = find_this_thread(cached);
+  found.owner.store(self, std::memory_order_relaxed);
+  return found;
+}
+
+// No thread starts or exits meanwhile.
+void for_each_thread(const std::function<void(ThreadState&)>& visit);
+
+// Gives a new serial, and the name set below or else the system's.
+ThreadLabel label_thread(uint32_t tid, uint16_t flags);
+void set_thread_name(uint32_t tid, std::string name);
+// For a calling thread that recorded something before it was named.
+void relabel_this_thread();
+
+void lock_threads_for_fork();
+void unlock_threads_in_parent();
+void reset_threads_in_child();
+
+}  // namespace marey

@@ -1,0 +1,3 @@
+from marey.cli import main
+
+main()

@@ -1,0 +1,62 @@
+"""`marey.load`: a trace, together with the analyses and reports that its table cannot import."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import Any
+
+import polars as pl
+
+from marey.analysis.summary import summarise
+from marey.trace.export import export
+from marey.trace.recording import Recording
+from marey.trace.stream import HealthEntry
+from marey.trace.table import Table
+
+
+class _Summary(dict[str, Any]):
+    def __str__(self) -> str:
+        from marey.report.terminal import summary_as_text
+
+        return summary_as_text(self)
+
+
+class Trace:
+    """A recording, loaded into memory. `marey.load` makes it."""
+
+    def __init__(self, table: Table) -> None:
+        self._table = table
+
+    @property
+    def events(self) -> pl.DataFrame:
+        """One row for each event, in order of start time."""
+        return self._table.events
+
+    @property
+    def metadata(self) -> dict[str, Any]:
+        """Versions, the machine, what the program added, and the same for each process."""
+        return self._table.metadata
+
+    @property
+    def health(self) -> list[HealthEntry]:
+        """What the trace lacks and why. Each entry has a `code`, a `message` and a `count`."""
+        return self._table.health()
+
+    def summary(self) -> dict[str, Any]:
+        """What `marey summary --json` gives. Print it for the tables."""
+        return _Summary(summarise(self._table))
+
+    def export(self, path: str | os.PathLike[str], *, force: bool = False) -> None:
+        """Write a .json or .json.gz file, or into a folder one .json file for each rank."""
+        export(self._table, os.fspath(path), force=force)
+
+    def __repr__(self) -> str:
+        return (
+            f"<marey.Trace: {self._table.height:,} events, {len(self._table.processes)} processes>"
+        )
+
+
+def load(path: str | os.PathLike[str]) -> Trace:
+    """Load a recording, even one that is being written or whose program was killed."""
+    return Trace(Table(Recording(Path(path))))

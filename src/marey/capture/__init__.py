@@ -1,0 +1,1 @@
+"""Captures. Runs inside the program, so it imports only the standard library."""

@@ -1,0 +1,89 @@
+"""Invites child processes into live captures, through the environment and multiprocessing."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from marey.capture.hooks import SharedHook, Undo, wrap
+from marey.capture.imports import wrap_when_imported
+from marey.capture.options import Options
+
+VARIABLE = "MAREY_CAPTURES"
+
+_BOOTSTRAP_FOLDER = os.path.join(os.path.dirname(os.path.dirname(__file__)), "_bootstrap")
+_CONFIG_KEY = "marey"
+# Run by a multiprocessing child as it unpickles its Process. One with no marey must still start.
+_JOIN_CODE = """
+try:
+    from marey._profile import join_inherited_captures
+    join_inherited_captures(invitations)
+except ImportError:
+    pass
+"""
+
+
+class Invitation(NamedTuple):
+    folder: str
+    options: Options
+    owner_path: str | None = None  # The file whose stop ends the capture. `marey run` has none.
+    parent_file: str | None = None
+    ranks: list[tuple[int, int]] | None = None
+
+
+def encode(invitations: Sequence[Invitation]) -> str:
+    return json.dumps(
+        [{**each._asdict(), "options": each.options._asdict()} for each in invitations]
+    )
+
+
+def read_invitations(text: str | None = None) -> list[Invitation]:
+    entries = json.loads(text or os.environ.get(VARIABLE) or "[]")
+    return [Invitation(**{**entry, "options": Options(**entry["options"])}) for entry in entries]
+
+
+def environment_for(invitations: Sequence[Invitation], base: Mapping[str, str]) -> dict[str, str]:
+    """The variables that make a new Python join. The path is for one with no marey installed."""
+    search_path = [entry for entry in [base.get("PYTHONPATH")] if entry]
+    if _BOOTSTRAP_FOLDER not in base.get("PYTHONPATH", "").split(os.pathsep):
+        search_path.insert(0, _BOOTSTRAP_FOLDER)
+    return {VARIABLE: encode(invitations), "PYTHONPATH": os.pathsep.join(search_path)}
+
+
+def invite(invitations: Sequence[Invitation]) -> None:
+    """Replace the invitations that new children get."""
+    if invitations:
+        os.environ.update(environment_for(invitations, os.environ))
+        _multiprocessing_hook.hold(invite)
+        return
+    _multiprocessing_hook.release(invite)
+    if os.environ.pop(VARIABLE, None) is not None:
+        entries = os.environ.pop("PYTHONPATH", _BOOTSTRAP_FOLDER).split(os.pathsep)
+        if others := [entry for entry in entries if entry != _BOOTSTRAP_FOLDER]:
+            os.environ["PYTHONPATH"] = os.pathsep.join(others)
+
+
+class _JoinWhenUnpickled:
+    def __reduce__(self) -> tuple[Any, ...]:
+        return exec, (_JOIN_CODE, {"invitations": os.environ.get(VARIABLE, "[]")})
+
+
+def _start_with_invitation(original: Callable[[Any], None], process: Any) -> None:
+    # A fork server keeps the environment it started with, so its children need another way in.
+    process._config[_CONFIG_KEY] = _JoinWhenUnpickled()
+    try:
+        original(process)
+    finally:
+        process._config.pop(_CONFIG_KEY, None)
+
+
+def _install_multiprocessing_hook() -> Undo:
+    return wrap_when_imported(
+        "multiprocessing.process",
+        lambda module: wrap(module.BaseProcess, "start", _start_with_invitation),
+    )
+
+
+_multiprocessing_hook = SharedHook(_install_multiprocessing_hook)

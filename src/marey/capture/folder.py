@@ -1,0 +1,89 @@
+"""Creates a recording's folder, or joins the one that another launcher of the job has made."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import json
+import os
+import re
+import time
+
+from marey.capture import layout
+
+_OUR_SUFFIXES = (layout.FILE_SUFFIX, layout.SKIPPED_SUFFIX)
+
+
+def default_path(program: str, job: str | None) -> str:
+    stem = re.sub(r"[^\w.-]+", "_", os.path.basename(program).removesuffix(".py")).strip("-.")
+    # A job's launchers start at different times, but must agree on the name.
+    label = time.strftime("%Y%m%d-%H%M%S") if job is None else re.sub(r"[/ ]", "_", job)
+    is_taken = os.path.lexists if job is None else has_own_file
+    base = os.path.abspath(f"{stem or 'python'}-{label}")
+    path, attempt = f"{base}.marey", 1
+    while is_taken(path):
+        attempt += 1
+        path = f"{base}-{attempt}.marey"
+    return path
+
+
+def read_manifest(folder: str) -> dict[str, object] | None:
+    try:
+        with open(os.path.join(folder, layout.MANIFEST_NAME), "rb") as file:
+            manifest = json.load(file)
+    except (OSError, ValueError):
+        return None
+    return manifest if isinstance(manifest, dict) else None
+
+
+def claim(folder: str, job: str | None, *, force: bool, remedy: str) -> bool:
+    """Make `folder` ready for this job. Returns whether the job had already made it.
+
+    `remedy` ends the message if the folder holds another recording.
+    """
+    if os.path.lexists(folder) and not os.path.isdir(folder):
+        raise FileExistsError(f"{folder} exists and is not a folder. Choose another output.")
+    os.makedirs(folder, exist_ok=True)
+    # Listed before the manifest is read, and our job writes files only after its manifest. So if
+    # the manifest is not ours, neither is any listed file, however many launchers race.
+    names = [name for name in os.listdir(folder) if not name.startswith(".")]
+    manifest = read_manifest(folder)
+    ours = [os.path.join(folder, name) for name in names if name.endswith(_OUR_SUFFIXES)]
+    if job is not None and manifest is not None and manifest.get("job") == job:
+        return True
+    if names and not ours and layout.MANIFEST_NAME not in names:
+        raise FileExistsError(
+            f"{folder} holds other files, not a recording. Choose another output."
+        )
+    if names and not force:
+        raise FileExistsError(f"{folder} already holds a recording. {remedy}")
+    if live := [path for path in ours if layout.is_live(path)]:
+        raise FileExistsError(
+            f"{folder} is still being recorded into ({os.path.basename(live[0])}). "
+            "Wait for that program to end, or choose another output."
+        )
+    for path in ours:
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(path)
+    _write_manifest(folder, job)
+    return False
+
+
+def has_own_file(folder: str) -> bool:
+    prefix = f"{layout.host_name()}-{os.getpid()}-"
+    return os.path.isdir(folder) and any(name.startswith(prefix) for name in os.listdir(folder))
+
+
+def _write_manifest(folder: str, job: str | None) -> None:
+    temporary = os.path.join(folder, f".{layout.new_file_name()}.tmp")
+    try:
+        with open(temporary, "w", encoding="ascii") as file:
+            json.dump({"format_version": layout.FORMAT_VERSION, "job": job}, file)
+        os.replace(temporary, os.path.join(folder, layout.MANIFEST_NAME))
+    finally:
+        with contextlib.suppress(OSError):
+            os.unlink(temporary)
+
+
+def is_disk_full(error: OSError) -> bool:
+    return error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)

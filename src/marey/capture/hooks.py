@@ -1,0 +1,72 @@
+"""Changes to the interpreter that last only while some capture needs them."""
+
+from __future__ import annotations
+
+import functools
+import os
+import threading
+from collections.abc import Callable
+from typing import Any
+
+Undo = Callable[[], None]
+
+# One lock for all hooks, since installing one may hold another. Nothing slow is done under it.
+_lock = threading.RLock()
+
+
+def _reset_lock() -> None:
+    global _lock
+    _lock = threading.RLock()
+
+
+os.register_at_fork(after_in_child=_reset_lock)
+
+
+class SharedHook:
+    """Installed for its first holder, and removed after its last."""
+
+    def __init__(self, install: Callable[[], Undo]) -> None:
+        self._install = install
+        self._undo: Undo | None = None
+        self._holders: set[object] = set()
+
+    def hold(self, holder: object) -> None:
+        with _lock:
+            if self._undo is None:
+                self._undo = self._install()
+            self._holders.add(holder)
+
+    def release(self, holder: object) -> None:
+        with _lock:
+            self._holders.discard(holder)
+            if not self._holders and self._undo is not None:
+                undo, self._undo = self._undo, None
+                undo()
+
+
+def wrap(owner: object, name: str, around: Callable[..., Any]) -> Undo:
+    """Make `owner.name(...)` call `around(original, ...)`. Does nothing if it has no such name."""
+    original = getattr(owner, name, None)
+    if original is None:
+        return lambda: None
+    is_on = True
+
+    def wrapper(*args: Any, **keywords: Any) -> Any:
+        return around(original, *args, **keywords) if is_on else original(*args, **keywords)
+
+    def undo() -> None:
+        nonlocal is_on
+        is_on = False  # Someone may have wrapped our wrapper, or kept it.
+        if getattr(owner, name, None) is wrapper:
+            setattr(owner, name, original)
+
+    setattr(owner, name, functools.update_wrapper(wrapper, original))
+    return undo
+
+
+def undo_all(*undos: Undo) -> Undo:
+    def undo() -> None:
+        for each in reversed(undos):
+            each()
+
+    return undo

@@ -1,0 +1,57 @@
+"""What the launcher's environment says about the job that this process belongs to."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+
+_SCHEDULER_RANKS = (
+    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
+    ("PMI_RANK", "PMI_SIZE"),
+    ("SLURM_PROCID", "SLURM_NTASKS"),
+)
+
+
+def _number(variable: str) -> int | None:
+    text = os.environ.get(variable, "").strip()
+    return int(text) if text.isdecimal() and len(text) < 10 else None
+
+
+def environment_ranks() -> dict[str, tuple[int, int | None]]:
+    """Rank and world size, by who says so. A scheduler may count launchers instead of workers."""
+    ranks = {}
+    for source, pairs in (("launcher", [("RANK", "WORLD_SIZE")]), ("scheduler", _SCHEDULER_RANKS)):
+        for rank_variable, size_variable in pairs:
+            if (rank := _number(rank_variable)) is not None:
+                ranks[source] = (rank, _number(size_variable))
+                break
+    return ranks
+
+
+def find_job(command: Sequence[str] = ()) -> str | None:
+    """An id that all launchers of one job agree on, and that the next job will not have."""
+    environment = os.environ
+    if slurm_job := environment.get("SLURM_JOB_ID"):
+        parts = (environment.get("SLURM_STEP_ID"), environment.get("SLURM_RESTART_COUNT"))
+        step, restart = parts
+        return (
+            f"slurm-{slurm_job}" + (f".{step}" if step else "") + (f"-{restart}" if restart else "")
+        )
+    run_id = environment.get("TORCHELASTIC_RUN_ID") or _rendezvous_id(command)
+    if run_id != "none":
+        return f"torchrun-{run_id}" if run_id else None
+    if "TORCHELASTIC_RUN_ID" not in environment:
+        return None
+    # "none" is torchrun's default, which every run shares.
+    if environment.get("LOCAL_WORLD_SIZE") == environment.get("WORLD_SIZE"):
+        agent_folder = environment.get("TORCHELASTIC_ERROR_FILE", "").split("/attempt_")[0]
+        return f"torchrun-{os.path.basename(agent_folder) or os.getppid()}"
+    return f"torchrun-{environment.get('MASTER_ADDR')}-{environment.get('MASTER_PORT')}"
+
+
+def _rendezvous_id(command: Sequence[str]) -> str | None:
+    for argument, following in zip(command, [*command[1:], ""], strict=False):
+        flag, _, value = argument.partition("=")
+        if flag in ("--rdzv-id", "--rdzv_id"):
+            return value or following
+    return os.environ.get("PET_RDZV_ID")

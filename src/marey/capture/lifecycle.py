@@ -1,0 +1,137 @@
+"""Keeps the list of live captures, and takes them through fork, exec and exit."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import os
+import sys
+import threading
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from marey import _native
+from marey.capture import children
+from marey.capture.hooks import SharedHook, Undo, undo_all, wrap
+
+if TYPE_CHECKING:
+    from marey.capture.capture import Capture
+
+_PACKAGE_FOLDER = os.path.join(os.path.dirname(os.path.dirname(__file__)), "")
+
+# Oldest first. Each change is one operation under the GIL, so no lock is needed, and none can be
+# held across a fork or a signal handler.
+_live: dict[Capture, None] = {}
+
+
+def live_captures() -> list[Capture]:
+    return list(_live)
+
+
+def add(capture: Capture) -> None:
+    _live[capture] = None
+    _process_hooks.hold(capture)
+
+
+def take(capture: Capture) -> bool:
+    """Remove a capture from the list. Of many callers, exactly one gets True."""
+    return _live.pop(capture, False) is None
+
+
+def release(capture: Capture) -> None:
+    _process_hooks.release(capture)
+    renew_invitations()
+
+
+def renew_invitations() -> None:
+    def current() -> list[children.Invitation]:
+        return [each for capture in live_captures() if (each := capture._invitation_for_children())]
+
+    invitations = None
+    while invitations != (invitations := current()):  # Another thread may have changed the list.
+        children.invite(invitations)
+
+
+def _stop_all() -> None:
+    for capture in reversed(live_captures()):
+        capture.stop()
+
+
+def _stop_those_whose_owner_stopped() -> None:
+    for capture in live_captures():
+        if capture._has_owner_stopped():
+            capture.stop()
+
+
+def _exit_after_stopping(original: Callable[..., Any], *args: Any, **keywords: Any) -> None:
+    # Forked multiprocessing workers all leave this way, which skips atexit.
+    with contextlib.suppress(BaseException):
+        _stop_all()
+    original(*args, **keywords)
+
+
+def _exec_as_stopped(original: Callable[..., Any], *args: Any, **keywords: Any) -> None:
+    captures = live_captures()
+    for capture in captures:
+        capture._mark_stopped(True)
+    try:
+        original(*args, **keywords)
+    finally:  # It failed, and the program goes on.
+        for capture in captures:
+            capture._mark_stopped(False)
+
+
+def _name_new_thread(
+    original: Callable[[threading.Thread], None], thread: threading.Thread
+) -> None:
+    _native.name_thread(threading.get_native_id(), thread.name)
+    original(thread)
+
+
+def _name_running_threads() -> None:
+    for thread in threading.enumerate():
+        # A forked child's only thread may still carry its parent's id.
+        is_this = thread.ident == threading.get_ident()
+        if tid := threading.get_native_id() if is_this else getattr(thread, "native_id", None):
+            _native.name_thread(tid, thread.name)
+
+
+def _source_roots() -> list[str]:
+    roots = [*sys.path, os.path.dirname(os.__file__)]
+    with contextlib.suppress(OSError):
+        if len(sys.argv) > 0 and os.path.isfile(sys.argv[0]):
+            roots.append(os.path.dirname(os.path.abspath(sys.argv[0])))
+        roots.append(os.getcwd())
+    return [os.path.join(root, "") for root in roots if isinstance(root, str) and len(root) > 1]
+
+
+def _install_process_hooks() -> Undo:
+    _native.set_source_folders(_source_roots(), _PACKAGE_FOLDER)
+    undo = undo_all(
+        wrap(os, "_exit", _exit_after_stopping),
+        wrap(os, "execv", _exec_as_stopped),
+        wrap(os, "execve", _exec_as_stopped),
+        wrap(threading.Thread, "_set_native_id", _name_new_thread),
+    )
+    _name_running_threads()
+    return undo
+
+
+def _after_fork_in_child() -> None:
+    if not _live:
+        return
+    caller = sys._getframe().f_back
+    if caller is not None and caller.f_globals.get("__name__") == "subprocess":
+        return  # It runs a preexec_fn, and then becomes another program.
+    _name_running_threads()
+    for capture in live_captures():
+        capture._continue_in_child()
+    renew_invitations()
+
+
+_process_hooks = SharedHook(_install_process_hooks)
+os.register_at_fork(after_in_child=_after_fork_in_child)
+if sys.version_info >= (3, 12):
+    os.register_at_fork(before=_native.before_fork, after_in_parent=_native.after_fork)
+_native.set_owner_callback(_stop_those_whose_owner_stopped)
+atexit.register(_stop_all)

@@ -1,0 +1,27 @@
+"""Messages to the person running the program. Neither kind can raise into it."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import warnings
+
+
+def printable(text: str) -> str:
+    """Escape codes and direction marks in a name must not act on the terminal."""
+    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
+
+
+def tell(message: str) -> None:
+    if sys.stderr is not None:
+        with contextlib.suppress(OSError, ValueError):
+            sys.stderr.write(f"marey: {printable(message)}\n")
+            sys.stderr.flush()
+
+
+def warn(message: str) -> None:
+    try:
+        # A file name with no source keeps our own code out of the warning's text.
+        warnings.warn_explicit(message, RuntimeWarning, "marey", 0, module="marey")
+    except RuntimeWarning:  # Warnings are errors in this program.
+        tell(message)

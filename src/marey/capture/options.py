@@ -1,0 +1,81 @@
+"""What a capture records, checked before it starts."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection, Iterable
+from typing import NamedTuple
+
+SCOPES = ("process", "thread")
+PYTHON_MODES = ("sample", "calls", "off")
+
+_SMALLEST_SIZE = 64_000
+_LARGEST_SIZE = 1 << 44
+_SIZE = re.compile(r"\s*(\d+(?:\.\d+)?)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE)
+
+
+class Options(NamedTuple):
+    scope: str
+    python: str
+    sources: tuple[str, ...] | None  # None is all that are available.
+    max_size: int
+    is_ring: bool
+
+    @classmethod
+    def parse(
+        cls,
+        known_sources: Collection[str],
+        *,
+        scope: str,
+        python: str,
+        sources: Iterable[str] | None,
+        ring: int | str | None,
+        max_size: int | str,
+    ) -> Options:
+        size = parse_size("max_size", max_size)
+        return cls(
+            scope=choose("scope", scope, SCOPES),
+            python=choose("python", python, PYTHON_MODES),
+            sources=None if sources is None else parse_sources("sources", sources, known_sources),
+            max_size=size if ring is None else parse_size("ring", ring),
+            is_ring=ring is not None,
+        )
+
+
+def choose(argument: str, value: object, allowed: Collection[str]) -> str:
+    if not isinstance(value, str) or value not in allowed:
+        raise ValueError(f"{argument} cannot be {value!r}. Choose from: {', '.join(allowed)}.")
+    return value
+
+
+def parse_sources(argument: str, names: Iterable[str], known: Collection[str]) -> tuple[str, ...]:
+    if isinstance(names, str):
+        names = [name.strip() for name in names.split(",") if name.strip()]
+    return tuple(dict.fromkeys(choose(argument, name, known) for name in names))
+
+
+def parse_size(argument: str, size: int | str) -> int:
+    match = _SIZE.fullmatch(str(size))
+    if match is None:
+        raise ValueError(f"{argument} cannot be {size!r}. Give a size such as 64MB, 1.5GB or 2GiB.")
+    number, prefix, binary = match.groups()
+    unit = (1024 if binary else 1000) ** ("kmgt".index(prefix.lower()) + 1 if prefix else 0)
+    count = float(number) * unit
+    if not _SMALLEST_SIZE <= count <= _LARGEST_SIZE:
+        raise ValueError(f"{argument} cannot be {size!r}. Give a size from 64KB to 16TiB.")
+    return max(int(count), 1 << 16)
+
+
+def parse_ranks(argument: str, text: str) -> list[tuple[int, int]]:
+    """Turn "0,8-15" into inclusive ranges."""
+    ranges = []
+    for part in text.split(","):
+        match = re.fullmatch(r"\s*(\d{1,18})\s*(?:-\s*(\d{1,18})\s*)?", part)
+        if match is None or int(match[1]) > int(match[2] or match[1]):
+            raise ValueError(f"{argument} cannot be {text!r}. Give ranks such as 0 or 0,8-15.")
+        ranges.append((int(match[1]), int(match[2] or match[1])))
+    return ranges
+
+
+def includes_rank(ranges: Iterable[tuple[int, int]], rank: int) -> bool:
+    return any(first <= rank <= last for first, last in ranges)

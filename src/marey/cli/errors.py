@@ -1,0 +1,40 @@
+"""Turns expected failures into one message and an exit status."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import NoReturn
+
+import typer
+
+from marey.capture.notices import tell
+from marey.trace.errors import TraceError
+
+BAD_INPUT, WRONG_USAGE = 1, 2
+
+
+def fail(message: str, status: int = BAD_INPUT) -> NoReturn:
+    tell(message)
+    raise typer.Exit(status)
+
+
+@contextlib.contextmanager
+def usage_errors() -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        fail(str(error), WRONG_USAGE)
+
+
+@contextlib.contextmanager
+def input_errors(action: str) -> Iterator[None]:
+    """`action` completes "cannot ...", for errors that come straight from the system."""
+    try:
+        yield
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        fail(f"cannot {action}: {error.strerror}." if error.strerror else str(error))
+    except TraceError as error:
+        fail(str(error))

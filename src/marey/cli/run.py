@@ -1,0 +1,183 @@
+"""`marey run`"""
+
+from __future__ import annotations
+
+import importlib.util
+import os
+import shlex
+import shutil
+import signal
+import sys
+from pathlib import Path
+from typing import Annotated, Any, NamedTuple
+
+import typer
+from typer.core import TyperCommand
+
+from marey.capture import children, clock, folder, layout, options, staging
+from marey.capture.job import find_job
+from marey.capture.notices import tell
+from marey.cli.errors import WRONG_USAGE, fail, input_errors, usage_errors
+from marey.cli.supervisor import exit_like, supervise
+from marey.sources import SOURCES
+
+USAGE = "[OPTIONS] (SCRIPT | -m MODULE | -- COMMAND) [ARGUMENTS]..."
+
+# Beyond this, reading the recording would hold up whatever comes after the program.
+_LARGEST_SUMMARISED = 10**9
+
+
+class RunCommand(TyperCommand):
+    """Stops reading options where the program begins, since what follows is the program's."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        takes_value = {
+            flag for each in self.params if not getattr(each, "is_flag", True) for flag in each.opts
+        }
+        index = 0
+        while index < len(args) and args[index].startswith("-"):
+            if args[index] in ("--", "-") or args[index].startswith("-m"):
+                break
+            index += 2 if args[index] in takes_value else 1
+        ctx.meta["program"] = args[index:]
+        return super().parse_args(ctx, args[:index])
+
+
+class _Program(NamedTuple):
+    name: str
+    command: list[str]
+
+
+def _option(metavar: str, text: str, *flags: str) -> Any:
+    return typer.Option(*flags, metavar=metavar, help=text)
+
+
+def run(
+    context: typer.Context,
+    output: Annotated[
+        str | None,
+        _option("DIR", "The recording. [default: PROGRAM-DATE-TIME.marey]", "-o", "--output"),
+    ] = None,
+    python: Annotated[str, _option("MODE", "sample, calls or off.", "--python")] = "sample",
+    sources: Annotated[
+        str | None, _option("LIST", f"Any of {', '.join(SOURCES)}. [default: all available]")
+    ] = None,
+    ring: Annotated[
+        str | None, _option("SIZE", "Keep only this much of each process's newest events.")
+    ] = None,
+    max_size: Annotated[str, _option("SIZE", "The most that each process writes.")] = "2GB",
+    ranks: Annotated[str | None, _option("LIST", "Record only these, as in 0,8-15.")] = None,
+    job: Annotated[
+        str | None,
+        _option("ID", "Launchers with one id share the folder. [default: Slurm's or torchrun's]"),
+    ] = None,
+    force: Annotated[bool, typer.Option("--force", help="Replace an earlier recording.")] = False,
+) -> None:
+    """Record a program and its children, and show where the time went."""
+    with usage_errors():
+        size = options.parse_size("--max-size", max_size)
+        chosen = options.Options(
+            scope="process",
+            python=options.choose("--python", python, options.PYTHON_MODES),
+            sources=None
+            if sources is None
+            else options.parse_sources("--sources", sources, SOURCES),
+            max_size=size if ring is None else options.parse_size("--ring", ring),
+            is_ring=ring is not None,
+        )
+        rank_ranges = None if ranks is None else options.parse_ranks("--ranks", ranks)
+        options.choose("MAREY_CLOCK", clock.choice_in_environment(), clock.CHOICES)
+    program = _find_program(context.meta["program"])
+
+    job = job or find_job(program.command)
+    path = os.path.abspath(output) if output else folder.default_path(program.name, job)
+    with input_errors(f"record into {path}"):
+        remedy = "Choose another output, or replace it with --force."
+        if folder.claim(path, job, force=force, remedy=remedy):
+            tell(f"joining the recording of job {job}")
+        staging.staging_folder_for(path)
+
+    invitations = [
+        *children.read_invitations(),
+        children.Invitation(path, chosen, ranks=rank_ranges),
+    ]
+    status = supervise(
+        program.command, os.environ | children.environment_for(invitations, os.environ)
+    )
+    try:
+        _report(path, status)
+    finally:  # Whatever happens to the summary, the status is the program's.
+        exit_like(status)
+
+
+def _find_program(words: list[str]) -> _Program:
+    first, *rest = words or ["--"]
+    if first in ("--", "-m") and not rest:
+        fail(f"nothing to run. Usage: marey run {USAGE}", WRONG_USAGE)
+    if first == "--":
+        if shutil.which(rest[0]) is not None:
+            scripts = [word for word in rest if word.endswith(".py")]
+            return _Program((scripts or rest)[0], rest)
+        if not rest[0].endswith(".py"):
+            fail(f"cannot run {rest[0]}: it is not an executable file, and not on PATH.")
+        first, *rest = rest
+    elif first.startswith("-m"):
+        module = first[2:] or rest[0]
+        if not _has_module(module):
+            fail(f"cannot run -m {module}: {sys.executable} has no such module.")
+        return _Program(module, [sys.executable, *words])
+    if first != "-" and not os.access(first, os.R_OK):
+        if os.path.exists(first):
+            fail(f"cannot run {first}: it may not be read.")
+        hint = f" To run a command: marey run -- {shlex.join(words)}" if shutil.which(first) else ""
+        fail(f"cannot run {first}: there is no such script.{hint}")
+    return _Program(first, [sys.executable, first, *rest])
+
+
+def _has_module(module: str) -> bool:
+    """Checks only the top package, since looking deeper would run its code here."""
+    sys.path.insert(0, "")
+    try:
+        return importlib.util.find_spec(module.partition(".")[0]) is not None
+    except (ImportError, ValueError):
+        return False
+    finally:
+        sys.path.pop(0)
+
+
+def _report(path: str, status: int) -> None:
+    shown = os.path.relpath(path) if path.startswith(os.getcwd() + os.sep) else path
+    name = shlex.quote(shown)
+    if status < 0:
+        tell(f"the program was ended by signal {-status} ({signal.strsignal(-status)}).")
+    try:
+        staging.salvage(path)
+        _print_summary(Path(path))
+    except KeyboardInterrupt:
+        pass
+    except Exception as error:
+        tell(f"cannot summarise the recording: {error}")
+    tell(f"recorded into {shown}. Next:")
+    print(f"  marey summary {name}\n  marey export {name} -o trace.json.gz", file=sys.stderr)
+
+
+def _print_summary(path: Path) -> None:
+    # A second Ctrl-C or SIGTERM skips the summary. One that was meant for the program does not.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.sigtimedwait({number}, 0)
+        signal.signal(number, signal.default_int_handler)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGINT, signal.SIGTERM})
+
+    host = layout.host_name()  # The launchers on other hosts speak for their own processes.
+    size = sum(each.stat().st_size for each in path.iterdir() if layout.host_of(each.name) == host)
+    if size > _LARGEST_SUMMARISED:
+        tell(f"the recording is {size / 1e9:.1f} GB, so its summary is left for later.")
+        return
+
+    from marey.analysis.summary import summarise
+    from marey.report.terminal import print_summary
+    from marey.trace.recording import Recording
+
+    summary = summarise(Recording(path, only_host=host))
+    print(file=sys.stderr)
+    print_summary(summary, sys.stderr, rows=8, detailed=1)

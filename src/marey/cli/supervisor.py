@@ -1,0 +1,109 @@
+"""Runs a program so that it gets the signals, streams and status it would have without us."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import os
+import resource
+import signal
+import subprocess
+import sys
+from collections.abc import Mapping, Sequence
+from typing import NoReturn
+
+from marey.capture.notices import tell
+
+_PR_SET_PDEATHSIG = 1
+_LEFT_ALONE = {signal.SIGKILL, signal.SIGSTOP, signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU}
+_RELAYED = set(signal.valid_signals()) - _LEFT_ALONE - {signal.SIGCHLD, signal.SIGCONT}
+
+# A signal sent to the whole process group, by the terminal or a scheduler, has reached the program
+# already. Only another member of the group can tell that from one sent to us alone.
+_WITNESS = """
+import os, signal
+while asked := os.read(0, 1):
+    os.write(1, b"y" if signal.sigtimedwait(list(asked), 0.02) else b"n")
+"""
+
+
+def supervise(command: Sequence[str], environment: Mapping[str, str]) -> int:
+    """Returns the exit status, or minus the signal that ended the program. Signals stay blocked."""
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, {*_RELAYED, signal.SIGCHLD})
+    on_child = signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    supervisor = os.getpid()
+    program = os.fork()
+    if program == 0:
+        try:
+            ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
+            if os.getppid() == supervisor:
+                signal.signal(signal.SIGCHLD, on_child)
+                _become(command, environment, mask)
+        finally:
+            os._exit(126)
+
+    # Whoever is at the other end of these pipes must see it when the program closes them.
+    with open(os.devnull, "r+b") as nothing:
+        os.dup2(nothing.fileno(), 0)
+        os.dup2(nothing.fileno(), 1)
+    witness = _start_witness()
+    try:
+        while True:
+            number = signal.sigwaitinfo({*_RELAYED, signal.SIGCHLD}).si_signo
+            ended, status = os.waitpid(program, os.WNOHANG)
+            if ended:
+                return os.waitstatus_to_exitcode(status)
+            if number != signal.SIGCHLD and not _has_reached(program, witness, number):
+                os.kill(program, number)
+    finally:
+        if witness is not None:
+            witness.kill()
+            witness.wait()
+
+
+def _become(command: Sequence[str], environment: Mapping[str, str], mask: set[int]) -> None:
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Python's start-up ignored these two.
+    signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
+    if signal.getsignal(signal.SIGINT) != signal.SIG_IGN:
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+    try:
+        os.execvpe(command[0], list(command), environment)
+    except OSError as error:
+        tell(f"cannot run {command[0]}: {error.strerror}.")
+
+
+def _start_witness() -> subprocess.Popen[bytes] | None:
+    try:
+        return subprocess.Popen(
+            [sys.executable, "-I", "-S", "-c", _WITNESS],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+            bufsize=0,
+        )
+    except OSError:
+        return None
+
+
+def _has_reached(program: int, witness: subprocess.Popen[bytes] | None, number: int) -> bool:
+    if witness is None or witness.stdin is None or witness.stdout is None:
+        return False
+    try:
+        witness.stdin.write(bytes([number]))
+        return witness.stdout.read(1) == b"y" and os.getpgid(program) == os.getpgrp()
+    except OSError:
+        signal.sigtimedwait({signal.SIGPIPE}, 0)  # Ours, not the program's.
+        return False
+
+
+def exit_like(status: int) -> NoReturn:
+    with contextlib.suppress(OSError, AttributeError):
+        sys.stderr.flush()
+    if status < 0:
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # The program has left its own core.
+        with contextlib.suppress(OSError):
+            signal.signal(-status, signal.SIG_DFL)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, {-status})
+        signal.raise_signal(-status)
+    os._exit(128 - status if status < 0 else status)

@@ -1,0 +1,151 @@
+"""Draws a summary as terminal tables."""
+
+from __future__ import annotations
+
+import io
+import sys
+from collections.abc import Iterator, Mapping
+from typing import Any, TextIO
+
+from rich.console import Console, RenderableType
+from rich.padding import Padding
+from rich.table import Table
+from rich.text import Text
+
+from marey.capture.notices import printable
+
+Row = Mapping[str, Any]
+
+_WIDTH_OF_A_LOG = 120
+_MOST_PROCESSES_LISTED = 12
+_KINDS = {
+    "cpu_op": "operator",
+    "user_annotation": "span",
+    "python_function": "call",
+    "cpu_instant_event": "mark",
+}
+
+
+def format_duration(nanoseconds: float) -> str:
+    for unit, size in (("s", 1e9), ("ms", 1e6), ("us", 1e3)):
+        if nanoseconds >= size:
+            value = nanoseconds / size
+            return f"{value:,.{2 if value < 10 else 1 if value < 100 else 0}f} {unit}"
+    return f"{nanoseconds:.0f} ns"
+
+
+def make_console(file: TextIO) -> Console:
+    if isinstance(file, io.TextIOWrapper):
+        file.reconfigure(errors="backslashreplace")
+    width = None if file.isatty() else _WIDTH_OF_A_LOG
+    return Console(file=file, width=width, markup=False, emoji=False, highlight=False)
+
+
+def summary_as_text(summary: Row) -> str:
+    text = io.StringIO()
+    print_summary(summary, text)
+    return text.getvalue()
+
+
+def print_summary(
+    summary: Row, file: TextIO = sys.stdout, *, rows: int = 12, detailed: int | None = None
+) -> None:
+    """`detailed` is how many processes get tables. The default is all."""
+    console = make_console(file)
+    processes = summary["processes"]
+    if len(processes) > 1:
+        console.print(_process_table(processes, detailed is not None))
+    for process in _most_telling(processes, detailed):
+        for part in _process_parts(process, rows):
+            console.print(part)
+    console.print()
+    if not summary["health"]:
+        console.print(Text.assemble(("Health: ", "bold"), ("nothing is missing", "green")))
+        return
+    console.print(Text("Health", "bold"))
+    for entry in summary["health"]:
+        count = f" ({entry['count']:,})" if entry["count"] > 1 else ""
+        title = printable(f"{entry['code']}{count}: ")
+        line = Text.assemble((title, "yellow"), printable(entry["message"]))
+        console.print(Padding(line, (0, 0, 0, 2), expand=False))
+
+
+def _most_telling(processes: list[Row], count: int | None) -> list[Row]:
+    if count is None:
+        return processes
+
+    def weight(process: Row) -> tuple[bool, bool, int]:
+        has_spans = any(row["category"] in ("cpu_op", "user_annotation") for row in process["top"])
+        return process["rank"] is None, process["is_worker"], not has_spans
+
+    return sorted(processes, key=weight)[:count]
+
+
+def _table(*numeric: str, last: str) -> Table:
+    table = Table(box=None, pad_edge=False, header_style="dim", padding=(0, 0, 0, 2))
+    for title in numeric:
+        table.add_column(title, justify="right", no_wrap=True)
+    table.add_column(last, overflow="fold")
+    return table
+
+
+def _process_table(processes: list[Row], is_brief: bool) -> Table:
+    table = _table("Rank", "Pid", "Time", "Events", last="Process")
+    shown = processes[:_MOST_PROCESSES_LISTED] if is_brief else processes
+    has_hosts = len({process["host"] for process in processes}) > 1
+    for process in shown:
+        table.add_row(
+            "-" if process["rank"] is None else str(process["rank"]),
+            str(process["pid"]),
+            format_duration(process["duration_ns"]),
+            f"{process['events']:,}",
+            printable(process["program"] + (f" on {process['host']}" if has_hosts else "")),
+        )
+    if len(shown) < len(processes):
+        table.add_row("", "", "", "", f"and {len(processes) - len(shown):,} more")
+    return table
+
+
+def _process_parts(process: Row, rows: int) -> Iterator[RenderableType]:
+    facts = [f"pid {process['pid']}", format_duration(process["duration_ns"])]
+    if process["rank"] is not None:
+        facts.insert(0, f"rank {process['rank']}")
+    if steps := process["steps"]:
+        facts.append(f"{steps['count']:,} steps, median {format_duration(steps['median_ns'])}")
+    yield ""
+    yield Text.assemble((printable(process["program"]), "bold"), (f"  {', '.join(facts)}", "dim"))
+
+    timed = [row for row in process["top"] if row["category"] != "python_sample"]
+    if timed:
+        table = _table("Self", "%", "Total", "Count", "Kind", last="Name")
+        for row in timed[:rows]:
+            kind = printable(_KINDS.get(row["category"], row["category"]))
+            table.add_row(*_times(row, process), f"{row['count']:,}", kind, _name(row))
+        yield table
+
+    sampled = [_without_waits(row) for row in process["top"] if row["category"] == "python_sample"]
+    sampled = sorted((row for row in sampled if row["self_ns"]), key=lambda row: -row["self_ns"])
+    if sampled:
+        table = _table("Self", "%", "Total", last="Python, sampled at 100 Hz")
+        for row in sampled[:rows]:
+            table.add_row(*_times(row, process), _name(row))
+        if timed:
+            yield ""
+        yield table
+    if not timed and not sampled:
+        yield Text("No events.", "dim")
+
+
+def _without_waits(row: Row) -> Row:
+    waits = row["background_wait_ns"]
+    return {**row, "self_ns": row["self_ns"] - waits, "total_ns": row["total_ns"] - waits}
+
+
+def _times(row: Row, process: Row) -> tuple[str, str, str]:
+    share = 100 * row["self_ns"] / max(process["duration_ns"], 1)
+    return format_duration(row["self_ns"]), f"{share:.1f}", format_duration(row["total_ns"])
+
+
+def _name(row: Row) -> str:
+    name = printable(row["name"])
+    return name if len(name) <= 100 else f"{name[:40]}...{name[-57:]}"

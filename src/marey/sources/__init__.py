@@ -1,0 +1,8 @@
+"""Producers of events. They run inside the program, so they import only the standard library."""
+
+from marey.capture.source import Source
+from marey.sources.gc import GcSource
+from marey.sources.python import PythonSource
+from marey.sources.torch import TorchSource
+
+SOURCES: dict[str, type[Source]] = {"python": PythonSource, "gc": GcSource, "torch": TorchSource}

@@ -1,0 +1,34 @@
+"""Garbage collections."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+
+from marey import _native
+from marey.capture.hooks import SharedHook, Undo
+from marey.capture.process_file import ProcessFile
+from marey.capture.source import Source
+
+
+def _install() -> Undo:
+    gc.callbacks.append(_native.on_collection)
+
+    def undo() -> None:
+        with contextlib.suppress(ValueError):
+            gc.callbacks.remove(_native.on_collection)
+
+    return undo
+
+
+_hook = SharedHook(_install)
+
+
+class GcSource(Source):
+    event_kinds = _native.COLLECTIONS
+
+    def start(self, file: ProcessFile) -> None:
+        _hook.hold(self)
+
+    def stop(self, file: ProcessFile) -> None:
+        _hook.release(self)

@@ -1,0 +1,78 @@
+"""Python code: sampled stacks, or every call."""
+
+from __future__ import annotations
+
+import sys
+
+from marey import _native
+from marey.capture.hooks import SharedHook, Undo
+from marey.capture.process_file import ProcessFile
+from marey.capture.source import Source
+
+if sys.version_info >= (3, 12):
+    # The unassigned ids first. 2 is meant for profilers, but cProfile fails if it is taken.
+    _TOOL_IDS = (4, 3, 2)
+
+    def _install() -> Undo:
+        monitoring, events = sys.monitoring, sys.monitoring.events
+        tool = next((tool for tool in _TOOL_IDS if monitoring.get_tool(tool) is None), None)
+        if tool is None:
+            users = ", ".join(str(monitoring.get_tool(tool)) for tool in _TOOL_IDS)
+            raise RuntimeError(f"sys.monitoring has no free id. Turn off one of: {users}")
+        on_call, on_return = _native.monitoring_callbacks()
+        callbacks = {
+            **dict.fromkeys((events.PY_START, events.PY_RESUME, events.PY_THROW), on_call),
+            **dict.fromkeys((events.PY_RETURN, events.PY_YIELD, events.PY_UNWIND), on_return),
+        }
+        monitoring.use_tool_id(tool, "marey")
+        for event, callback in callbacks.items():
+            monitoring.register_callback(tool, event, callback)
+        monitoring.set_events(tool, sum(callbacks))
+
+        def undo() -> None:
+            monitoring.set_events(tool, events.NO_EVENTS)
+            for event in callbacks:
+                monitoring.register_callback(tool, event, None)
+            monitoring.free_tool_id(tool)
+
+        return undo
+
+    def _check_hooks(file: ProcessFile) -> None:
+        """sys.monitoring lets tools work side by side."""
+
+else:
+
+    def _install() -> Undo:
+        _native.set_profile_hook(True)
+        return lambda: _native.set_profile_hook(False)
+
+    def _check_hooks(file: ProcessFile) -> None:
+        if count := _native.count_unhooked_threads():
+            file.report(
+                "calls_missed",
+                "Python calls are missing on threads where another profiler took Python 3.11's one "
+                'profile hook. Use python="sample", or Python 3.12 or later.',
+                count,
+            )
+
+
+_call_hook = SharedHook(_install)
+
+
+class PythonSource(Source):
+    _is_hooked = False
+
+    def kinds(self) -> int:
+        return {"sample": _native.SAMPLES, "calls": _native.CALLS}.get(self.options.python, 0)
+
+    def start(self, file: ProcessFile) -> None:
+        if self.options.python == "sample":
+            file.recorder.add_sampler()
+        elif self.options.python == "calls":
+            _call_hook.hold(self)
+            self._is_hooked = True
+
+    def stop(self, file: ProcessFile) -> None:
+        if self._is_hooked:
+            _check_hooks(file)
+            _call_hook.release(self)

@@ -1,0 +1,1 @@
+"""The table of events, and its readers and writers, which stream batches of columns."""

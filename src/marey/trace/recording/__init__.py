@@ -1,0 +1,124 @@
+"""Reads a recording: a folder with one file for each process."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import polars as pl
+
+from marey.capture import layout
+from marey.capture.folder import read_manifest
+from marey.trace.errors import TraceError
+from marey.trace.recording import health
+from marey.trace.recording.file import RecordingFile, UnreadableFileError, check_version
+from marey.trace.recording.ranks import assign_ranks
+from marey.trace.stream import HealthEntry, Process, complete_batch
+
+
+class Recording:
+    """Opening reads only what the files say about themselves. Events are read as they stream."""
+
+    def __init__(self, path: Path, *, only_host: str | None = None) -> None:
+        self._absences: list[HealthEntry] = []
+        self._next_id = 0
+        paths = [
+            each
+            for each in self._find_files(path)
+            if only_host in (None, layout.host_of(each.name))
+        ]
+        opened = [file for each in paths if (file := self._open(each))]
+        opened.sort(key=lambda file: file.header.started.realtime_ns)
+        self._files = {_describe(file): file for file in opened}
+        self._by_name = {file.name: process for process, file in self._files.items()}
+        for process, file in self._files.items():
+            process.parent = self._by_name.get(str(file.facts("start").get("parent_file")))
+        assign_ranks(self._files)
+        self.processes = sorted(self._files, key=lambda each: (each.rank is None, each.rank or 0))
+        self.metadata = _merge_metadata(self.processes)
+
+    def _find_files(self, path: Path) -> list[Path]:
+        if not path.exists():
+            raise FileNotFoundError(f"{path} does not exist. Give the folder of a recording.")
+        if not path.is_dir():
+            if path.suffix != layout.FILE_SUFFIX:
+                raise TraceError(f"{path} is not a marey recording. Give a NAME.marey folder.")
+            return [path]
+        manifest = read_manifest(str(path))
+        check_version(path, manifest and manifest.get("format_version"))
+        entries = sorted(each for each in path.iterdir() if not each.name.startswith("."))
+        for skipped in (each for each in entries if each.suffix == layout.SKIPPED_SUFFIX):
+            reason = skipped.read_text(errors="replace")[:1000] or "the disk was full."
+            self._note_absence("process_not_recorded", f"A process was not recorded: {reason}")
+        files = [each for each in entries if each.suffix == layout.FILE_SUFFIX]
+        if not files and not self._absences:
+            if manifest is None:
+                raise TraceError(f"{path} holds no marey recording. Give a NAME.marey folder.")
+            self._note_absence(
+                "nothing_recorded",
+                "No Python process joined this recording. marey follows Python 3.11 and later, "
+                "unless it is started with -S or without the environment.",
+            )
+        return files
+
+    def _note_absence(self, code: str, message: str) -> None:
+        same = next((each for each in self._absences if each["message"] == message), None)
+        if same is None:
+            self._absences.append(health.entry(code, message))
+        else:
+            same["count"] += 1
+
+    def _open(self, path: Path) -> RecordingFile | None:
+        try:
+            return RecordingFile(path)
+        except UnreadableFileError as error:
+            if not layout.is_live(str(path)):  # Or else it is just being created.
+                self._note_absence("file_unreadable", f"{path.name} could not be read: {error}.")
+            return None
+
+    def batches(self, process: Process) -> Iterator[pl.DataFrame]:
+        file = self._files[process]
+        owner = self._by_name.get(str(file.facts("start").get("owner_file")))
+        owner_header = None if owner is None else self._files[owner].header
+        stop_ns = (
+            owner_header.latest.monotonic_ns if owner_header and owner_header.is_stopped else None
+        )
+        try:
+            for batch in file.batches(self._next_id, stop_ns):
+                yield complete_batch(batch, host=process.host, rank=process.rank, pid=process.pid)
+        except UnreadableFileError as error:
+            self._note_absence("file_unreadable", f"{file.name} could not be read: {error}.")
+        if file.outcome is not None:
+            self._next_id = file.outcome.next_id
+            process.end_ns = file.outcome.end_ns
+            process.thread_names = file.outcome.thread_names
+
+    def health(self) -> list[HealthEntry]:
+        by_process = {process: health.health_of(self._files[process]) for process in self.processes}
+        return [*self._absences, *health.merge(by_process)]
+
+
+def _describe(file: RecordingFile) -> Process:
+    header, description = file.header, file.facts("description")
+    host = str(description.get("host_name") or layout.host_of(file.name))
+    metadata = {
+        **description,
+        "pid": header.pid,
+        "forked": bool(file.facts("start").get("is_forked")),
+        "clock_source": "tsc" if header.has_counter_clock else "system",
+        "options": file.facts("start").get("options"),
+        **file.notes.get("metadata", {}),
+    }
+    start_ns = header.started.realtime_ns
+    return Process(host, header.pid, start_ns, metadata, end_ns=start_ns)
+
+
+def _merge_metadata(processes: list[Process]) -> dict[str, Any]:
+    """The first process speaks for the recording, and the others add what it does not know."""
+    merged: dict[str, Any] = {}
+    for process in processes:
+        merged |= {key: value for key, value in process.metadata.items() if key not in merged}
+    if len({process.rank for process in processes} - {None}) > 1:
+        del merged["rank"]
+    return {**merged, "processes": [process.metadata for process in processes]}

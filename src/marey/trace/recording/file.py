@@ -1,0 +1,187 @@
+"""One process's file: what it says about itself, and its events."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import polars as pl
+
+from marey._decoder import Decoder
+from marey.capture import layout
+from marey.capture.layout import Header
+from marey.capture.staging import staged_copy_of
+from marey.trace.errors import TraceError
+from marey.trace.recording import chunks, timeline
+from marey.trace.recording.chunks import Chunk
+from marey.trace.recording.steps import Steps
+
+_NO_CUTOFF = 2**63 - 1
+
+
+class UnreadableFileError(Exception):
+    """Nothing can be had from this file, though the others of its recording may be fine."""
+
+
+class _Exported:
+    def __init__(self, capsules: tuple[object, object]) -> None:
+        self._capsules = capsules
+
+    def __arrow_c_array__(self, requested_schema: object = None) -> tuple[object, object]:
+        return self._capsules
+
+
+@dataclass
+class Outcome:
+    """What reading all of a file's events showed."""
+
+    header: Header
+    is_live: bool
+    has_stopped: bool
+    file_size: int
+    next_id: int = 0
+    end_ns: int = 0
+    events_read: int = 0
+    events_rescued: int = 0
+    overwritten_until_ns: int = 0
+    wall_clock_step_ns: int = 0
+    totals: dict[str, int] = field(default_factory=dict)
+    thread_names: dict[int, str] = field(default_factory=dict)
+
+
+def check_version(path: Path, version: object) -> None:
+    if isinstance(version, int) and version > layout.FORMAT_VERSION:
+        raise TraceError(
+            f"{path} has format version {version}, and this marey reads up to version "
+            f"{layout.FORMAT_VERSION}. Upgrade marey to read it."
+        )
+
+
+class RecordingFile:
+    def __init__(self, path: Path) -> None:
+        self.name = path.name
+        self._path = path
+        self.outcome: Outcome | None = None
+        with self._open() as file:
+            self.header = self._read_header(file.fileno())
+            self.notes = chunks.parse_notes(self._read_kept(file.fileno(), self.header))
+
+    def facts(self, key: str) -> dict[str, Any]:
+        found = self.notes.get("process", {}).get(key)
+        return found if isinstance(found, dict) else {}
+
+    def _open(self) -> BinaryIO:
+        if staged := staged_copy_of(str(self._path)):
+            with contextlib.suppress(OSError):  # Its writer may just have finished with it.
+                return open(staged, "rb")
+        try:
+            return self._path.open("rb")
+        except OSError as error:
+            raise UnreadableFileError(error.strerror) from error
+
+    def _read_header(self, descriptor: int) -> Header:
+        front = os.pread(descriptor, 12, 0)
+        if front.startswith(layout.FILE_MAGIC) and len(front) == 12:
+            check_version(self._path, int.from_bytes(front[8:], "little"))
+        header = layout.read_header(descriptor)
+        if header is None or header.chunk_size not in [1 << bits for bits in range(12, 25)]:
+            is_short = os.fstat(descriptor).st_size < layout.HEADER_SIZE
+            raise UnreadableFileError("it is cut off" if is_short else "its header is damaged")
+        if not all(0 <= number < 2**62 for number in (*header.started[1:], *header.latest[1:])):
+            raise UnreadableFileError("its header is damaged")
+        return header
+
+    @staticmethod
+    def _read_kept(descriptor: int, header: Header) -> list[bytes]:
+        bodies: list[bytes | None] = []
+        for _ in range(20):  # A live writer moves these when it compacts them.
+            kept = [
+                each for each in chunks.list_chunks(descriptor, header) if each.kind == chunks.KEPT
+            ]
+            bodies = [chunks.read_live_body(descriptor, header, chunk) for chunk in kept]
+            if (bodies and None not in bodies) or not layout.has_writer(descriptor):
+                break
+        return [body for body in bodies if body is not None]
+
+    def batches(self, first_id: int, owner_stop_ns: int | None) -> Iterator[pl.DataFrame]:
+        """Sets `outcome` at the end. `owner_stop_ns`, on the monotonic clock, ends the capture."""
+        with self._open() as file:
+            descriptor = file.fileno()
+            # Asked first: a writer that finishes in between must not look killed.
+            is_live = layout.is_live(file.name)
+            header = self._read_header(descriptor)
+            outcome = Outcome(header, is_live, header.is_stopped, os.fstat(descriptor).st_size)
+            listed = chunks.list_chunks(descriptor, header)
+            if is_live:
+                copies = _copy_live_chunks(descriptor, header, listed)
+                listed = sorted(copies)
+            read = (
+                copies.__getitem__ if is_live else lambda chunk: chunks.read_body(descriptor, chunk)
+            )
+            events = [chunk for chunk in listed if chunk.kind == chunks.EVENTS]
+            carried, outcome.events_rescued = chunks.parse_carried(
+                self._read_kept(descriptor, header) if header.events_overwritten or is_live else [],
+                {chunk.sequence for chunk in events},
+            )
+
+            pairs = [chunk.opened for chunk in listed]
+            for chunk in listed:
+                if chunk.kind == chunks.CLOCK:
+                    pairs += chunks.parse_clock_pairs(read(chunk))
+            pairs = timeline.plausible_pairs(header, pairs)
+            outcome.wall_clock_step_ns = timeline.wall_clock_step_ns(header, pairs)
+            offset_ns = timeline.unix_offset_ns(header)
+            cutoff_ns = _NO_CUTOFF if owner_stop_ns is None else owner_stop_ns + offset_ns
+            decoder = Decoder(timeline.pack_points(header, pairs), first_id, cutoff_ns)
+
+            decoder.survey(carried)
+            for chunk in events:
+                decoder.survey(read(chunk))
+            steps = self._settle_times(decoder, outcome, cutoff_ns)
+            yield from _frames(steps, decoder.replay(carried, True))
+            for chunk in events:
+                yield from _frames(steps, decoder.replay(read(chunk), False))
+        yield from _frames(steps, decoder.finish(outcome.end_ns))
+
+        outcome.totals = decoder.totals()
+        outcome.events_read = outcome.totals["next_id"] - first_id
+        outcome.thread_names = {tid: name for tid, name in decoder.threads() if name}
+        ranges = steps.ranges(
+            outcome.totals["next_id"], outcome.end_ns, is_last_finished=outcome.has_stopped
+        )
+        outcome.next_id = outcome.totals["next_id"] + ranges.height
+        if not ranges.is_empty():
+            yield ranges
+        self.outcome = outcome
+
+    def _settle_times(self, decoder: Decoder, outcome: Outcome, cutoff_ns: int) -> Steps:
+        header = outcome.header
+        last_ns = decoder.to_unix_ns(max(header.latest.ticks, decoder.totals()["last_ticks"]))
+        # A live child that has not yet noticed its owner's stop has all the same stopped.
+        outcome.has_stopped |= last_ns >= cutoff_ns or (outcome.is_live and cutoff_ns != _NO_CUTOFF)
+        is_cut = outcome.has_stopped and not header.is_stopped
+        outcome.end_ns = cutoff_ns if is_cut else min(last_ns, cutoff_ns)
+        if not header.events_overwritten:
+            first_step = self.facts("start").get("first_step")
+            return Steps(decoder.steps(), first_step, header.started.realtime_ns)
+        outcome.overwritten_until_ns = decoder.to_unix_ns(header.overwritten_until_ticks)
+        return Steps(decoder.steps(), None, outcome.overwritten_until_ns)
+
+
+def _copy_live_chunks(descriptor: int, header: Header, listed: list[Chunk]) -> dict[Chunk, bytes]:
+    """For each thread, an unbroken run of its records."""
+    copies = {}
+    # A chunk opened after the header was read may follow one that we listed before it was full.
+    for chunk in reversed([each for each in listed if each.sequence < header.next_sequence]):
+        if (body := chunks.read_live_body(descriptor, header, chunk)) is not None:
+            copies[chunk] = body
+    return copies
+
+
+def _frames(steps: Steps, capsules: tuple[object, object] | None) -> Iterator[pl.DataFrame]:
+    if capsules is not None:
+        yield steps.label(pl.DataFrame(_Exported(capsules)))

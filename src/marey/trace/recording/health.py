@@ -1,0 +1,141 @@
+"""Says what a recording lacks, and why."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+
+from marey.trace.recording.file import Outcome, RecordingFile
+from marey.trace.stream import HealthEntry, Process
+
+_MOST_PROCESSES_NAMED = 4
+
+
+def entry(code: str, message: str, count: int = 1) -> HealthEntry:
+    return {"code": code, "message": message, "count": count}
+
+
+def health_of(file: RecordingFile) -> list[HealthEntry]:
+    if file.outcome is None:
+        return []
+    noted = [
+        entry(str(note.get("code")), str(note.get("message")), note["count"])
+        for note in file.notes.get("health", {}).values()
+        if isinstance(note, dict) and isinstance(note.get("count"), int)
+    ]
+    is_ring = bool(file.facts("start").get("options", {}).get("is_ring"))
+    found = [*_ending(file.outcome), *_losses(file.outcome, is_ring), *_quality(file.outcome)]
+    return [each for each in [*found, *noted] if each["count"] > 0]
+
+
+def _ending(outcome: Outcome) -> Iterator[HealthEntry]:
+    if not outcome.has_stopped and outcome.is_live:
+        yield entry(
+            "still_recording", "The process is still recording, so more events will follow."
+        )
+    elif not outcome.has_stopped:
+        yield entry(
+            "process_killed",
+            "The process was killed or crashed before its capture stopped. "
+            "Every event up to then is kept.",
+        )
+    yield entry(
+        "unfinished_events",
+        "Events were still open at the end. They have finished=false, and run to that time.",
+        outcome.totals["unfinished"],
+    )
+
+
+def _losses(outcome: Outcome, is_ring: bool) -> Iterator[HealthEntry]:
+    header = outcome.header
+    overwritten = header.events_overwritten - outcome.events_rescued
+    window = f"the first {(outcome.overwritten_until_ns - header.started.realtime_ns) / 1e9:.3f} s"
+    if header.growth_errno:
+        lost = f"Events of {window} were overwritten" if overwritten > 0 else "Nothing was lost yet"
+        yield entry(
+            "disk_full",
+            f"The file could not grow ({os.strerror(header.growth_errno)}). {lost}. "
+            "Free some space or record elsewhere.",
+            max(overwritten, 1),
+        )
+    elif not is_ring:
+        yield entry(
+            "max_size_reached",
+            f"The file reached its max_size of {header.max_size / 1e6:,.1f} MB, so events of "
+            f"{window} were overwritten. Raise max_size, or record less.",
+            overwritten,
+        )
+    yield entry(
+        "events_dropped",
+        "Events were dropped because no chunk was free: the file is too small for this many "
+        "threads, or its disk stalled.",
+        header.events_dropped,
+    )
+
+    missing = header.events_written - max(overwritten, 0) - outcome.events_read
+    if header.truncations:
+        yield entry(
+            "file_truncated",
+            "The file was truncated while it was being written, and events were lost.",
+            max(missing, 1),
+        )
+    elif not outcome.is_live and outcome.file_size < header.chunks_used * header.chunk_size:
+        yield entry(
+            "file_cut_off",
+            "The file is cut off, and was read up to the damage. Copy it again if you can.",
+            max(missing, 1),
+        )
+    elif outcome.totals["damaged_chunks"] or (missing > 0 and not outcome.is_live):
+        yield entry(
+            "file_damaged", "Parts of the file are damaged and were skipped.", max(missing, 1)
+        )
+
+
+def _quality(outcome: Outcome) -> Iterator[HealthEntry]:
+    header = outcome.header
+    yield entry(
+        "missed_ticks",
+        "The sampler missed ticks, usually because every core was busy. "
+        "Their time goes to the stack seen before.",
+        header.ticks_missed,
+    )
+    yield entry(
+        "unread_stacks",
+        "Stacks changed too fast to be sampled. Their time goes to the stack seen before.",
+        header.stacks_unread,
+    )
+    yield entry(
+        "values_shortened",
+        "Names or arguments were too long for a record, and were shortened or left out.",
+        header.values_shortened,
+    )
+    yield entry(
+        "unknown_records",
+        "Records of kinds that this marey does not know were skipped. A newer marey reads them.",
+        outcome.totals["unknown_records"],
+    )
+    if outcome.wall_clock_step_ns:
+        yield entry(
+            "wall_clock_stepped",
+            f"The wall clock was set by {outcome.wall_clock_step_ns / 1e9:+.3f} s. Durations are "
+            "right, and times go on from the clock as it stood at the start.",
+        )
+
+
+def merge(by_process: dict[Process, list[HealthEntry]]) -> list[HealthEntry]:
+    """One entry for each distinct message, naming its processes if there are several."""
+    groups: dict[tuple[str, str], list[tuple[Process, int]]] = {}
+    for process, entries in by_process.items():
+        for each in entries:
+            groups.setdefault((each["code"], each["message"]), []).append((process, each["count"]))
+    has_hosts = len({process.host for process in by_process}) > 1
+    merged = []
+    for (code, message), members in groups.items():
+        names = [
+            f"{each.pid} on {each.host}" if has_hosts else str(each.pid) for each, _ in members
+        ]
+        if len(names) > _MOST_PROCESSES_NAMED:
+            names[_MOST_PROCESSES_NAMED:] = [f"and {len(names) - _MOST_PROCESSES_NAMED} more"]
+        where = f" (pid {', '.join(names)})" if len(by_process) > 1 else ""
+        merged.append(entry(code, message + where, sum(count for _, count in members)))
+    return merged

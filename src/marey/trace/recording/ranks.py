@@ -1,0 +1,38 @@
+"""Decides which rank each process of a recording belongs to."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from marey.trace.recording.file import RecordingFile
+from marey.trace.stream import Process
+
+
+def assign_ranks(files: dict[Process, RecordingFile]) -> None:
+    """The processes must be in order of start, so that parents come first."""
+
+    def claims(process: Process | None) -> dict[str, Any]:
+        found = files[process].facts("start").get("environment_ranks") if process else None
+        return found if isinstance(found, dict) else {}
+
+    def group(process: Process) -> dict[str, Any]:
+        facts = files[process].facts("process_group")
+        return facts if isinstance(facts.get("rank"), int) else {}
+
+    # Slurm and MPI may have numbered only the launchers, so they count when nobody else does.
+    has_workers = any(group(process) or "launcher" in claims(process) for process in files)
+    authority = "launcher" if has_workers else "scheduler"
+    for process in files:
+        claim, parent = claims(process).get(authority), process.parent
+        if group(process):
+            facts = group(process)
+        elif parent is not None and claims(parent).get(authority) == claim:
+            facts = {key: parent.metadata.get(key) for key in ("rank", "world_size")}
+        else:
+            facts = dict(zip(("rank", "world_size"), claim or (None, None), strict=False))
+        process.rank = facts.get("rank")
+        process.metadata.update(facts)
+    if all(process.rank is None for process in files):
+        for process in files:
+            process.rank = 0
+            process.metadata.update(rank=0, world_size=1)

@@ -1,0 +1,97 @@
+"""What every reader gives, and every writer and analysis takes: events in batches, by process."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, Protocol, TypedDict
+
+import polars as pl
+
+SAMPLE_LANE = -1
+STEP_LANE = -2
+
+EVENT_COLUMNS: dict[str, type[pl.DataType]] = {
+    "id": pl.Int64,
+    "parent_id": pl.Int64,
+    "name": pl.String,
+    "category": pl.String,
+    "host": pl.String,
+    "rank": pl.Int64,
+    "pid": pl.Int64,
+    "tid": pl.Int64,
+    "lane": pl.Int64,
+    "step": pl.Int64,
+    "device": pl.Int64,
+    "stream": pl.Int64,
+    "correlation": pl.Int64,
+    "start_ns": pl.Int64,
+    "duration_ns": pl.Int64,
+    "self_ns": pl.Int64,
+    "finished": pl.Boolean,
+    "args": pl.String,
+}
+
+# Batches have these too, for analyses and writers.
+BATCH_COLUMNS: dict[str, type[pl.DataType]] = {
+    **EVENT_COLUMNS,
+    "end_tid": pl.Int64,  # Where a span ended, if not on its own thread.
+    "flow_id": pl.Int64,  # On a forward operator and its backward node: the forward one's id.
+    "recursive": pl.Boolean,  # A Python function inside a call of itself.
+}
+
+
+class HealthEntry(TypedDict):
+    code: str
+    message: str
+    count: int
+
+
+@dataclass(eq=False)
+class Process:
+    host: str
+    pid: int
+    start_ns: int
+    metadata: dict[str, Any]
+    rank: int | None = None
+    parent: Process | None = None
+    # Whole only once the process's batches have been read.
+    end_ns: int = 0
+    thread_names: dict[int, str] = field(default_factory=dict)
+
+    @property
+    def is_worker(self) -> bool:
+        """Whether it works for another process of its rank."""
+        return self.parent is not None and self.parent.rank == self.rank
+
+    @property
+    def program(self) -> str:
+        """A short form of the command line."""
+        arguments = [str(argument) for argument in self.metadata.get("command") or ["python"]]
+        if self.metadata.get("forked") or "multiprocessing" in " ".join(arguments[1:4]):
+            return "worker"
+        for argument, following in zip(arguments[1:], [*arguments[2:], ""], strict=False):
+            if argument in ("-m", "-c"):
+                return following if argument == "-m" else "python -c"
+            if not argument.startswith("-"):
+                return argument.rpartition("/")[2]
+        return "python"
+
+
+class EventStream(Protocol):
+    processes: list[Process]
+    metadata: dict[str, Any]
+
+    def batches(self, process: Process) -> Iterator[pl.DataFrame]:
+        """The process's events, with BATCH_COLUMNS, in no set order."""
+
+    def health(self) -> list[HealthEntry]:
+        """Covers the processes whose batches have been read."""
+
+
+def complete_batch(batch: pl.DataFrame, **constants: object) -> pl.DataFrame:
+    """Add the missing columns, as the given constants or as null."""
+    return batch.select(
+        pl.col(name) if name in batch.columns else pl.lit(constants.get(name), dtype).alias(name)
+        for name, dtype in BATCH_COLUMNS.items()
+    )

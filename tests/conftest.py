@@ -1,0 +1,25 @@
+import os
+
+import pytest
+
+_JOB_VARIABLES = (
+    "MAREY_",
+    "SLURM_",
+    "TORCHELASTIC_",
+    "PET_",
+    "PMI_",
+    "OMPI_",
+    "RANK",
+    "WORLD_SIZE",
+)
+
+
+@pytest.fixture(autouse=True)
+def isolated(tmp_path, monkeypatch, pytestconfig):
+    """Each test runs in its own folder, outside any job, with one shared torch bridge."""
+    for name in [name for name in os.environ if name.startswith(_JOB_VARIABLES)]:
+        monkeypatch.delenv(name)
+    monkeypatch.setenv("MAREY_CACHE_DIR", str(pytestconfig.rootpath / "build" / "test-cache"))
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    monkeypatch.chdir(tmp_path)

@@ -1,0 +1,68 @@
+"""What most tests need: real processes, and short ways to look at a trace."""
+
+import json
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import polars as pl
+import pytest
+
+REPOSITORY = Path(__file__).parents[2]
+MAREY = str(Path(sys.executable).with_name("marey"))
+
+
+def need(is_present, what):
+    """Skip without a tool, except in CI, where a skip would hide a missing install step."""
+    if not is_present:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {what}")
+
+
+def write_script(source, name="program.py"):
+    Path(name).write_text(textwrap.dedent(source))
+    return name
+
+
+def run(*command, status=0, env=None, **keywords):
+    """`env` adds to the environment. A `status` of None accepts any."""
+    result = subprocess.run(
+        [str(word) for word in command],
+        capture_output=True,
+        text=True,
+        env={**os.environ, **(env or {})},
+        timeout=240,
+        **keywords,
+    )
+    assert status in (None, result.returncode), f"status {result.returncode}\n{result.stderr}"
+    return result
+
+
+def run_marey(*arguments, **keywords):
+    return run(MAREY, *arguments, **keywords)
+
+
+def run_python(source, *arguments, **keywords):
+    return run(sys.executable, write_script(source), *arguments, **keywords)
+
+
+def rows(trace, name=None, **columns):
+    """Matching events in order of start, with their arguments parsed."""
+    wanted = columns if name is None else {"name": name, **columns}
+    events = trace.events.filter(True, *(pl.col(key) == value for key, value in wanted.items()))
+    return [{**row, "args": json.loads(row["args"])} for row in events.to_dicts()]
+
+
+def only(trace, name=None, **columns):
+    [row] = rows(trace, name, **columns)
+    return row
+
+
+def health_counts(trace):
+    """Count by code, without the sampler's entries, which depend on how busy the machine is."""
+    counts = {}
+    for entry in trace.health:
+        if entry["code"] not in ("missed_ticks", "unread_stacks"):
+            counts[entry["code"]] = counts.get(entry["code"], 0) + entry["count"]
+    return counts
