@@ -328,7 +328,7 @@ bool add_span(PyObject* module) {
   span_type.tp_dict = PyDict_New();
   return span_type.tp_dict != nullptr && PyType_Ready(&block_method_type) == 0 &&
          add_block_method("__enter__", call_block_method<enter>) &&
-         add_block_method("__exit__", call_block_method<exit>) &&
+         add_block_method("__exit__", call_block_method<exit>) && PyType_Ready(&span_type) == 0 &&
          PyModule_AddType(module, &span_type) == 0;
 }
 

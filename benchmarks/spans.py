@@ -1,0 +1,42 @@
+"""The cost of one span, with the empty loop subtracted."""
+
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from torch._C._profiler import _RecordFunctionFast
+
+import marey
+from benchmarks.harness import Row, interleave, ratio_row, recording, timed
+
+
+def _per_span(span: Any, count: int, inside: Any = nullcontext) -> Callable[[], float]:
+    def loop() -> None:
+        for _ in range(count):
+            with span("x"):
+                pass
+
+    def empty_loop() -> None:
+        for _ in range(count):
+            pass
+
+    return lambda: (timed(loop, inside)() - timed(empty_loop)()) / count
+
+
+def rows() -> list[Row]:
+    cost = interleave(
+        {
+            "on": _per_span(marey.span, 2_000_000, recording),
+            "fast": _per_span(_RecordFunctionFast, 100_000, torch.profiler.profile),
+            "slow": _per_span(torch.profiler.record_function, 20_000, torch.profiler.profile),
+            "off": _per_span(marey.span, 1_000_000),
+            "null": _per_span(nullcontext, 500_000),
+        },
+        repeats=11,
+    )
+    return [
+        ratio_row("Span, recording", cost["on"], "`_RecordFunctionFast`", cost["fast"], 6),
+        ratio_row("Span, recording", cost["on"], "`record_function`", cost["slow"], 60),
+        ratio_row("Span, no capture", cost["off"], "`nullcontext`", cost["null"], 4),
+    ]
