@@ -1,0 +1,93 @@
+import importlib.util
+import shutil
+from pathlib import Path
+
+import pytest
+from support import health_counts, only, rows, run_marey, run_python, write_script
+
+import marey
+
+PROGRAM = """
+    import marey, torch
+
+    with marey.profile("out.marey"), marey.span("work"):
+        torch.ones(2).sinh()
+"""
+NO_COMPILER = {"PATH": "", "CXX": ""}
+
+
+@pytest.fixture(scope="module")
+def prebuilt(tmp_path_factory):
+    cache = tmp_path_factory.mktemp("cache")
+    return cache, run_marey("doctor", "--build", env={"MAREY_CACHE_DIR": str(cache)})
+
+
+@pytest.mark.torch
+def test_a_cache_filled_by_doctor_serves_elsewhere_without_a_compiler(prebuilt):
+    cache, doctor = prebuilt
+    [library] = cache.glob("*.so")
+    assert str(library) in doctor.stdout
+    assert "compiling" in doctor.stderr
+    shutil.copytree(cache, "moved")
+    assert run_python(PROGRAM, env={"MAREY_CACHE_DIR": "moved", **NO_COMPILER}).stderr == ""
+    assert len(rows(marey.load("out.marey"), "aten::sinh")) == 1
+
+
+@pytest.mark.torch
+@pytest.mark.parametrize("length", [0, 5000], ids=["empty", "cut off"])
+def test_a_damaged_library_in_the_cache_does_not_stop_the_program(prebuilt, length):
+    [library] = shutil.copytree(prebuilt[0], Path("cache")).glob("*.so")
+    library.write_bytes(library.read_bytes()[:length])
+    run_python(PROGRAM, env={"MAREY_CACHE_DIR": "cache", **NO_COMPILER})
+    assert health_counts(marey.load("out.marey")) == {"torch_unavailable": 1}
+
+
+@pytest.mark.torch
+def test_eight_processes_at_once_compile_once():
+    source = """
+        import multiprocessing, marey, torch
+
+        def rank(number):
+            barrier.wait()
+            with marey.profile(f"{number}.marey"):
+                torch.ones(2).sinh()
+
+        context = multiprocessing.get_context("fork")
+        barrier = context.Barrier(8)
+        for number in range(8):
+            context.Process(target=rank, args=[number]).start()
+    """
+    compiler = Path(write_script('#!/bin/sh\necho run >> runs\nexec g++ "$@"\n', "compiler"))
+    compiler.chmod(0o755)
+    result = run_python(source, env={"MAREY_CACHE_DIR": "cache", "CXX": str(compiler.resolve())})
+    assert Path("runs").read_text() == "run\n"
+    assert result.stderr.count("compiling") == 1
+    assert [len(rows(marey.load(f"{n}.marey"), "aten::sinh")) for n in range(8)] == [1] * 8
+
+
+@pytest.mark.torch
+@pytest.mark.parametrize(
+    ("environment", "advice"),
+    [(NO_COMPILER, "Install g++"), ({"CXX": "false"}, "could not compile")],
+    ids=["missing", "failing"],
+)
+def test_without_a_compiler_the_rest_records_and_health_has_the_fix(environment, advice):
+    result = run_python(PROGRAM, env={"MAREY_CACHE_DIR": "cache", **environment})
+    trace = marey.load("out.marey")
+    [entry] = [entry for entry in trace.health if entry["code"] == "torch_unavailable"]
+    assert advice in entry["message"]
+    assert "marey doctor --build" in entry["message"]
+    assert result.stderr.count(advice) == 1
+    assert only(trace, "work")["finished"]
+    assert list(Path("cache").glob("*.so")) == []
+
+
+@pytest.mark.parametrize(("flags", "status"), [([], 0), (["--build"], 1)])
+def test_doctor_says_why_torch_is_unavailable(flags, status):
+    environment = {"MAREY_CACHE_DIR": "cache", **NO_COMPILER}
+    result = run_marey("doctor", *flags, status=status, env=environment)
+    states = dict(line.split(maxsplit=1) for line in result.stdout.splitlines())
+    reason = "no C++ compiler" if importlib.util.find_spec("torch") else "cannot be imported"
+    assert states.pop("torch").startswith("unavailable")
+    assert reason in result.stdout
+    assert all(state.startswith("works") for state in states.values())
