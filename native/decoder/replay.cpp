@@ -98,13 +98,18 @@ void Replay::add_details(Event& event, const EventFields& fields) {
 }
 
 Track& Replay::choose_track(ReplayedThread& thread, const EventFields& fields) {
-  if (fields.task && fields.task->task != 0) {
-    Track& track = thread.tasks[fields.task->task];
-    if (track.open.empty()) track.context = fields.task->context;
-    return track;
-  }
-  const auto task = thread.task_of_context.find(fields.context);
-  return task == thread.task_of_context.end() ? thread.own : *task->second;
+  const auto busy =
+      thread.task_of_context.find(fields.task ? fields.task->context : fields.context);
+  Track* known = busy == thread.task_of_context.end() ? nullptr : busy->second;
+  if (!fields.task || fields.task->task == 0) return known && !fields.task ? *known : thread.own;
+
+  // An event begun without the GIL knows its task only by the context.
+  const bool is_by_context = fields.task->task == fields.task->context;
+  if (known != nullptr && (is_by_context || known->is_by_context)) return *known;
+  Track& track = thread.tasks[fields.task->task];
+  if (track.open.empty()) track.context = fields.task->context;
+  track.is_by_context = is_by_context;
+  return track;
 }
 
 // A task holds a lane only while it has open events, and gets the same one again if it can.

@@ -34,6 +34,7 @@ struct Track {
   int32_t lane = 0;
   int64_t accounted_ns = 0;  // Self time has been given out up to here.
   uint64_t context = 0;
+  bool is_by_context = false;
 };
 
 struct ReplayedThread {

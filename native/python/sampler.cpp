@@ -80,8 +80,9 @@ bool Sampler::sample(const PythonThread& thread, Sampled& sampled, uint64_t tick
 
   end_frames(sampled, kept, ticks);
   if (names_.empty()) return true;
-  // On 3.11 a thread that has not started yet still shows its creator's id.
   if (sampled.label.tid != thread.tid && kept == 0) {
+    // A thread that had not started when it was listed showed no id, or on 3.11 its creator's.
+    if (!reader_.is_unchanged(thread)) return true;
     sampled.label = label_thread(thread.tid, kSampledThread);
   } else if (sampled.label.name.empty()) {
     sampled.label.name = label_thread(thread.tid, kSampledThread).name;

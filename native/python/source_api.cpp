@@ -11,7 +11,9 @@ Token begin(Category category, const char* text, const AutogradField* autograd) 
   ThreadState& thread = this_thread();
   FieldBuffer fields;
   if (autograd != nullptr) fields.add(FieldTag::kAutograd, *autograd);
-  add_context_field(thread, fields);
+  if (category != Category::kAnnotation || !add_task_field_without_gil(thread, fields)) {
+    add_context_field(thread, fields);
+  }
   const PlainName name{category, text};
   const WritingGuard guard(thread);
   return begin_event(thread, kOperators, RecordKind::kBegin, name.name(), fields.fields());

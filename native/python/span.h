@@ -16,6 +16,7 @@ struct Run {
   PyObject* offer = nullptr;      // From offer_as_parent.
   PyObject* late_args = nullptr;  // A dictionary of what `set` was given meanwhile.
   const void* place = nullptr;    // The task or thread that entered it.
+  uint32_t ticket = 0;            // Tells which future it awaits.
   State state = kIdle;
 };
 

@@ -2,6 +2,8 @@
 #include "python/module.h"
 #include "python/span.h"
 
+#include <algorithm>
+
 namespace marey {
 namespace {
 
@@ -188,7 +190,9 @@ void dealloc_block_method(PyObject* self) {
 
 PyObject* start(PyObject* self, PyObject*) {
   Span* span = as_span(self);
-  if (span->run.state == Run::kIdle) begin_span(span, Run::kStarted, RecordKind::kBeginLoose);
+  if (span->run.state == Run::kIdle || span->run.state == Run::kAwaitingFuture) {
+    begin_span(span, Run::kStarted, RecordKind::kBeginLoose);
+  }
   return Py_NewRef(self);
 }
 
@@ -248,10 +252,28 @@ PyObject* copy(PyObject* self, PyObject*) {
 }
 
 PyObject* await_future(PyObject* self, PyObject*) {
+  static uint32_t last_ticket = 0;
   Py_DECREF(start(self, nullptr));
   Run& run = run_of_caller(as_span(self));
-  if (run.state != Run::kIdle) run.state = Run::kAwaitingFuture;
-  return PyBool_FromLong(run.token.captures != 0);
+  run.state = Run::kAwaitingFuture;
+  run.ticket = ++last_ticket;
+  return Py_BuildValue("(IO)", run.ticket, run.token.captures != 0 ? Py_True : Py_False);
+}
+
+PyObject* end_awaited(PyObject* self, PyObject* number) {
+  const unsigned long ticket = PyLong_AsUnsignedLong(number);
+  if (PyErr_Occurred()) return nullptr;
+  Span* span = as_span(self);
+  const auto awaits = [&](const Run& run) {
+    return run.state == Run::kAwaitingFuture && run.ticket == ticket;
+  };
+  if (awaits(span->run)) {
+    end_span(span, span->run, true);
+  } else if (span->outer_runs != nullptr) {
+    const auto run = std::find_if(span->outer_runs->begin(), span->outer_runs->end(), awaits);
+    if (run != span->outer_runs->end()) end_span(span, *run, true);
+  }
+  Py_RETURN_NONE;
 }
 
 // What is not done once per event is written in Python.
@@ -293,6 +315,7 @@ PyMethodDef methods[] = {
      "set($self, /, **args)\n--\n\nAdds or replaces arguments, and returns the span."},
     {"_copy", copy, METH_NOARGS, nullptr},
     {"_await_future", await_future, METH_NOARGS, nullptr},
+    {"_end_awaited", end_awaited, METH_O, nullptr},
     {"__reduce__", reduce, METH_NOARGS, nullptr},
     {},
 };

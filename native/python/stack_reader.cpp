@@ -93,6 +93,12 @@ bool StackReader::read_stack(const PythonThread& thread, std::vector<FrameId>& s
   return true;
 }
 
+bool StackReader::is_unchanged(const PythonThread& thread) {
+  PyThreadState state;
+  return read(thread.state, &state, sizeof state) && state.id == thread.id &&
+         state.native_thread_id == thread.tid;
+}
+
 bool StackReader::read_text(const void* pointer, std::string& text) {
   auto address = reinterpret_cast<uintptr_t>(pointer);
   PyASCIIObject header;

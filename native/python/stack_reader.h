@@ -45,6 +45,7 @@ class StackReader {
   bool list_threads(std::vector<PythonThread>& threads);
   // Outermost frame first.
   bool read_stack(const PythonThread& thread, std::vector<FrameId>& stack);
+  bool is_unchanged(const PythonThread& thread);
   // Null on failure. Valid until `trim_names`.
   const FunctionName* name_of(const FrameId& frame);
   void trim_names();

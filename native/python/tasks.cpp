@@ -1,5 +1,7 @@
 #include "python/tasks.h"
 
+#include "python/own_frame.h"
+
 namespace marey {
 namespace {
 
@@ -50,6 +52,14 @@ void find_task(ThreadState& thread, PyThreadState* interpreter_thread) {
   PyErr_Clear();
   thread.has_run_tasks |= thread.task.task != 0;
   thread.context_version = interpreter_thread->context_ver;
+}
+
+bool is_in_coroutine(const PyThreadState* own) {
+  for (OwnFrame frame(own); frame; frame = frame.caller()) {
+    const PyCodeObject* code = frame.code();
+    if (code != nullptr && (code->co_flags & (CO_COROUTINE | CO_ASYNC_GENERATOR))) return true;
+  }
+  return false;
 }
 
 PyObject* offer_as_parent(const Token& token) {

@@ -25,6 +25,19 @@ MAREY_HOT bool refresh_task(ThreadState& thread) {
 PyObject* offer_as_parent(const Token& token);
 void withdraw_as_parent(PyObject* offer);
 
+// Whether the calling thread is running a coroutine. Needs no GIL.
+bool is_in_coroutine(const PyThreadState* own);
+
+// For a range that may stay open across an `await`, but begins without the GIL. Its context stands
+// in for its task. Returns false outside a task.
+inline bool add_task_field_without_gil(ThreadState& thread, FieldBuffer& fields) {
+  const PyThreadState* own = PyGILState_GetThisThreadState();
+  if (own == nullptr || own->context == nullptr || !is_in_coroutine(own)) return false;
+  const auto context = reinterpret_cast<uint64_t>(own->context);
+  fields.add(FieldTag::kTask, TaskField{context, context, 0});
+  return thread.has_run_tasks = true;
+}
+
 // For events made with or without the GIL, which the reader puts in the task that has this context.
 MAREY_HOT void add_context_field(const ThreadState& thread, FieldBuffer& fields) {
   if (__builtin_expect(!thread.has_run_tasks, 1)) return;

@@ -42,8 +42,13 @@ Capture::Capture(CaptureOptions options)
             [this] { housekeeper_.wake(); }) {
   clock_writer_.emplace(pool_, ChunkKind::kClock, nullptr);
   clock_pair_due_ = Clock::now() + kClockPairPeriod;
-  if (!options_.copy_to.empty()) mirror_.emplace(pool_, options_.path, options_.copy_to);
-  if (!options_.owner_path.empty()) owner_.emplace(options_.owner_path, O_RDONLY);
+  try {
+    if (!options_.owner_path.empty()) owner_.emplace(options_.owner_path, O_RDONLY);
+    if (!options_.copy_to.empty()) mirror_.emplace(pool_, options_.path, options_.copy_to);
+  } catch (const std::system_error&) {
+    unlink(options_.path.c_str());
+    throw;
+  }
 }
 
 bool Capture::attach() {

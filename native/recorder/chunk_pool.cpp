@@ -221,6 +221,7 @@ bool ChunkPool::overwrite_oldest() {
   }
   lock.lock();
   status_.events_overwritten += lost.events;
+  counters.events_dropped += lost.ends_lost;
   status_.overwritten_until_ticks = std::max(status_.overwritten_until_ticks, lost.until_ticks);
   publish();
   lock.unlock();

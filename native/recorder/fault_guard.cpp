@@ -2,6 +2,7 @@
 
 #include <signal.h>
 #include <sys/mman.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include <cerrno>
@@ -57,11 +58,25 @@ void pass_on(int signal, siginfo_t* info, void* context) {
   --nesting;
 }
 
+// A handler that got in front of ours a moment ago, as faulthandler's can, reports the fault and
+// sends it on without its address. If it is ours, returning brings it back with the address.
+bool may_be_ours_sent_on(const siginfo_t* info) {
+  if (info->si_code != SI_TKILL || info->si_pid != getpid() || nesting > 0) return false;
+  for (const GuardedRange& range : ranges) {
+    struct stat found;
+    if (range.base.load() != nullptr && fstat(range.descriptor, &found) == 0 &&
+        static_cast<size_t>(found.st_size) < range.file_size) {
+      return true;
+    }
+  }
+  return false;
+}
+
 void on_bus_error(int signal, siginfo_t* info, void* context) {
   const int saved_errno = errno;
-  if (info->si_code <= 0 || !patch_our_page(static_cast<char*>(info->si_addr))) {
-    pass_on(signal, info, context);
-  }
+  const bool is_ours = info->si_code > 0 ? patch_our_page(static_cast<char*>(info->si_addr))
+                                         : may_be_ours_sent_on(info);
+  if (!is_ours) pass_on(signal, info, context);
   errno = saved_errno;
 }
 
@@ -94,6 +109,7 @@ GuardedRange* guard_range(char* base, size_t size) {
     if (range.base.load() != nullptr) continue;
     range.faulted = false;
     range.size = size;
+    range.file_size = 0;
     range.base = base;
     ++guarded_count;
     install();

@@ -11,6 +11,8 @@ struct GuardedRange {
   std::atomic<char*> base{nullptr};
   std::atomic<size_t> size{0};
   std::atomic<bool> faulted{false};
+  std::atomic<int> descriptor{-1};
+  std::atomic<size_t> file_size{0};
 };
 
 // Null if too many ranges are guarded.

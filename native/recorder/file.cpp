@@ -53,6 +53,7 @@ int File::descriptor() {
     descriptor_ = -1;
     errno = ESTALE;
   }
+  if (descriptor_ >= 0 && is_live_) mark_live();
   return descriptor_;
 }
 
@@ -76,6 +77,7 @@ bool File::write_at(const void* bytes, size_t count, off_t offset) {
 }
 
 void File::mark_live() {
+  is_live_ = true;
   struct flock lock{};
   lock.l_type = F_WRLCK;
   lock.l_whence = SEEK_SET;

@@ -30,6 +30,7 @@ class File {
   std::string path_;
   int access_;
   int descriptor_;
+  bool is_live_ = false;
   struct stat identity_{};
 };
 

@@ -5,6 +5,8 @@
 namespace marey {
 namespace {
 
+constexpr size_t kMostAbandoned = 1 << 20;
+
 std::string make_record(RecordKind kind, uint32_t number, uint64_t value, std::string_view tail) {
   std::string bytes(padded(sizeof(Record) + tail.size()), '\0');
   const Record record{Record::make_head(kind, bytes.size()), number, value};
@@ -79,9 +81,10 @@ KeptLog::Overwritten KeptLog::rescue(uint64_t sequence, std::string_view body, s
                                         [key](const Open& begun) { return begun.key == key; });
         if (match != open.rend()) {
           open.erase(std::next(match).base());
-        } else if (key >> 32 != thread_serial || carried_.count(key) != 0) {
+        } else if (abandoned_.erase(key) == 0 &&
+                   (key >> 32 != thread_serial || carried_.count(key) != 0)) {
           // Only another thread's beginning can still be in the ring.
-          carry(key, true, entry({key, thread, {}, bytes}), budget);
+          overwritten.ends_lost += !carry(key, true, entry({key, thread, {}, bytes}), budget);
         }
         break;
       }
@@ -100,18 +103,21 @@ KeptLog::Overwritten KeptLog::rescue(uint64_t sequence, std::string_view body, s
   return overwritten;
 }
 
-void KeptLog::carry(uint64_t key, bool is_end, std::string entry, size_t budget) {
+bool KeptLog::carry(uint64_t key, bool is_end, std::string entry, size_t budget) {
   if (const auto other_half = carried_.find(key); other_half != carried_.end()) {
     // Logged all the same: until the next compaction it cancels the half that is on disk.
     carried_bytes_ -= other_half->second.size();
     carried_.erase(other_half);
-  } else {
+  } else if (carried_bytes_ + entry.size() <= (is_end ? 4 * budget : budget)) {
     // A lost end would show a finished event as unfinished, so ends get more room.
-    if (carried_bytes_ + entry.size() > (is_end ? 2 * budget : budget)) return;
     carried_bytes_ += entry.size();
     carried_.emplace(key, entry);
+  } else {
+    if (!is_end && abandoned_.size() < kMostAbandoned) abandoned_.insert(key);
+    return false;
   }
   backlog_.push_back(std::move(entry));
+  return true;
 }
 
 void KeptLog::rewrite() {
@@ -127,10 +133,20 @@ void KeptLog::rewrite() {
 
 bool KeptLog::flush(const std::function<ChunkHeader*()>& open,
                     const std::function<void(ChunkHeader*)>& discard) {
+  size_t log_bytes = logged_bytes_;
+  for (const std::string& entry : backlog_) log_bytes += entry.size();
+  // Decided before writing, because what one chunk leaves behind can be larger than the chunk.
+  if (log_bytes > (note_bytes_ + carried_bytes_) * 3 / 2 + chunk_size_ / 2) rewrite();
+
   for (; !backlog_.empty(); backlog_.pop_front()) {
     const std::string& entry = backlog_.front();
     if (chunks_.empty() || tail_ + entry.size() > chunk_size_) {
       ChunkHeader* fresh = open();
+      if (fresh == nullptr && !superseded_.empty()) {  // A full ring compacts in place.
+        discard(superseded_.front());
+        superseded_.erase(superseded_.begin());
+        fresh = open();
+      }
       if (fresh == nullptr) return false;
       chunks_.push_back(fresh);
       tail_ = sizeof(ChunkHeader);
@@ -142,9 +158,7 @@ bool KeptLog::flush(const std::function<ChunkHeader*()>& open,
   }
   for (ChunkHeader* chunk : superseded_) discard(chunk);
   superseded_.clear();
-  if (logged_bytes_ <= (note_bytes_ + carried_bytes_) * 3 / 2 + chunk_size_ / 2) return true;
-  rewrite();
-  return flush(open, discard);
+  return true;
 }
 
 }  // namespace marey

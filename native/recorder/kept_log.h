@@ -7,6 +7,7 @@
 #include <map>
 #include <string>
 #include <unordered_map>
+#include <unordered_set>
 #include <vector>
 
 #include "format.h"
@@ -18,6 +19,7 @@ class KeptLog {
   struct Overwritten {
     uint64_t events = 0;
     uint64_t until_ticks = 0;
+    uint64_t ends_lost = 0;
   };
 
   explicit KeptLog(size_t chunk_size) : chunk_size_(chunk_size) {}
@@ -37,7 +39,7 @@ class KeptLog {
   void rewrite();
 
  private:
-  void carry(uint64_t key, bool is_end, std::string entry, size_t budget);
+  bool carry(uint64_t key, bool is_end, std::string entry, size_t budget);
 
   size_t chunk_size_;
   std::map<std::string, std::vector<std::string>> notes_;
@@ -45,6 +47,7 @@ class KeptLog {
   size_t note_bytes_ = 0;
   std::unordered_map<uint64_t, std::string> carried_;
   size_t carried_bytes_ = 0;
+  std::unordered_set<uint64_t> abandoned_;  // Beginnings that found no room, whose ends need none.
 
   std::deque<std::string> backlog_;
   std::vector<ChunkHeader*> chunks_;

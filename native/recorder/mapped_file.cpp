@@ -44,19 +44,23 @@ MappedFile::MappedFile(const std::string& path, size_t max_size)
     : file_(path, O_RDWR | O_CREAT | O_EXCL),
       // Under an address-space limit, the mapping must not crowd out the program.
       capacity_(whole_grains(std::min(max_size, soft_limit(RLIMIT_AS) / 16))) {
+  const auto fail = [&](int error) {
+    unlink(path.c_str());
+    throw std::system_error(error, std::generic_category());
+  };
   file_.mark_live();
-  if (const int error = grow()) throw std::system_error(error, std::generic_category());
+  if (const int error = grow()) fail(error);
   while ((base_ = map(nullptr)) == nullptr) {
-    if (errno != ENOMEM || capacity_ / 2 < size_) {
-      throw std::system_error(errno, std::generic_category());
-    }
+    if (errno != ENOMEM || capacity_ / 2 < size_) fail(errno);
     capacity_ = whole_grains(capacity_ / 2);
   }
   guard_ = guard_range(base_, capacity_);
   if (guard_ == nullptr) {
     munmap(base_, capacity_);
-    throw std::system_error(EMFILE, std::generic_category());
+    fail(EMFILE);
   }
+  guard_->descriptor = file_.descriptor();
+  guard_->file_size = size_;
 }
 
 MappedFile::~MappedFile() {
@@ -94,6 +98,7 @@ int MappedFile::grow() {
     error = allocate(size_, extent);
     if (error != 0) continue;
     size_ += extent;
+    if (guard_ != nullptr) guard_->file_size = size_;
     break;
   }
   return error;
@@ -107,10 +112,13 @@ bool MappedFile::is_damaged() {
 bool MappedFile::repair() {
   if (allocate(0, size_) != 0) return false;
   guard_->faulted = false;
-  return map(base_) != nullptr;
+  if (map(base_) == nullptr) return false;
+  file_.mark_live();  // The old mapping may have been the last holder of the lock.
+  return true;
 }
 
 void MappedFile::trim(size_t size) {
+  guard_->file_size = 0;
   if (file_.size() > static_cast<off_t>(size) && ftruncate(file_.descriptor(), size) == 0) {
     size_ = size;
   }

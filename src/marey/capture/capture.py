@@ -86,7 +86,7 @@ class Capture:
             return
         self._stopper = threading.get_ident()
         try:
-            spans.end_spans_of_done_futures()
+            spans.end_spans_of_done_futures(forget_others=not lifecycle.live_captures())
             if self._file is not None:
                 self._file.stop()
         finally:
@@ -167,7 +167,7 @@ class Capture:
         self._invitation = invitation
         self._was_started = True
         self._start_tickets.clear()
-        rank, _ = job.environment_ranks().get("launcher", (None, None))
+        rank = job.rank_to_choose_by(invitation.ranks)
         is_over = invitation.owner_path is not None and layout.has_stopped(invitation.owner_path)
         if is_over or not self._is_chosen(rank):
             return

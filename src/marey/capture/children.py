@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from marey.capture.hooks import SharedHook, Undo, wrap
 from marey.capture.imports import wrap_when_imported
+from marey.capture.notices import tell
 from marey.capture.options import Options
 
 VARIABLE = "MAREY_CAPTURES"
@@ -23,6 +24,8 @@ try:
 except ImportError:
     pass
 """
+
+_was_path_empty = False
 
 
 class Invitation(NamedTuple):
@@ -40,8 +43,12 @@ def encode(invitations: Sequence[Invitation]) -> str:
 
 
 def read_invitations(text: str | None = None) -> list[Invitation]:
-    entries = json.loads(text or os.environ.get(VARIABLE) or "[]")
-    return [Invitation(**{**entry, "options": Options(**entry["options"])}) for entry in entries]
+    try:
+        entries = json.loads(text or os.environ.get(VARIABLE) or "[]")
+        return [Invitation(**{**each, "options": Options(**each["options"])}) for each in entries]
+    except (ValueError, TypeError, KeyError):
+        tell(f"{VARIABLE} was not set by this version of marey, and is ignored.")
+        return []
 
 
 def environment_for(invitations: Sequence[Invitation], base: Mapping[str, str]) -> dict[str, str]:
@@ -54,15 +61,19 @@ def environment_for(invitations: Sequence[Invitation], base: Mapping[str, str]) 
 
 def invite(invitations: Sequence[Invitation]) -> None:
     """Replace the invitations that new children get."""
+    global _was_path_empty
     if invitations:
+        _was_path_empty |= os.environ.get("PYTHONPATH") == ""
         os.environ.update(environment_for(invitations, os.environ))
         _multiprocessing_hook.hold(invite)
         return
     _multiprocessing_hook.release(invite)
     if os.environ.pop(VARIABLE, None) is not None:
         entries = os.environ.pop("PYTHONPATH", _BOOTSTRAP_FOLDER).split(os.pathsep)
-        if others := [entry for entry in entries if entry != _BOOTSTRAP_FOLDER]:
+        others = [entry for entry in entries if entry != _BOOTSTRAP_FOLDER]
+        if others or _was_path_empty:
             os.environ["PYTHONPATH"] = os.pathsep.join(others)
+        _was_path_empty = False
 
 
 class _JoinWhenUnpickled:

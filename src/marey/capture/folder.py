@@ -10,6 +10,7 @@ import re
 import time
 
 from marey.capture import layout
+from marey.capture.staging import staged_copy_of
 
 _OUR_SUFFIXES = (layout.FILE_SUFFIX, layout.SKIPPED_SUFFIX)
 
@@ -57,6 +58,7 @@ def claim(folder: str, job: str | None, *, force: bool, remedy: str) -> bool:
         )
     if names and not force:
         raise FileExistsError(f"{folder} already holds a recording. {remedy}")
+    ours += [staged for path in ours if (staged := staged_copy_of(path))]
     if live := [path for path in ours if layout.is_live(path)]:
         raise FileExistsError(
             f"{folder} is still being recorded into ({os.path.basename(live[0])}). "

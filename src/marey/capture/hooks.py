@@ -6,6 +6,7 @@ import functools
 import os
 import threading
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 Undo = Callable[[], None]
@@ -60,7 +61,10 @@ def wrap(owner: object, name: str, around: Callable[..., Any]) -> Undo:
         if getattr(owner, name, None) is wrapper:
             setattr(owner, name, original)
 
-    setattr(owner, name, functools.update_wrapper(wrapper, original))
+    functools.update_wrapper(wrapper, original)
+    if isinstance(owner, ModuleType):
+        wrapper.__module__ = owner.__name__  # Where pickle will look for it.
+    setattr(owner, name, wrapper)
     return undo
 
 

@@ -28,6 +28,16 @@ def environment_ranks() -> dict[str, tuple[int, int | None]]:
     return ranks
 
 
+def rank_to_choose_by(chosen: Sequence[tuple[int, int]] | None) -> int | None:
+    """This process's rank as far as it is known at its start, to compare with `--ranks`."""
+    ranks = environment_ranks()
+    if "launcher" in ranks:
+        return ranks["launcher"][0]
+    rank, size = ranks.get("scheduler", (None, None))
+    # A rank beyond the scheduler's count shows that it has numbered launchers.
+    return rank if size is None or all(first < size for first, _ in chosen or ()) else None
+
+
 def find_job(command: Sequence[str] = ()) -> str | None:
     """An id that all launchers of one job agree on, and that the next job will not have."""
     environment = os.environ

@@ -61,7 +61,7 @@ def describe_process() -> dict[str, object]:
     }
 
 
-def as_json_value(value: object, depth: int = 0) -> object:
+def as_json_value(value: object, around: tuple[int, ...] = ()) -> object:
     """Keep what JSON can hold, and describe the rest. Never raises."""
     try:
         if isinstance(value, str):
@@ -70,12 +70,15 @@ def as_json_value(value: object, depth: int = 0) -> object:
             return value if math.isfinite(value) else str(float(value))
         if value is None or (isinstance(value, int) and abs(value) < 2**64):
             return value
-        if isinstance(value, dict) and depth < _DEEPEST:
-            return {as_json_value(str(k)): as_json_value(v, depth + 1) for k, v in value.items()}
-        if isinstance(value, list | tuple) and depth < _DEEPEST:
-            return [as_json_value(item, depth + 1) for item in value]
-        if type(value).__module__ == "numpy" and depth < _DEEPEST and hasattr(value, "tolist"):
-            return as_json_value(value.tolist(), depth + 1)
+        if id(value) in around or len(around) == _DEEPEST:
+            return "..."
+        around += (id(value),)
+        if isinstance(value, dict):
+            return {as_json_value(str(k)): as_json_value(v, around) for k, v in value.items()}
+        if isinstance(value, list | tuple):
+            return [as_json_value(item, around) for item in value]
+        if type(value).__module__ == "numpy" and hasattr(value, "tolist"):
+            return as_json_value(value.tolist(), around)
         return as_json_value(os.fspath(value) if isinstance(value, os.PathLike) else repr(value))
     except Exception:
         return f"<{type(value).__name__} whose repr failed>"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import sys
 import types
 from collections.abc import AsyncGenerator, Callable, Generator
 from typing import Any
@@ -12,7 +13,8 @@ from marey import _native
 
 Function = Callable[..., Any]
 
-_awaited: dict[_native.span, Any] = {}
+# The futures that recorded spans wait for, by ticket.
+_awaited: dict[int, tuple[_native.span, Any]] = {}
 
 
 def end_on(span: _native.span, future: Any) -> Any:
@@ -21,23 +23,26 @@ def end_on(span: _native.span, future: Any) -> Any:
             "end_on() needs a concurrent.futures, asyncio or torch future, "
             f"not {type(future).__name__}"
         )
+    ticket, is_recorded = span._await_future()
 
     def end(_: object) -> None:
-        span.end()
-        _awaited.pop(span, None)
+        span._end_awaited(ticket)
+        _awaited.pop(ticket, None)
 
-    if span._await_future():
-        _awaited[span] = future
+    if is_recorded:
+        _awaited[ticket] = (span, future)
     future.add_done_callback(end)
     return future
 
 
-def end_spans_of_done_futures() -> None:
+def end_spans_of_done_futures(*, forget_others: bool) -> None:
     """A future wakes its waiters before it runs its callbacks, so a capture can stop in between."""
-    for span, future in _awaited.copy().items():
+    for ticket, (span, future) in _awaited.copy().items():
         with contextlib.suppress(Exception):
             if future.done():
-                span.end()
+                span._end_awaited(ticket)
+    if forget_others:
+        _awaited.clear()
 
 
 def reduce(span: _native.span, name: str, args: dict[str, object]) -> tuple[Any, ...]:
@@ -101,7 +106,13 @@ def _wrap_async_generator(template: _native.span, function: Function) -> Functio
         generator = function(*args, **keywords)
         span = template._copy().start()
         try:
-            resume = generator.asend(None)
+            # The loop closes this wrapper at shutdown. It must not also close the inner generator.
+            hooks = sys.get_asyncgen_hooks()
+            sys.set_asyncgen_hooks(None, lambda _: None)
+            try:
+                resume = generator.asend(None)
+            finally:
+                sys.set_asyncgen_hooks(*hooks)
             while True:
                 item = await resume
                 try:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib.util
 import os
 import shlex
@@ -18,7 +19,7 @@ from marey.capture import children, clock, folder, layout, options, staging
 from marey.capture.job import find_job
 from marey.capture.notices import tell
 from marey.cli.errors import WRONG_USAGE, fail, input_errors, usage_errors
-from marey.cli.supervisor import exit_like, supervise
+from marey.cli.supervisor import exit_like, original_environment, supervise
 from marey.sources import SOURCES
 
 USAGE = "[OPTIONS] (SCRIPT | -m MODULE | -- COMMAND) [ARGUMENTS]..."
@@ -60,7 +61,7 @@ def run(
     ] = None,
     python: Annotated[str, _option("MODE", "sample, calls or off.", "--python")] = "sample",
     sources: Annotated[
-        str | None, _option("LIST", f"Any of {', '.join(SOURCES)}. [default: all available]")
+        str | None, _option("LIST", "Such as python,gc,torch. [default: all available]")
     ] = None,
     ring: Annotated[
         str | None, _option("SIZE", "Keep only this much of each process's newest events.")
@@ -89,25 +90,40 @@ def run(
         options.choose("MAREY_CLOCK", clock.choice_in_environment(), clock.CHOICES)
     program = _find_program(context.meta["program"])
 
+    environment = original_environment()
     job = job or find_job(program.command)
-    path = os.path.abspath(output) if output else folder.default_path(program.name, job)
+    with input_errors("find the current folder"):
+        path = os.path.abspath(output) if output else folder.default_path(program.name, job)
     with input_errors(f"record into {path}"):
-        remedy = "Choose another output, or replace it with --force."
-        if folder.claim(path, job, force=force, remedy=remedy):
-            tell(f"joining the recording of job {job}")
-        staging.staging_folder_for(path)
+        if not _claim(path, job, force):
+            exit_like(supervise(program.command, environment))
 
     invitations = [
         *children.read_invitations(),
         children.Invitation(path, chosen, ranks=rank_ranges),
     ]
     status = supervise(
-        program.command, os.environ | children.environment_for(invitations, os.environ)
+        program.command, environment | children.environment_for(invitations, environment)
     )
     try:
         _report(path, status)
     finally:  # Whatever happens to the summary, the status is the program's.
         exit_like(status)
+
+
+def _claim(path: str, job: str | None, force: bool) -> bool:
+    """Returns False if the disk is full, which must not keep the program from running."""
+    try:
+        remedy = "Choose another output, or replace it with --force."
+        if folder.claim(path, job, force=force, remedy=remedy):
+            tell(f"joining the recording of job {job}")
+    except OSError as error:
+        if not folder.is_disk_full(error):
+            raise
+        tell(f"cannot record into {path}: {error.strerror}. The program runs unrecorded.")
+        return False
+    staging.staging_folder_for(path)
+    return True
 
 
 def _find_program(words: list[str]) -> _Program:
@@ -146,7 +162,9 @@ def _has_module(module: str) -> bool:
 
 
 def _report(path: str, status: int) -> None:
-    shown = os.path.relpath(path) if path.startswith(os.getcwd() + os.sep) else path
+    shown = path
+    with contextlib.suppress(OSError):  # The program may have deleted the current folder.
+        shown = path.removeprefix(os.getcwd() + os.sep)
     name = shlex.quote(shown)
     if status < 0:
         tell(f"the program was ended by signal {-status} ({signal.strsignal(-status)}).")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import errno
 import os
 import resource
 import signal
@@ -27,6 +28,15 @@ while asked := os.read(0, 1):
 """
 
 
+def original_environment() -> dict[str, str]:
+    """Python sets LC_CTYPE for itself where it finds no locale. The program must not see that."""
+    environment = dict(os.environ)
+    with contextlib.suppress(OSError), open("/proc/self/environ", "rb") as file:
+        if not any(entry.startswith(b"LC_CTYPE=") for entry in file.read().split(b"\0")):
+            environment.pop("LC_CTYPE", None)
+    return environment
+
+
 def supervise(command: Sequence[str], environment: Mapping[str, str]) -> int:
     """Returns the exit status, or minus the signal that ended the program. Signals stay blocked."""
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, {*_RELAYED, signal.SIGCHLD})
@@ -46,6 +56,7 @@ def supervise(command: Sequence[str], environment: Mapping[str, str]) -> int:
     with open(os.devnull, "r+b") as nothing:
         os.dup2(nothing.fileno(), 0)
         os.dup2(nothing.fileno(), 1)
+    os.closerange(3, os.sysconf("SC_OPEN_MAX"))
     witness = _start_witness()
     try:
         while True:
@@ -70,6 +81,8 @@ def _become(command: Sequence[str], environment: Mapping[str, str], mask: set[in
     try:
         os.execvpe(command[0], list(command), environment)
     except OSError as error:
+        if error.errno == errno.ENOEXEC:  # As shells do for a script with no #! line.
+            os.execve("/bin/sh", ["sh", "-c", 'exec "$@"', "sh", *command], environment)
         tell(f"cannot run {command[0]}: {error.strerror}.")
 
 

@@ -10,6 +10,7 @@ import os
 import shlex
 import shutil
 import signal
+import struct
 import subprocess
 import sys
 import tempfile
@@ -112,9 +113,17 @@ def _library_name(torch: ModuleType) -> str:
     return f"torch-{torch.__version__}-{digest.hexdigest()[:16]}.so"
 
 
+def _is_whole(library: bytes) -> bool:
+    """Loading a cut-off library kills the process. An ELF file ends with its section headers."""
+    if len(library) < 64:
+        return False
+    offset, entry_size, count = struct.unpack_from("<Q10xHH", library, 40)
+    return bool(offset + entry_size * count <= len(library))
+
+
 def _try_to_load(path: Path | None) -> Bridge | None:
     try:
-        return None if path is None else Bridge(path)
+        return Bridge(path) if path is not None and _is_whole(path.read_bytes()) else None
     except OSError:  # Damaged, or built for a newer system library. It is built again.
         return None
 

@@ -51,6 +51,7 @@ class HealthEntry(TypedDict):
 class Process:
     host: str
     pid: int
+    program: str
     start_ns: int
     metadata: dict[str, Any]
     rank: int | None = None
@@ -63,19 +64,6 @@ class Process:
     def is_worker(self) -> bool:
         """Whether it works for another process of its rank."""
         return self.parent is not None and self.parent.rank == self.rank
-
-    @property
-    def program(self) -> str:
-        """A short form of the command line."""
-        arguments = [str(argument) for argument in self.metadata.get("command") or ["python"]]
-        if self.metadata.get("forked") or "multiprocessing" in " ".join(arguments[1:4]):
-            return "worker"
-        for argument, following in zip(arguments[1:], [*arguments[2:], ""], strict=False):
-            if argument in ("-m", "-c"):
-                return following if argument == "-m" else "python -c"
-            if not argument.startswith("-"):
-                return argument.rpartition("/")[2]
-        return "python"
 
 
 class EventStream(Protocol):

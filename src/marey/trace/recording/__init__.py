@@ -105,13 +105,30 @@ def _describe(file: RecordingFile) -> Process:
     metadata = {
         **description,
         "pid": header.pid,
-        "forked": bool(file.facts("start").get("is_forked")),
         "clock_source": "tsc" if header.has_counter_clock else "system",
         "options": file.facts("start").get("options"),
         **file.notes.get("metadata", {}),
     }
     start_ns = header.started.realtime_ns
-    return Process(host, header.pid, start_ns, metadata, end_ns=start_ns)
+    program = (
+        "worker"
+        if file.facts("start").get("is_forked")
+        else _program_of(file.fact("description", "command", list))
+    )
+    return Process(host, header.pid, program, start_ns, metadata, end_ns=start_ns)
+
+
+def _program_of(command: list[object]) -> str:
+    """A short form of the command line."""
+    arguments = [str(argument) for argument in command[1:]]
+    if any(argument.startswith("from multiprocessing.") for argument in arguments):
+        return "worker"
+    for before, argument in zip(["", *arguments], arguments, strict=False):
+        if argument == "-c":
+            return "python -c"
+        if not argument.startswith("-") and before not in ("-W", "-X"):
+            return argument.rpartition("/")[2]
+    return "python"
 
 
 def _merge_metadata(processes: list[Process]) -> dict[str, Any]:

@@ -7,7 +7,7 @@ import os
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, TypeVar
 
 import polars as pl
 
@@ -21,6 +21,7 @@ from marey.trace.recording.chunks import Chunk
 from marey.trace.recording.steps import Steps
 
 _NO_CUTOFF = 2**63 - 1
+_T = TypeVar("_T")
 
 
 class UnreadableFileError(Exception):
@@ -73,6 +74,11 @@ class RecordingFile:
     def facts(self, key: str) -> dict[str, Any]:
         found = self.notes.get("process", {}).get(key)
         return found if isinstance(found, dict) else {}
+
+    def fact(self, key: str, name: str, kind: type[_T]) -> _T:
+        """The empty value of `kind` if the fact is missing or damaged."""
+        found = self.facts(key).get(name)
+        return found if isinstance(found, kind) else kind()
 
     def _open(self) -> BinaryIO:
         if staged := staged_copy_of(str(self._path)):
@@ -166,7 +172,7 @@ class RecordingFile:
         is_cut = outcome.has_stopped and not header.is_stopped
         outcome.end_ns = cutoff_ns if is_cut else min(last_ns, cutoff_ns)
         if not header.events_overwritten:
-            first_step = self.facts("start").get("first_step")
+            first_step = self.fact("start", "first_step", int)
             return Steps(decoder.steps(), first_step, header.started.realtime_ns)
         outcome.overwritten_until_ns = decoder.to_unix_ns(header.overwritten_until_ticks)
         return Steps(decoder.steps(), None, outcome.overwritten_until_ns)

@@ -23,7 +23,7 @@ def health_of(file: RecordingFile) -> list[HealthEntry]:
         for note in file.notes.get("health", {}).values()
         if isinstance(note, dict) and isinstance(note.get("count"), int)
     ]
-    is_ring = bool(file.facts("start").get("options", {}).get("is_ring"))
+    is_ring = bool(file.fact("start", "options", dict).get("is_ring"))
     found = [*_ending(file.outcome), *_losses(file.outcome, is_ring), *_quality(file.outcome)]
     return [each for each in [*found, *noted] if each["count"] > 0]
 
@@ -36,7 +36,7 @@ def _ending(outcome: Outcome) -> Iterator[HealthEntry]:
     elif not outcome.has_stopped:
         yield entry(
             "process_killed",
-            "The process was killed or crashed before its capture stopped. "
+            "The process crashed or was ended by a signal, as a terminated pool's workers are. "
             "Every event up to then is kept.",
         )
     yield entry(
@@ -67,8 +67,8 @@ def _losses(outcome: Outcome, is_ring: bool) -> Iterator[HealthEntry]:
         )
     yield entry(
         "events_dropped",
-        "Events were dropped because no chunk was free: the file is too small for this many "
-        "threads, or its disk stalled.",
+        "Records were dropped, so events are missing or look unfinished. The file is too small "
+        "for this many threads or open spans, or its disk stalled.",
         header.events_dropped,
     )
 

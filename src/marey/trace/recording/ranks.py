@@ -8,16 +8,24 @@ from marey.trace.recording.file import RecordingFile
 from marey.trace.stream import Process
 
 
+def _is_rank(value: object) -> bool:
+    return isinstance(value, int) and 0 <= value < 2**31
+
+
 def assign_ranks(files: dict[Process, RecordingFile]) -> None:
     """The processes must be in order of start, so that parents come first."""
 
     def claims(process: Process | None) -> dict[str, Any]:
-        found = files[process].facts("start").get("environment_ranks") if process else None
-        return found if isinstance(found, dict) else {}
+        found = files[process].fact("start", "environment_ranks", dict) if process else {}
+        return {
+            who: claim
+            for who, claim in found.items()
+            if isinstance(claim, list) and _is_rank(next(iter(claim), None))
+        }
 
     def group(process: Process) -> dict[str, Any]:
         facts = files[process].facts("process_group")
-        return facts if isinstance(facts.get("rank"), int) else {}
+        return facts if _is_rank(facts.get("rank")) else {}
 
     # Slurm and MPI may have numbered only the launchers, so they count when nobody else does.
     has_workers = any(group(process) or "launcher" in claims(process) for process in files)
