@@ -63,17 +63,18 @@ def test_a_task_is_a_child_of_the_span_that_was_open_at_its_creation():
     assert only(trace, "work")["parent_id"] == only(trace, "creator")["id"]
 
 
-def test_a_task_is_a_child_of_a_span_begun_with_start():
+def test_a_span_begun_with_start_is_passed_over_as_the_parent_of_a_task():
     async def work():
         marey.mark("work")
 
     async def main():
-        span = marey.span("creator").start()
-        await asyncio.create_task(work())
-        span.end()
+        with marey.span("block"):
+            span = marey.span("started").start()
+            await asyncio.create_task(work())
+            span.end()
 
     trace = record_loop(main)
-    assert only(trace, "work")["parent_id"] == only(trace, "creator")["id"]
+    assert only(trace, "work")["parent_id"] == only(trace, "block")["id"]
 
 
 def test_the_span_around_the_loop_is_the_parent_of_its_tasks():
