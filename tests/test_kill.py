@@ -132,10 +132,12 @@ def test_a_live_recording_shows_each_event_at_once():
 def test_a_ring_that_wraps_under_the_reader_is_read_consistently(ring, progress):
     with started_python(TIRELESS, ring) as process:
         wait_until(lambda: progress[0] > 50_000 or process.poll())
-        for _ in range(30):
+        items_read = 0
+        while items_read < 30 * 500:  # A read can be empty, if the ring laps it.
             trace = marey.load(OUTPUT)
 
             items = trace.events.filter(name="item")
+            items_read += min(items.height, 500)
             main = only(trace, "main", finished=False)
             assert items.filter(pl.col("parent_id").ne_missing(main["id"])).is_empty()
             assert items["finished"][:-1].all()
