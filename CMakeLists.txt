@@ -28,6 +28,6 @@ marey_module(_native ${recorder_sources})
 marey_module(_decoder ${decoder_sources})
 
 # Compiled on first use, against the user's torch.
-install(FILES native/torch/bridge.cpp native/source_api.h native/format.h
-        DESTINATION marey/bridge_source)
+install(DIRECTORY native/torch/ DESTINATION marey/bridge_source)
+install(FILES native/source_api.h native/format.h DESTINATION marey/bridge_source)
 install(FILES src/marey.pth DESTINATION .)

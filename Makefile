@@ -13,7 +13,6 @@ BOTH_ENVIRONMENTS := .venv/.marey .venv/.group-torch .venv/.group-test \
 .DELETE_ON_ERROR:
 
 demo: .venv/.marey .venv/.group-torch
-	.venv/bin/marey doctor --build
 	.venv/bin/marey run -o demo.marey --force examples/train_transformer.py
 
 test: $(BOTH_ENVIRONMENTS) .venv/.group-hta

@@ -40,7 +40,9 @@ struct Status {
   uint64_t ticks_missed;
   uint64_t stacks_unread;
   uint64_t truncations;
-  uint64_t reserved[18];
+  uint64_t paused_sources;
+  int64_t paused_ns;  // How long all of them have been paused.
+  uint64_t reserved[16];
 };
 
 struct FileHeader {
@@ -62,7 +64,7 @@ struct ChunkHeader {
   uint16_t sealed;
   uint64_t sequence;
   uint32_t committed;  // Bytes from the start of the chunk that hold whole records.
-  uint32_t reserved;
+  uint32_t sealed_ms;  // Since the file started, rounded up.
   ClockPair opened;
 };
 
@@ -120,13 +122,23 @@ constexpr uint64_t pack_text_value(uint32_t low, uint16_t middle, size_t length)
 }
 
 constexpr uint16_t kSampledThread = 1;
+constexpr uint32_t kUnrecordedStep = 1;  // As the `number` of a step record.
 
 // Events are identified by the serial of the thread that began them and a number of that thread's.
 constexpr uint64_t event_key(uint32_t thread, uint32_t number) {
   return uint64_t{thread} << 32 | number;
 }
 
-enum class FieldTag : uint16_t { kArgs = 1, kTask = 2, kContext = 3, kAutograd = 4, kDevice = 5 };
+enum class FieldTag : uint16_t {
+  kArgs = 1,
+  kTask = 2,
+  kContext = 3,
+  kAutograd = 4,
+  kDevice = 5,
+  kInputs = 6,
+  kModule = 7,
+  kAllocation = 8,
+};
 
 struct FieldHeader {
   FieldTag tag;
@@ -149,6 +161,24 @@ struct DeviceField {
   int64_t device;
   int64_t stream;
   int64_t correlation;
+};
+
+struct AllocationField {
+  uint64_t address;
+  int64_t bytes;  // Negative for a release.
+  uint64_t total_allocated;
+  uint64_t total_reserved;
+  int32_t device_type;  // 0 is the CPU.
+  int32_t device_index;
+};
+
+// What each of an operator's inputs starts with. Counts and sizes are zigzag varints.
+enum class InputTag : char {
+  kTensor = 'T',
+  kTensorList = 'L',
+  kScalar = 'S',
+  kScalarList = 'V',
+  kOther = '0',
 };
 
 enum class ValueTag : char {

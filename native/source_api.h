@@ -13,9 +13,21 @@ struct Token {
   uint32_t number = 0;
 };
 
+struct Operator {
+  Category category;
+  const char* name;
+  const AutogradField* autograd;  // Or null.
+};
+
 struct SourceApi {
-  Token (*begin)(Category category, const char* name, const AutogradField* autograd);
+  // Sets `observed` if observers saw the operator start. It must then go to `end_observed`.
+  Token (*begin)(const Operator& op, void** observed);
+  // For the captures that want shapes. `inputs` and `args` are the payloads of those fields.
+  Token (*begin_detailed)(const Operator& op, std::string_view inputs, std::string_view args);
   void (*end)(const Token& token, bool detached);
+  void (*end_observed)(void* observed);
+  bool (*wants_allocations)();
+  void (*allocation)(const char* name, const AllocationField& allocation);
 };
 
 }  // namespace marey

@@ -1,7 +1,12 @@
 #include "decoder/batch.h"
 
+#include <utility>
+
 namespace marey {
 namespace {
+
+constexpr const char* kMemoryNames[] = {"memory_bytes", "self_memory_bytes", "device_memory_bytes",
+                                        "self_device_memory_bytes"};
 
 std::string_view category_name(Category category) {
   constexpr std::string_view kNames[] = {
@@ -33,10 +38,10 @@ void Batch::add(const Event& event, Placement placement, int64_t end_ns, bool fi
   EventName& name = *event.name;
   if (name.batch != serial_) {
     name.batch = serial_;
-    name.text_view = all.name.store(name.text);
+    name.view = all.name.store(name.text);
     name.category_view = all.category.store(category_name(name.category));
   }
-  all.name.push(name.text_view);
+  all.name.push(name.view);
   all.category.push(name.category_view);
   all.id.set(rows_, event.id);
   if (placement.parent >= 0) all.parent_id.set(rows_, placement.parent);
@@ -77,7 +82,36 @@ void Batch::add_details(const Details& details) {
     json_.add("end_tid", details.end_tid);
   }
   if (details.flow_id >= 0) all.flow_id.set(rows_, details.flow_id);
-  all.args.push(all.args.store(json_.text()));
+  if (!details.module.empty()) json_.add("Module Hierarchy", details.module);
+  add_memory(details);
+
+  SharedText* inputs = details.inputs;
+  if (inputs != nullptr) {
+    if (std::exchange(inputs->batch, serial_) != serial_)
+      inputs->view = all.inputs.store(inputs->text);
+    all.inputs.fill_to(rows_);
+    all.inputs.push(inputs->view);
+  }
+  all.args.push(all.args.store(json_.text(inputs ? std::string_view(inputs->text) : "")));
+}
+
+void Batch::add_memory(const Details& details) {
+  if (const auto& allocation = details.allocation) {
+    json_.add("Device Type", allocation->device_type);
+    json_.add("Device Id", allocation->device_index);
+    json_.add("Addr", allocation->address);
+    json_.add("Bytes", allocation->bytes);
+    json_.add("Total Allocated", allocation->total_allocated);
+    json_.add("Total Reserved", allocation->total_reserved);
+  }
+  if (!details.memory) return;
+  const Memory& memory = *details.memory;
+  const int64_t values[] = {memory.total[0], memory.own[0], memory.total[1], memory.own[1]};
+  for (int index = 0; index < 4; ++index) {
+    if (values[index] == 0) continue;
+    columns_->memory[index].set(rows_, values[index]);
+    if (!details.allocation) json_.add(kMemoryNames[index], values[index]);
+  }
 }
 
 PyObject* Batch::take() {
@@ -93,6 +127,14 @@ PyObject* Batch::take() {
       {"device", &all.device},   {"stream", &all.stream},       {"correlation", &all.correlation}};
   for (const auto& [name, column] : integers) {
     if (!column->empty()) columns.push_back(column->as_column(name, rows_));
+  }
+  for (int index = 0; index < 4; ++index) {
+    Integers& column = all.memory[index];
+    if (!column.empty()) columns.push_back(column.as_column(kMemoryNames[index], rows_));
+  }
+  if (all.inputs.bytes() != 0) {
+    all.inputs.fill_to(rows_);
+    columns.push_back(all.inputs.as_column("inputs"));
   }
   PyObject* capsules = export_columns(std::move(columns), rows_, columns_);
   reset();

@@ -9,12 +9,22 @@
 
 namespace marey {
 
-struct EventName {
-  Category category;
+// Text that many events share, with its place in the batch that last used it.
+struct SharedText {
   std::string text;
-  // The name's place in the batch that last used it.
   uint64_t batch = 0;
-  TextView text_view{}, category_view{};
+  TextView view{};
+};
+
+struct EventName : SharedText {
+  Category category;
+  TextView category_view{};
+};
+
+// Net bytes allocated, on the CPU and on devices.
+struct Memory {
+  int64_t own[2] = {};
+  int64_t total[2] = {};
 };
 
 // What few events have, kept apart so that the others stay small.
@@ -22,6 +32,11 @@ struct Details {
   std::string args, late_args;
   std::optional<AutogradField> autograd;
   std::optional<DeviceField> device;
+  std::optional<AllocationField> allocation;
+  std::optional<Memory> memory;
+  SharedText* inputs = nullptr;
+  std::string module;
+  bool is_backward = false;  // Then the operators inside it belong to its module too.
   int64_t flow_id = -1;
   int64_t end_tid = -1;
 };
@@ -65,12 +80,14 @@ class Batch {
   struct Columns {
     Integers id, parent_id, tid, lane, start_ns, duration_ns, self_ns;
     Integers end_tid, flow_id, device, stream, correlation;
-    Texts name, category, args;
+    Integers memory[4];
+    Texts name, category, args, inputs;
     Bits finished, recursive;
   };
 
   void reset();
   void add_details(const Details& details);
+  void add_memory(const Details& details);
 
   std::shared_ptr<Columns> columns_;
   size_t rows_ = 0;

@@ -118,6 +118,8 @@ bool append_value(std::string& out, std::string_view& in, int depth) {
 
 }  // namespace
 
+void append_json_string(std::string& out, std::string_view bytes) { append_string(out, bytes); }
+
 std::string valid_utf8(std::string_view bytes) {
   std::string text;
   while (!bytes.empty()) {
@@ -158,10 +160,17 @@ void JsonObject::add(std::string_view plain_key, int64_t value) {
   ++count_;
 }
 
-std::string_view JsonObject::text() {
-  text_ = "{";
+void JsonObject::add(std::string_view plain_key, std::string_view text) {
+  Entry& entry = next_entry();
+  entry.key.append(1, '"').append(plain_key).append(1, '"');
+  append_string(entry.value, text);
+  ++count_;
+}
+
+std::string_view JsonObject::text(std::string_view members) {
+  text_.assign(1, '{').append(members);
   for (size_t index = 0; index < count_; ++index) {
-    text_.append(index == 0 ? "" : ",").append(entries_[index].key).append(1, ':');
+    text_.append(text_.size() == 1 ? "" : ",").append(entries_[index].key).append(1, ':');
     text_ += entries_[index].value;
   }
   return text_ += '}';

@@ -10,14 +10,17 @@ namespace marey {
 // Replaces each invalid byte with U+FFFD.
 std::string valid_utf8(std::string_view bytes);
 
+void append_json_string(std::string& out, std::string_view bytes);
+
 // Collects one event's arguments. A repeated key keeps its last value.
 class JsonObject {
  public:
   void clear() { count_ = 0; }
   void add_encoded(std::string_view encoded);
   void add(std::string_view plain_key, int64_t value);
-  // Valid until the next call.
-  std::string_view text();
+  void add(std::string_view plain_key, std::string_view text);
+  // `members` is JSON to put first. Valid until the next call.
+  std::string_view text(std::string_view members);
 
  private:
   struct Entry {

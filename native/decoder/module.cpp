@@ -6,10 +6,10 @@ namespace marey {
 namespace {
 
 struct Passes {
-  Passes(const Timeline& timeline, int64_t first_id, int64_t cutoff_ns)
+  Passes(const Timeline& timeline, int64_t first_id, Window window)
       : timeline(timeline),
-        survey(timeline, first_id, cutoff_ns),
-        replay(survey, timeline, first_id, cutoff_ns) {}
+        survey(timeline, first_id, window),
+        replay(survey, timeline, first_id, window) {}
 
   Timeline timeline;
   Survey survey;
@@ -43,13 +43,15 @@ void append(PyObject*& list, PyObject* item) {
 PyObject* create(PyTypeObject* type, PyObject* args, PyObject*) {
   const char* packed;
   Py_ssize_t size;
-  long long first_id, cutoff_ns;
-  if (!PyArg_ParseTuple(args, "y#LL", &packed, &size, &first_id, &cutoff_ns)) return nullptr;
+  long long first_id, from_ns, until_ns;
+  if (!PyArg_ParseTuple(args, "y#L(LL)", &packed, &size, &first_id, &from_ns, &until_ns))
+    return nullptr;
   std::vector<Timeline::Point> points(size / sizeof(Timeline::Point));
   if (points.size() < 2) return PyErr_Format(PyExc_ValueError, "a timeline needs two points");
   std::memcpy(points.data(), packed, points.size() * sizeof(Timeline::Point));
+  const Window window{from_ns, until_ns};
   Decoder* decoder = PyObject_New(Decoder, type);
-  if (decoder != nullptr) decoder->passes = new Passes(Timeline(points), first_id, cutoff_ns);
+  if (decoder != nullptr) decoder->passes = new Passes(Timeline(points), first_id, window);
   return reinterpret_cast<PyObject*>(decoder);
 }
 
@@ -99,7 +101,8 @@ PyObject* steps(PyObject* self, PyObject*) {
   Passes& passes = passes_of(self);
   PyObject* list = PyList_New(0);
   for (const Survey::Step& step : passes.survey.steps) {
-    append(list, Py_BuildValue("(LLI)", passes.timeline(step.ticks), step.number, step.tid));
+    append(list, Py_BuildValue("(LLIO)", passes.timeline(step.ticks), step.number, step.tid,
+                               step.is_recorded ? Py_True : Py_False));
   }
   return list;
 }

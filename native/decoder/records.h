@@ -10,7 +10,8 @@
 namespace marey {
 
 struct EventFields {
-  std::string_view args;
+  std::string_view args, inputs, module;
+  std::optional<AllocationField> allocation;
   std::optional<TaskField> task;
   std::optional<AutogradField> autograd;
   std::optional<DeviceField> device;
@@ -37,6 +38,10 @@ inline EventFields parse_fields(const Record& record, std::string_view bytes) {
     };
     const char* data = payload.data();
     if (is(FieldTag::kArgs, 0)) fields.args = payload;
+    if (is(FieldTag::kInputs, 0)) fields.inputs = payload;
+    if (is(FieldTag::kModule, 0)) fields.module = payload;
+    if (is(FieldTag::kAllocation, sizeof(AllocationField)))
+      fields.allocation = load<AllocationField>(data);
     if (is(FieldTag::kTask, sizeof(TaskField))) fields.task = load<TaskField>(data);
     if (is(FieldTag::kContext, 8)) fields.context = load<uint64_t>(data);
     if (is(FieldTag::kAutograd, sizeof(AutogradField))) fields.autograd = load<AutogradField>(data);
@@ -53,6 +58,14 @@ inline std::string_view text_of(const Record& record, std::string_view bytes) {
 inline uint64_t third_word(std::string_view bytes) {
   return bytes.size() >= sizeof(Record) + 8 ? load<uint64_t>(bytes.data() + sizeof(Record)) : 0;
 }
+
+// The part of a file to read, in Unix time. The rest counts as never written.
+struct Window {
+  int64_t from_ns;
+  int64_t until_ns;
+
+  bool holds(int64_t time_ns) const { return time_ns >= from_ns && time_ns <= until_ns; }
+};
 
 // Straight lines between known points, with the first and the last line extended.
 class Timeline {

@@ -1,5 +1,7 @@
 #include "decoder/replay.h"
 
+#include "decoder/inputs.h"
+
 namespace marey {
 namespace {
 
@@ -13,6 +15,27 @@ void account(Track& track, int64_t time_ns) {
 
 int64_t parent_at(const Track& track, size_t index, const Event& event) {
   return index > 0 ? track.open[index - 1].id : event.inherited_parent;
+}
+
+// Counts what an allocation or an ended event allocated towards the event that it was inside.
+void pass_memory_up(const Event& event, Track& track, size_t index) {
+  if (!event.details || !event.details->memory || index == 0) return;
+  auto& memory = track.open[index - 1].edit_details().memory;
+  if (!memory) memory.emplace();
+  for (const int place : {0, 1}) {
+    memory->total[place] += event.details->memory->total[place];
+    if (event.details->allocation) memory->own[place] += event.details->memory->total[place];
+  }
+}
+
+// The backward pass runs outside the modules' code, so only its nodes know their module.
+void inherit_backward_module(Event& event, const Track& track) {
+  const Details* outer = track.open.empty() ? nullptr : track.open.back().details.get();
+  if (outer == nullptr || !outer->is_backward || event.name->category != Category::kOperator)
+    return;
+  if (event.details && !event.details->module.empty()) return;
+  event.edit_details().module = outer->module;
+  event.details->is_backward = true;
 }
 
 // The span around a thread's event loop. Calls are passed over: they come and go with each resume.
@@ -39,7 +62,7 @@ void Replay::feed(std::string_view body, bool is_carried) {
     const RecordKind kind = record.kind();
     if (is_event(kind) || kind == RecordKind::kEnd) {
       const int64_t time_ns = timeline_(record.value);
-      if (time_ns > cutoff_ns_) {
+      if (!window_.holds(time_ns)) {
         next_id_ += kind != RecordKind::kEnd;
       } else if (kind == RecordKind::kEnd) {
         const auto args = bytes.size() > sizeof record ? parse_fields(record, bytes).args : "";
@@ -66,7 +89,7 @@ void Replay::define_name(const Record& record, std::string_view bytes) {
   const std::string_view text = text_of(record, bytes);
   std::string key(reinterpret_cast<const char*>(&category), sizeof category);
   const auto [entry, is_new] = names_.try_emplace(key.append(text));
-  if (is_new) entry->second = {category, valid_utf8(text)};
+  if (is_new) entry->second = {{valid_utf8(text)}, category};
   slots_[record.slot() % kNameSlots] = &entry->second;
 }
 
@@ -87,13 +110,31 @@ int64_t Replay::advance(ReplayedThread& thread, int64_t time_ns, bool is_carried
 void Replay::add_details(Event& event, const EventFields& fields) {
   if (!fields.args.empty()) event.edit_details().args = fields.args;
   if (fields.device) event.edit_details().device = fields.device;
+  if (!fields.module.empty()) event.edit_details().module = fields.module;
+  if (!fields.inputs.empty()) {
+    const auto [entry, is_new] = inputs_.try_emplace(std::string(fields.inputs));
+    if (is_new) entry->second.text = describe_inputs(fields.inputs);
+    event.edit_details().inputs = &entry->second;
+  }
+  if (const auto& allocation = fields.allocation) {
+    event.edit_details().allocation = allocation;
+    if (allocation->address != 0) {  // Or else it failed.
+      Memory& memory = event.details->memory.emplace();
+      const bool is_on_device = allocation->device_type != 0;
+      memory.own[is_on_device] = memory.total[is_on_device] = allocation->bytes;
+    }
+  }
   if (!fields.autograd) return;
   event.edit_details().autograd = fields.autograd;
   const auto found = survey_.flows.find(Survey::flow_key(*fields.autograd));
   if (found == survey_.flows.end()) return;
-  const auto [forward, backward] = found->second;
+  const auto [forward, backward, module] = found->second;
   if (forward >= 0 && backward >= 0 && (event.id == forward || event.id == backward)) {
     event.details->flow_id = forward;
+  }
+  if (fields.autograd->forward_thread != 0 && module != nullptr) {
+    event.details->module = *module;
+    event.details->is_backward = true;
   }
 }
 
@@ -142,13 +183,18 @@ void Replay::begin(ReplayedThread& thread, uint32_t serial, const Record& record
   }
 
   const int64_t parent = parent_at(*track, track->open.size(), event);
+  inherit_backward_module(event, *track);
   if (kind == RecordKind::kInstant) {
+    pass_memory_up(event, *track, track->open.size());
     const int32_t lane = track->open.empty() ? thread.own.lane : track->lane;
     return batch.add(event, {parent, thread.tid, lane}, time_ns, true);
   }
   if (kind == RecordKind::kInterval) {
     event.self_ns = std::max<int64_t>(timeline_(third_word(bytes)) - time_ns, 0);
-    return batch.add(event, {-1, thread.tid, 0}, time_ns + event.self_ns, true);
+    const int64_t end_ns = time_ns + event.self_ns;
+    if (event.details && event.details->device)
+      return batch.add(event, {-1, thread.tid, 0}, end_ns, true);
+    return emit_apart(thread, event, -1, end_ns);
   }
   if (!survey_.detached_ends.empty()) {
     const auto found = survey_.detached_ends.find(event_key(serial, record.number));
@@ -216,6 +262,7 @@ void Replay::end_on_track(ReplayedThread& thread, Track& track, size_t index, in
   }
   Event& event = track.open[index];
   const int64_t parent = parent_at(track, index, event);
+  pass_memory_up(event, track, index);
   if (index + 1 == track.open.size()) {
     batch.add(event, {parent, thread.tid, track.lane}, time_ns, finished);
     track.open.pop_back();

@@ -54,11 +54,8 @@ struct ReplayedThread {
 
 class Replay {
  public:
-  Replay(const Survey& survey, Timeline timeline, int64_t first_id, int64_t cutoff_ns)
-      : survey_(survey),
-        timeline_(std::move(timeline)),
-        cutoff_ns_(cutoff_ns),
-        next_id_(first_id) {}
+  Replay(const Survey& survey, Timeline timeline, int64_t first_id, Window window)
+      : survey_(survey), timeline_(std::move(timeline)), window_(window), next_id_(first_id) {}
 
   // `is_carried` marks records rescued from overwritten chunks, whose neighbours are gone.
   void feed(std::string_view body, bool is_carried);
@@ -84,9 +81,10 @@ class Replay {
 
   const Survey& survey_;
   Timeline timeline_;
-  int64_t cutoff_ns_;
+  Window window_;
   int64_t next_id_;
   std::unordered_map<std::string, EventName> names_;
+  std::unordered_map<std::string, SharedText> inputs_;
   EventName* slots_[kNameSlots] = {};
 };
 

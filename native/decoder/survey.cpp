@@ -4,7 +4,7 @@ namespace marey {
 
 void Survey::note_event(const Record& record, std::string_view bytes, uint32_t serial) {
   const int64_t id = next_id++;
-  if (bytes.size() == sizeof(Record) || timeline_(record.value) > cutoff_ns_) return;
+  if (bytes.size() == sizeof(Record) || !window_.holds(timeline_(record.value))) return;
   const EventFields fields = parse_fields(record, bytes);
   if (fields.task && record.kind() == RecordKind::kBegin) {
     task_span_ids[event_key(serial, record.number)] = id;
@@ -13,6 +13,9 @@ void Survey::note_event(const Record& record, std::string_view bytes, uint32_t s
     // Operators share a number until one makes a node, so the last is the one that made it.
     Flow& flow = flows[flow_key(*fields.autograd)];
     (fields.autograd->forward_thread == 0 ? flow.forward : flow.backward) = id;
+    if (fields.autograd->forward_thread == 0) {
+      flow.module = fields.module.empty() ? nullptr : &*modules_.emplace(fields.module).first;
+    }
   }
 }
 
@@ -27,12 +30,12 @@ void Survey::scan(std::string_view body) {
       tid = static_cast<uint32_t>(record.value);
       return;
     } else if (kind == RecordKind::kEndDetached) {
-      if (timeline_(record.value) > cutoff_ns_) return;
+      if (!window_.holds(timeline_(record.value))) return;
       detached_ends[ended_key(record, bytes, serial)] = {
           record.value, tid, std::string(parse_fields(record, bytes).args)};
     } else if (kind == RecordKind::kStep) {
-      if (timeline_(record.value) > cutoff_ns_) return;
-      steps.push_back({record.value, third_word(bytes), tid});
+      if (!window_.holds(timeline_(record.value))) return;
+      steps.push_back({record.value, third_word(bytes), tid, record.number != kUnrecordedStep});
     } else if (kind != RecordKind::kEnd) {
       unknown_records += kind != RecordKind::kName;
       return;

@@ -3,6 +3,7 @@
 
 #include <string>
 #include <unordered_map>
+#include <unordered_set>
 
 #include "decoder/records.h"
 
@@ -20,15 +21,16 @@ class Survey {
     uint64_t ticks;
     uint64_t number;
     uint32_t tid;
+    bool is_recorded;
   };
   struct Flow {
     int64_t forward = -1;
     int64_t backward = -1;
+    const std::string* module = nullptr;  // The forward operator's.
   };
 
-  // Records after `cutoff_ns` count as never written.
-  Survey(Timeline timeline, int64_t first_id, int64_t cutoff_ns)
-      : timeline_(std::move(timeline)), cutoff_ns_(cutoff_ns), next_id(first_id) {}
+  Survey(Timeline timeline, int64_t first_id, Window window)
+      : timeline_(std::move(timeline)), window_(window), next_id(first_id) {}
 
   void scan(std::string_view body);
 
@@ -41,7 +43,8 @@ class Survey {
   void note_event(const Record& record, std::string_view bytes, uint32_t serial);
 
   Timeline timeline_;
-  int64_t cutoff_ns_;
+  Window window_;
+  std::unordered_set<std::string> modules_;
 
  public:
   std::unordered_map<uint64_t, DetachedEnd> detached_ends;

@@ -1,5 +1,6 @@
 // Records every Python call: through sys.monitoring from 3.12, and the profile hook on 3.11.
 #include "python/module.h"
+#include "python/modules.h"
 #include "python/names.h"
 #include "recorder/events.h"
 
@@ -20,10 +21,20 @@ MAREY_HOT ThreadState& calling_thread() {
   return thread;
 }
 
+__attribute__((noinline)) Token begin_module_call(ThreadState& thread) {
+  const std::string text = name_of_module_call();
+  const PlainName name{Category::kFunction, text};
+  return begin_event(thread, kCalls, RecordKind::kBegin, name.name());
+}
+
 MAREY_HOT void on_call(PyCodeObject* code) {
   ThreadState& thread = calling_thread();
-  thread.calls.push_back(
-      {code, begin_event(thread, kCalls, RecordKind::kBegin, name_of_code(code))});
+  const bool is_module = code == module_call_code.load(std::memory_order_relaxed);
+  OpenCall& call = thread.calls.emplace_back();
+  call.code = code;
+  call.token = __builtin_expect(is_module, 0)
+                   ? begin_module_call(thread)
+                   : begin_event(thread, kCalls, RecordKind::kBegin, name_of_code(code));
 }
 
 // Greenlets return out of order, and frames older than the capture have no entry at all.
@@ -136,6 +147,15 @@ PyMethodDef functions[] = {{"set_profile_hook", set_profile_hook, METH_O, nullpt
 #endif
 
 }  // namespace
+
+bool has_open_calls(uint32_t capture_bit) {
+  bool found = false;
+  for_each_thread([&](ThreadState& thread) {
+    if (thread.calls_generation != generation) return;
+    for (const OpenCall& call : thread.calls) found |= captures_holding(call.token) & capture_bit;
+  });
+  return found;
+}
 
 bool add_calls(PyObject* module) { return PyModule_AddFunctions(module, functions) == 0; }
 

@@ -12,6 +12,11 @@ bool add_calls(PyObject* module);
 bool add_collections(PyObject* module);
 bool add_source_api(PyObject* module);
 bool add_fork_hooks(PyObject* module);
+bool add_observers(PyObject* module);
+bool add_modules(PyObject* module);
+bool add_steps(PyObject* module);
+
+bool has_open_calls(uint32_t capture_bit);
 
 // Python's method tables hold every calling convention under one pointer type.
 template <class Function>

@@ -24,12 +24,22 @@ class OwnFrame {
     return OwnFrame(load<const char*>(bytes_ + marey_frame_layout.previous));
   }
 
+  bool runs(const PyCodeObject* code) const {
+    return object_at(marey_frame_layout.code) == reinterpret_cast<const PyObject*>(code);
+  }
+
   // Null for a frame that runs no code.
   const PyCodeObject* code() const {
     if (bytes_[marey_frame_layout.owner] >= marey_frame_layout.first_shim_owner) return nullptr;
     const PyObject* code = object_at(marey_frame_layout.code);
     return code != nullptr && PyCode_Check(code) ? reinterpret_cast<const PyCodeObject*>(code)
                                                  : nullptr;
+  }
+
+  const PyObject* first_argument() const {
+    const PyObject* argument = object_at(marey_frame_layout.size);
+    const bool is_captured = argument != nullptr && PyCell_Check(argument);
+    return is_captured ? reinterpret_cast<const PyCellObject*>(argument)->ob_ref : argument;
   }
 
  private:

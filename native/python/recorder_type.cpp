@@ -2,6 +2,8 @@
 #include "python/module.h"
 #include "python/names.h"
 #include "python/sampler.h"
+#include "python/steps.h"
+#include "python/values.h"
 
 #include <unistd.h>
 
@@ -18,7 +20,7 @@ struct Recorder {
 };
 
 PyTypeObject recorder_type = blank_type("marey._native.Recorder", sizeof(Recorder), 0);
-PyObject* on_owner_stopped = nullptr;
+PyObject* on_over = nullptr;
 
 // In a forked child, a recorder is its parent's and does nothing.
 std::shared_ptr<Capture> capture_of(PyObject* self) {
@@ -52,34 +54,41 @@ PyObject* raise_os_error(int error) {
   return PyErr_SetFromErrno(PyExc_OSError);
 }
 
-void tell_python_owner_stopped() {
-  const auto tell = [](void*) {
-    PyObject* result =
-        on_owner_stopped ? PyObject_CallNoArgs(on_owner_stopped) : Py_NewRef(Py_None);
-    Py_XDECREF(result);
-    return result == nullptr ? -1 : 0;
-  };
+int call_pending(void* function) {
+  PyObject* result = PyObject_CallNoArgs(static_cast<PyObject*>(function));
+  Py_DECREF(static_cast<PyObject*>(function));
+  Py_XDECREF(result);
+  return result == nullptr ? -1 : 0;
+}
+
+void tell_python_of_end() {
+  const auto tell = [](void*) { return on_over ? call_pending(Py_NewRef(on_over)) : 0; };
   Py_AddPendingCall(tell, nullptr);
 }
 
 PyObject* create(PyTypeObject* type, PyObject* args, PyObject* keywords) {
-  static const char* names[] = {"path",          "copy_to",      "owner_path", "max_size",
-                                "counter_clock", "thread_scope", nullptr};
-  const char *path, *copy_to, *owner_path;
+  static const char* names[] = {"path",         "copy_to",  "owner_path",    "leader_path",
+                                "window_ns",    "max_size", "counter_clock", "thread_scope",
+                                "is_scheduled", nullptr};
+  const char *path, *copy_to, *owner_path, *leader_path;
+  long long from_ns, until_ns;
   Py_ssize_t max_size;
-  int counter_clock, thread_scope;
-  if (!PyArg_ParseTupleAndKeywords(args, keywords, "yyynpp", const_cast<char**>(names), &path,
-                                   &copy_to, &owner_path, &max_size, &counter_clock,
-                                   &thread_scope)) {
+  int counter_clock, thread_scope, is_scheduled;
+  if (!PyArg_ParseTupleAndKeywords(args, keywords, "yyyy(LL)nppp", const_cast<char**>(names), &path,
+                                   &copy_to, &owner_path, &leader_path, &from_ns, &until_ns,
+                                   &max_size, &counter_clock, &thread_scope, &is_scheduled)) {
     return nullptr;
   }
   const CaptureOptions options{path,
                                copy_to,
                                owner_path,
+                               leader_path,
+                               from_ns,
+                               until_ns,
                                static_cast<size_t>(max_size),
                                counter_clock ? ClockKind::kCounter : ClockKind::kSystem,
                                thread_scope != 0,
-                               tell_python_owner_stopped};
+                               tell_python_of_end};
   std::shared_ptr<Capture> capture;
   if (const int error = run_without_gil([&] { capture = std::make_shared<Capture>(options); })) {
     return raise_os_error(error);
@@ -88,7 +97,9 @@ PyObject* create(PyTypeObject* type, PyObject* args, PyObject* keywords) {
   if (recorder == nullptr) return nullptr;
   new (&recorder->capture) std::shared_ptr<Capture>();
   recorder->pid = getpid();
+  capture->is_scheduled = is_scheduled;
   if (!capture->attach()) {
+    unlink(path);
     Py_DECREF(recorder);
     return raise_os_error(EBUSY);
   }
@@ -120,10 +131,58 @@ PyObject* start_threads(PyObject* self, PyObject*) {
   return PyBool_FromLong(!capture || capture->start_threads());
 }
 
-PyObject* set_sources(PyObject* self, PyObject* mask) {
-  const long sources = PyLong_AsLong(mask);
-  if (sources == -1 && PyErr_Occurred()) return nullptr;
-  if (const auto capture = capture_of(self)) capture->set_sources(sources);
+PyObject* set_sources(PyObject* self, PyObject* args) {
+  unsigned int sources, paused;
+  if (!PyArg_ParseTuple(args, "II", &sources, &paused)) return nullptr;
+  if (const auto capture = capture_of(self)) capture->set_sources(sources, paused);
+  Py_RETURN_NONE;
+}
+
+PyObject* stop_following(PyObject* self, PyObject*) {
+  if (const auto capture = capture_of(self)) capture->stop_following();
+  Py_RETURN_NONE;
+}
+
+PyObject* begin_step(PyObject* self, PyObject* args) {
+  unsigned long long number;
+  int is_recorded;
+  if (!PyArg_ParseTuple(args, "Kp", &number, &is_recorded)) return nullptr;
+  if (const auto capture = capture_of(self)) {
+    capture->step = number;
+    mark_step(*capture, is_recorded);
+  }
+  Py_RETURN_NONE;
+}
+
+PyObject* holds_open_calls(PyObject* self, PyObject*) {
+  const auto capture = capture_of(self);
+  return PyBool_FromLong(capture && has_open_calls(capture->bit()));
+}
+
+PyObject* now(PyObject* self, PyObject*) {
+  const auto capture = capture_of(self);
+  return PyLong_FromUnsignedLongLong(capture ? read_ticks(capture->pool().clock()) : 0);
+}
+
+PyObject* record_interval(PyObject* self, PyObject* args) {
+  PyObject *name, *keys, *values;
+  unsigned long long start, end;
+  if (!PyArg_ParseTuple(args, "UKKO!O!", &name, &start, &end, &PyTuple_Type, &keys, &PyTuple_Type,
+                        &values)) {
+    return nullptr;
+  }
+  FieldBuffer fields;
+  ArgumentEncoder encoder(fields);
+  if (PyTuple_GET_SIZE(keys) == PyTuple_GET_SIZE(values))
+    encoder.add_all(keys, &PyTuple_GET_ITEM(values, 0));
+  const auto capture = capture_of(self);
+  if (!capture || !capture->wants(kPlugins)) Py_RETURN_NONE;
+  std::string storage;
+  const Fields all = fields.fields().after_word(end, storage);
+  for_each_writer(this_thread(), capture->bit(), [&](Writer& writer, uint32_t) {
+    writer.event(RecordKind::kInterval, name_of_text<Category::kAnnotation>(name), 0, all, start);
+  });
+  encoder.report(capture->bit());
   Py_RETURN_NONE;
 }
 
@@ -142,9 +201,9 @@ PyObject* set_stopped(PyObject* self, PyObject* stopped) {
   Py_RETURN_NONE;
 }
 
-PyObject* owner_stopped(PyObject* self, PyObject*) {
+PyObject* is_over(PyObject* self, PyObject*) {
   const auto capture = capture_of(self);
-  return PyBool_FromLong(capture && capture->owner_stopped());
+  return PyBool_FromLong(capture && capture->is_over());
 }
 
 PyObject* close(PyObject* self, PyObject*) {
@@ -165,10 +224,15 @@ PyObject* close(PyObject* self, PyObject*) {
 PyMethodDef methods[] = {
     {"add_sampler", add_sampler, METH_NOARGS, nullptr},
     {"start_threads", start_threads, METH_NOARGS, nullptr},
-    {"set_sources", set_sources, METH_O, nullptr},
+    {"set_sources", set_sources, METH_VARARGS, nullptr},
     {"note", note, METH_VARARGS, nullptr},
     {"set_stopped", set_stopped, METH_O, nullptr},
-    {"owner_stopped", owner_stopped, METH_NOARGS, nullptr},
+    {"is_over", is_over, METH_NOARGS, nullptr},
+    {"stop_following", stop_following, METH_NOARGS, nullptr},
+    {"begin_step", begin_step, METH_VARARGS, nullptr},
+    {"holds_open_calls", holds_open_calls, METH_NOARGS, nullptr},
+    {"now", now, METH_NOARGS, nullptr},
+    {"record_interval", record_interval, METH_VARARGS, nullptr},
     {"close", close, METH_NOARGS, nullptr},
     {},
 };
@@ -204,14 +268,20 @@ PyObject* set_folders(PyObject*, PyObject* args) {
   Py_RETURN_NONE;
 }
 
-PyObject* set_owner_callback(PyObject*, PyObject* callback) {
-  Py_XSETREF(on_owner_stopped, Py_NewRef(callback));
+PyObject* set_end_callback(PyObject*, PyObject* callback) {
+  Py_XSETREF(on_over, Py_NewRef(callback));
   Py_RETURN_NONE;
 }
 
-PyMethodDef functions[] = {{"name_thread", name_thread, METH_VARARGS, nullptr},
+PyObject* call_on_main_thread(PyObject*, PyObject* function) {
+  if (Py_AddPendingCall(call_pending, Py_NewRef(function)) != 0) Py_DECREF(function);
+  Py_RETURN_NONE;
+}
+
+PyMethodDef functions[] = {{"call_on_main_thread", call_on_main_thread, METH_O, nullptr},
+                           {"name_thread", name_thread, METH_VARARGS, nullptr},
                            {"set_source_folders", set_folders, METH_VARARGS, nullptr},
-                           {"set_owner_callback", set_owner_callback, METH_O, nullptr},
+                           {"set_end_callback", set_end_callback, METH_O, nullptr},
                            {}};
 
 }  // namespace
@@ -225,7 +295,11 @@ bool add_recorder(PyObject* module) {
                                                     {"CALLS", 1 << kCalls},
                                                     {"SAMPLES", 1 << kSamples},
                                                     {"COLLECTIONS", 1 << kCollections},
-                                                    {"OPERATORS", 1 << kOperators}};
+                                                    {"OPERATORS", 1 << kOperators},
+                                                    {"DETAILED_OPERATORS", 1 << kDetailedOperators},
+                                                    {"ALLOCATIONS", 1 << kAllocations},
+                                                    {"PLUGINS", 1 << kPlugins},
+                                                    {"ALL_SOURCES", kAllSources}};
   for (const auto& [name, value] : constants) {
     if (PyModule_AddIntConstant(module, name, value) != 0) return false;
   }

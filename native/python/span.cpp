@@ -4,8 +4,28 @@
 
 namespace marey {
 
+PyObject* args_as_dict(Span* span) {
+  PyObject* args = PyDict_New();
+  for (Py_ssize_t index = 0; args && span->keys && index < PyTuple_GET_SIZE(span->keys); ++index) {
+    PyObject* key = PyTuple_GET_ITEM(span->keys, index);
+    if (PyDict_SetItem(args, key, PyTuple_GET_ITEM(span->values, index)) != 0) Py_CLEAR(args);
+  }
+  return args;
+}
+
 Run begin_run_with_fields(Span* span, RecordKind kind, bool is_block) {
+  Run run;
+  // Observers come first here and last at the end, so that their time is not the span's.
+  if (const uint64_t observers =
+          is_observed(kSpans) ? choose_observers(this_thread(), kObservedSpan) : 0) {
+    PyObject* args = args_as_dict(span);
+    if (args == nullptr) swallow_error();
+    run.observed = start_observing(observers, kObservedSpan, span->name, args);
+    Py_XDECREF(args);
+  }
   ThreadState& thread = this_thread();
+  if (captures_wanting(thread, kSpans) == 0) return run;
+
   FieldBuffer fields;
   const bool has_task = refresh_task(thread);
   if (has_task) fields.add(FieldTag::kTask, thread.task);
@@ -19,7 +39,6 @@ Run begin_run_with_fields(Span* span, RecordKind kind, bool is_block) {
     Py_DECREF(keys);
     Py_DECREF(values);
   }
-  Run run;
   run.token = begin_event(thread, kSpans, kind, name_of_text<Category::kAnnotation>(span->name),
                           fields.fields());
   encoder.report(run.token.captures);
@@ -39,6 +58,7 @@ void end_run_with_fields(Run run, bool detached) {
     end_event(this_thread(), run.token, detached, fields.fields());
     encoder.report(captures_holding(run.token));
   }
+  if (run.observed != nullptr) end_observing(run.observed, run.late_args);
   Py_XDECREF(run.late_args);
   if (run.offer != nullptr) withdraw_as_parent(run.offer);
 }

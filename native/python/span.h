@@ -2,6 +2,7 @@
 #pragma once
 
 #include "python/names.h"
+#include "python/observers.h"
 #include "python/tasks.h"
 
 #include <utility>
@@ -15,6 +16,7 @@ struct Run {
   Token token;
   PyObject* offer = nullptr;      // From offer_as_parent.
   PyObject* late_args = nullptr;  // A dictionary of what `set` was given meanwhile.
+  PyObject* observed = nullptr;   // The observers that saw it start, with their contexts.
   const void* place = nullptr;    // The task or thread that entered it.
   uint32_t ticket = 0;            // Tells which future it awaits.
   State state = kIdle;
@@ -29,6 +31,9 @@ struct Span {
   std::vector<Run>* outer_runs;  // Only if one object is entered again before it has ended.
   bool is_tracked;
 };
+
+// A new dictionary, or null with an error set.
+PyObject* args_as_dict(Span* span);
 
 Run begin_run_with_fields(Span* span, RecordKind kind, bool is_block);
 void end_run_with_fields(Run run, bool detached);
@@ -49,7 +54,7 @@ MAREY_HOT void begin_span(Span* span, Run::State state, RecordKind kind) {
   Run run;
   if (is_wanted(kSpans)) {
     ThreadState& thread = this_thread();
-    if (__builtin_expect(refresh_task(thread) || span->keys != nullptr, 0)) {
+    if (__builtin_expect(refresh_task(thread) || span->keys != nullptr || is_observed(kSpans), 0)) {
       run = begin_run_with_fields(span, kind, state == Run::kEntered);
       run.place = current_place();
     } else {
@@ -65,7 +70,7 @@ MAREY_HOT void begin_span(Span* span, Run::State state, RecordKind kind) {
 }
 
 MAREY_HOT void end_run(Run& run, bool detached) {
-  if (__builtin_expect(run.offer != nullptr || run.late_args != nullptr, 0)) {
+  if (__builtin_expect(run.offer || run.late_args || run.observed, 0)) {
     return end_run_with_fields(std::exchange(run, {}), detached);
   }
   run.state = Run::kIdle;

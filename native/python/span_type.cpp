@@ -89,12 +89,14 @@ PyObject* construct(PyObject*, PyObject* const* args, size_t flags, PyObject* ke
 int traverse(PyObject* self, visitproc visit, void* arg) {
   Py_VISIT(as_span(self)->values);
   Py_VISIT(as_span(self)->run.late_args);
+  Py_VISIT(as_span(self)->run.observed);
   return 0;
 }
 
 int clear(PyObject* self) {
   replace_args(as_span(self), nullptr, nullptr);
   Py_CLEAR(as_span(self)->run.late_args);
+  Py_CLEAR(as_span(self)->run.observed);
   return 0;
 }
 
@@ -107,6 +109,7 @@ void release_everything(Span* span) {
   for (const Run& run : *runs) {
     Py_XDECREF(run.offer);
     Py_XDECREF(run.late_args);
+    Py_XDECREF(run.observed);
   }
 }
 
@@ -200,15 +203,6 @@ PyObject* end(PyObject* self, PyObject*) {
   Run& run = run_of_caller(as_span(self));
   end_span(as_span(self), run, run.state == Run::kAwaitingFuture);
   Py_RETURN_NONE;
-}
-
-PyObject* args_as_dict(Span* span) {
-  PyObject* args = PyDict_New();
-  for (Py_ssize_t index = 0; args && span->keys && index < PyTuple_GET_SIZE(span->keys); ++index) {
-    PyObject* key = PyTuple_GET_ITEM(span->keys, index);
-    if (PyDict_SetItem(args, key, PyTuple_GET_ITEM(span->values, index)) != 0) Py_CLEAR(args);
-  }
-  return args;
 }
 
 bool merge_into_args(Span* span, PyObject* more) {

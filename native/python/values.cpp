@@ -9,13 +9,6 @@ constexpr size_t kBudget = 15'000;
 constexpr size_t kRoomForShortText = 200;  // So that keys and small values survive a large value.
 constexpr int kDeepest = 8;
 
-void swallow_error() {
-  // Ctrl-C may land inside someone's `repr`, and must still reach the program.
-  const bool interrupted = PyErr_ExceptionMatches(PyExc_KeyboardInterrupt);
-  PyErr_Clear();
-  if (interrupted) PyErr_SetInterrupt();
-}
-
 bool is_numpy_scalar(PyObject* value) {
   for (PyTypeObject* type = Py_TYPE(value); type != nullptr; type = type->tp_base) {
     if (std::strcmp(type->tp_name, "numpy.generic") == 0) return true;
@@ -24,6 +17,12 @@ bool is_numpy_scalar(PyObject* value) {
 }
 
 }  // namespace
+
+void swallow_error() {
+  const bool interrupted = PyErr_ExceptionMatches(PyExc_KeyboardInterrupt);
+  PyErr_Clear();
+  if (interrupted) PyErr_SetInterrupt();
+}
 
 bool ArgumentEncoder::is_full() {
   const bool full = fields_.args().size() > kBudget;
@@ -44,9 +43,7 @@ void ArgumentEncoder::add_all(PyObject* keys, PyObject* const* values) {
 }
 
 void ArgumentEncoder::report(uint32_t captures) const {
-  if (!shortened_) return;
-  for_each_writer(this_thread(), captures,
-                  [](Writer& writer, uint32_t) { ++writer.counters().values_shortened; });
+  if (shortened_) count_shortened(this_thread(), captures);
 }
 
 template <class T>

@@ -7,6 +7,9 @@
 
 namespace marey {
 
+// Clears the error of code that we called. A Ctrl-C that landed there still reaches the program.
+void swallow_error();
+
 class ArgumentEncoder {
  public:
   explicit ArgumentEncoder(FieldBuffer& fields) : fields_(fields) {}

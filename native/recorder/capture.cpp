@@ -5,6 +5,7 @@
 
 #include <system_error>
 #include <thread>
+#include <utility>
 
 namespace marey {
 namespace {
@@ -21,8 +22,14 @@ void set_bit(std::atomic<uint32_t>& mask, uint32_t bit, bool on) {
   on ? mask.fetch_or(bit) : mask.fetch_and(~bit);
 }
 
+std::optional<Status> read_status(std::optional<File>& file) {
+  FileHeader header;
+  if (!file || !file->read_at(&header, sizeof header, 0)) return std::nullopt;
+  return header.status[header.status_serial % 2];
+}
+
 void forget_captures_in_child() {
-  for (auto& mask : routing.wanted) mask = 0;
+  for (auto& mask : routing.wanted) mask &= kObserved;
   routing.live = 0;
   for (Capture*& capture : routing.captures) {
     // Leaked, because its threads are gone and may have held its locks.
@@ -49,6 +56,10 @@ Capture::Capture(CaptureOptions options)
     unlink(options_.path.c_str());
     throw;
   }
+  try {
+    if (!options_.leader_path.empty()) leader_.emplace(options_.leader_path, O_RDONLY);
+  } catch (const std::system_error&) {  // The parent has gone, and its staged file with it.
+  }
 }
 
 bool Capture::attach() {
@@ -65,19 +76,37 @@ bool Capture::attach() {
     only_tid_ = this_thread().label.tid;
   }
   routing.live |= bit_;
+  look_outside();
   return true;
 }
 
-void Capture::set_sources(uint32_t sources) {
-  if (owner_stopped_) sources = 0;
+void Capture::route() {
+  const uint32_t paused = paused_ | paused_outside_;
+  const uint32_t sources = routing.live & bit_ ? sources_ & ~paused : 0;
   for (int source = 0; source < kSourceCount; ++source) {
     set_bit(routing.wanted[source], bit_, sources >> source & 1);
   }
+  pool_.set_paused(paused, paused == kAllSources);
+}
+
+void Capture::set_sources(uint32_t sources, uint32_t paused) {
+  std::lock_guard lock(sources_mutex_);
+  sources_ = sources;
+  paused_ = paused;
+  route();
+}
+
+void Capture::stop_following() {
+  std::lock_guard lock(sources_mutex_);
+  is_following_ = false;
+  paused_outside_ = 0;
+  route();
 }
 
 void Capture::detach() {
-  set_sources(0);
+  std::lock_guard lock(sources_mutex_);
   routing.live &= ~bit_;
+  route();
 }
 
 void Capture::free_slot() { routing.captures[slot_] = nullptr; }
@@ -100,14 +129,27 @@ void Capture::stop_threads() {
   if (mirror_) mirror_->thread.stop(kForkPatience);
 }
 
-bool Capture::read_owner_stopped() {
-  FileHeader header;
-  return owner_->read_at(&header, sizeof header, 0) &&
-         header.status[header.status_serial % 2].state == FileState::kStopped;
+void Capture::look_outside() {
+  const int64_t now_ns = clock_ns(CLOCK_MONOTONIC);
+  const auto owner = read_status(owner_);
+  if (now_ns >= options_.until_ns || (owner && owner->state == FileState::kStopped)) {
+    // Recording ends here and now. Hooks go when the program next runs Python code.
+    is_over_ = true;
+    detach();
+    pool_.set_state(FileState::kStopped);
+    options_.on_over();
+    return;
+  }
+  const auto leader = read_status(leader_);
+  const uint32_t paused = now_ns < options_.from_ns ? kAllSources
+                          : leader                  ? leader->paused_sources & kAllSources
+                                                    : 0;
+  std::lock_guard lock(sources_mutex_);
+  if (is_following_ && std::exchange(paused_outside_, paused) != paused) route();
 }
 
 Clock::time_point Capture::keep_house() {
-  if (owner_stopped_) return Clock::now() + 1h;
+  if (is_over_) return Clock::now() + 1h;
   pool_.maintain();
   const auto now = Clock::now();
   if (now < heartbeat_due_) return heartbeat_due_;
@@ -122,18 +164,16 @@ Clock::time_point Capture::keep_house() {
     clock_writer_->record(RecordKind::kClock, 0, pair.ticks,
                           {reinterpret_cast<const char*>(times), sizeof times, sizeof times});
   }
-  if (owner_ && read_owner_stopped()) {
-    // Recording ends here and now. Hooks go when the program next runs Python code.
-    owner_stopped_ = true;
-    detach();
-    pool_.set_state(FileState::kStopped);
-    options_.on_owner_stopped();
+  look_outside();
+  for (const int64_t edge_ns : {options_.from_ns, options_.until_ns}) {
+    const Clock::time_point edge{std::chrono::nanoseconds(edge_ns)};
+    if (edge > now) heartbeat_due_ = std::min(heartbeat_due_, edge);
   }
   return heartbeat_due_;
 }
 
 void Capture::set_state(FileState state) {
-  if (owner_stopped_) return;
+  if (is_over_) return;
   pool_.set_state(state);
   if (mirror_) mirror_->flush();
 }
@@ -171,6 +211,7 @@ void Capture::close_in_child() {
   pool_.close_in_child();
   if (mirror_) mirror_->close_in_child();
   if (owner_) owner_->close();
+  if (leader_) leader_->close();
 }
 
 void install_fork_handlers() {

@@ -8,7 +8,21 @@
 
 namespace marey {
 
-enum Source { kSpans, kCalls, kSamples, kCollections, kOperators, kSourceCount };
+enum Source {
+  kSpans,
+  kCalls,
+  kSamples,
+  kCollections,
+  kOperators,
+  kDetailedOperators,
+  kAllocations,
+  kPlugins,
+  kSourceCount,
+};
+
+constexpr uint32_t kAllSources = (1u << kSourceCount) - 1;
+// Stands among the captures that want a source, so that one test covers observers too.
+constexpr uint32_t kObserved = 1u << 31;
 
 class Capture;
 
@@ -26,12 +40,15 @@ inline Routing routing;
 
 struct CaptureOptions {
   std::string path;
-  std::string copy_to;     // Empty, or where the file belongs if it cannot be mapped there.
-  std::string owner_path;  // Empty, or the file of the capture that this one ends with.
+  std::string copy_to;      // Empty, or where the file belongs if it cannot be mapped there.
+  std::string owner_path;   // Empty, or the file of the capture that this one ends with.
+  std::string leader_path;  // Empty, or the file of the process that this one pauses with.
+  int64_t from_ns = 0;      // The window to record, on the monotonic clock.
+  int64_t until_ns = INT64_MAX;
   size_t max_size = 0;
   ClockKind clock = ClockKind::kSystem;
   bool thread_scope = false;
-  void (*on_owner_stopped)() = nullptr;  // Called on a background thread.
+  void (*on_over)() = nullptr;  // Called on a background thread.
 };
 
 // The GIL must be held for everything but the constructor, `set_note`, `set_state` and `close`.
@@ -42,8 +59,9 @@ class Capture {
 
   // Takes a slot. Returns false if none is free.
   bool attach();
-  // One bit for each Source.
-  void set_sources(uint32_t sources);
+  // Each has one bit for each Source. Children that follow this process pause what it pauses.
+  void set_sources(uint32_t sources, uint32_t paused);
+  void stop_following();
   // After this no event is routed here.
   void detach();
   // Returns false if a thread is stuck inside the capture, which must then never be destroyed.
@@ -52,10 +70,12 @@ class Capture {
 
   bool set_note(const std::string& key, std::string_view text) { return pool_.set_note(key, text); }
   void set_state(FileState state);
-  bool owner_stopped() const { return owner_stopped_; }
+  // Whether its owner has stopped, or its window has passed.
+  bool is_over() const { return is_over_; }
   bool wants(Source source) const { return routing.wanted[source] & routing.live & bit_; }
   // 0 for a process-wide capture.
   uint32_t only_tid() const { return only_tid_; }
+  uint32_t bit() const { return bit_; }
   ChunkPool& pool() { return pool_; }
 
   // Runs `step` on a thread of its own until the capture closes, and then `finish` once.
@@ -65,9 +85,13 @@ class Capture {
   bool start_threads();
   void close_in_child();
 
+  uint64_t step = 0;
+  bool is_scheduled = false;  // Then Python counts its steps.
+
  private:
   BackgroundThread::Clock::time_point keep_house();
-  bool read_owner_stopped();
+  void look_outside();
+  void route();  // Needs `sources_mutex_`.
   bool retire_writers();
 
   const CaptureOptions options_;
@@ -75,11 +99,16 @@ class Capture {
   ChunkPool pool_;
   std::optional<Writer> clock_writer_;
   std::optional<Mirror> mirror_;
-  std::optional<File> owner_;
+  std::optional<File> owner_, leader_;
   std::optional<BackgroundThread> worker_;
   std::function<void()> finish_worker_;
   BackgroundThread::Clock::time_point heartbeat_due_{}, clock_pair_due_{};
-  std::atomic<bool> owner_stopped_{false};
+  std::atomic<bool> is_over_{false};
+  std::mutex sources_mutex_;
+  uint32_t sources_ = 0;
+  uint32_t paused_ = 0;
+  uint32_t paused_outside_ = 0;
+  bool is_following_ = true;
   int slot_ = -1;
   uint32_t bit_ = 0;
   uint32_t only_tid_ = 0;

@@ -136,7 +136,7 @@ void ChunkPool::retire(Lease& lease) {
 }
 
 void ChunkPool::open(ChunkHeader* chunk, ChunkKind kind) {
-  status_.latest = read_clock_pair(fixed_.clock);
+  read_clocks();
   *chunk = {0, kind, 0, status_.next_sequence++, sizeof(ChunkHeader), 0, status_.latest};
   __atomic_store_n(&chunk->magic, kChunkMagic, __ATOMIC_RELEASE);
   status_.chunks_used = std::max(status_.chunks_used, index_of(chunk) + 1);
@@ -145,9 +145,27 @@ void ChunkPool::open(ChunkHeader* chunk, ChunkKind kind) {
 }
 
 void ChunkPool::seal(ChunkHeader* chunk) {
+  const int64_t elapsed_ms = (clock_ns(CLOCK_MONOTONIC) - fixed_.started.monotonic_ns) / 1'000'000;
+  chunk->sealed_ms = std::min<int64_t>(elapsed_ms + 1, UINT32_MAX);
   __atomic_store_n(&chunk->sealed, 1, __ATOMIC_RELEASE);
   sealed_.push_back(chunk);
   if (file_.capacity() > kResidentCapacity) resident_.push_back(chunk);
+}
+
+void ChunkPool::read_clocks() {
+  if (status_.state == FileState::kStopped) return;
+  status_.latest = read_clock_pair(fixed_.clock);
+  if (paused_since_ns_ == 0) return;
+  status_.paused_ns += status_.latest.monotonic_ns - paused_since_ns_;
+  paused_since_ns_ = status_.latest.monotonic_ns;
+}
+
+void ChunkPool::set_paused(uint32_t sources, bool is_all) {
+  Lock lock(queue_mutex_);
+  read_clocks();
+  status_.paused_sources = sources;
+  paused_since_ns_ = is_all ? status_.latest.monotonic_ns : 0;
+  publish();
 }
 
 void ChunkPool::publish() {
@@ -306,7 +324,7 @@ void ChunkPool::heartbeat() {
   Lock lock(queue_mutex_);
   status_.events_written = retired_events_;
   for (const Lease* lease : leases_) status_.events_written += lease->events;
-  if (status_.state == FileState::kRecording) status_.latest = read_clock_pair(fixed_.clock);
+  read_clocks();
   publish();
 }
 

@@ -48,6 +48,7 @@ class ChunkPool {
   // Repairs a truncated file, and stores the status with a new clock pair.
   void heartbeat();
   void set_state(FileState state);
+  void set_paused(uint32_t sources, bool is_all);
   // After the last writer has retired.
   void finish();
 
@@ -73,6 +74,7 @@ class ChunkPool {
   // These need `queue_mutex_`.
   void open(ChunkHeader* chunk, ChunkKind kind);
   void seal(ChunkHeader* chunk);
+  void read_clocks();
   void publish();
   size_t chunks_ahead() const;
 
@@ -104,6 +106,7 @@ class ChunkPool {
   std::set<uint64_t> changes_;
   Status status_{};
   uint64_t retired_events_ = 0;
+  int64_t paused_since_ns_ = 0;  // 0 unless all sources are paused.
 };
 
 }  // namespace marey

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "recorder/capture.h"
+#include "recorder/field_buffer.h"
 
 namespace marey {
 
@@ -55,10 +56,8 @@ MAREY_HOT uint32_t captures_holding(const Token& token) {
 }
 
 inline void end_detached_event(ThreadState& thread, const Token& token, Fields fields) {
-  std::string tail(8, '\0');
-  std::memcpy(tail.data(), &token.thread, sizeof token.thread);
-  if (fields.size != 0) tail.append(fields.data, fields.size);
-  const Fields all{tail.data(), fields.size + 8, fields.size_without_args + 8};
+  std::string storage;
+  const Fields all = fields.after_word(token.thread, storage);
   for_each_writer(thread, captures_holding(token), [&](Writer& writer, uint32_t) {
     writer.record(RecordKind::kEndDetached, token.number, writer.now(), all);
   });
@@ -74,6 +73,11 @@ MAREY_HOT void end_event(ThreadState& thread, const Token& token, bool detached 
   });
 }
 
+inline void count_shortened(ThreadState& thread, uint32_t captures) {
+  for_each_writer(thread, captures,
+                  [](Writer& writer, uint32_t) { ++writer.counters().values_shortened; });
+}
+
 // Stands in for the GIL, which is what keeps a capture from closing under other writers.
 class WritingGuard {
  public:
@@ -82,40 +86,6 @@ class WritingGuard {
 
  private:
   ThreadState& thread_;
-};
-
-// Builds the fields of one record.
-class FieldBuffer {
- public:
-  template <class T>
-  void add(FieldTag tag, const T& value) {
-    const FieldHeader header{tag, sizeof value};
-    std::memcpy(fixed_ + size_, &header, sizeof header);
-    std::memcpy(fixed_ + size_ + sizeof header, &value, sizeof value);
-    size_ += sizeof header + sizeof value;
-  }
-
-  // Where encoded arguments are appended. No other field may be added afterwards.
-  std::string& args() {
-    if (with_args_.empty()) {
-      with_args_.reserve(256);
-      with_args_.assign(fixed_, size_).append(sizeof(FieldHeader), '\0');
-    }
-    return with_args_;
-  }
-
-  Fields fields() {
-    if (with_args_.empty()) return {fixed_, size_, size_};
-    const auto total = static_cast<uint32_t>(with_args_.size());
-    const FieldHeader header{FieldTag::kArgs, static_cast<uint16_t>(total - size_ - sizeof header)};
-    std::memcpy(with_args_.data() + size_, &header, sizeof header);
-    return {with_args_.data(), total, size_};
-  }
-
- private:
-  char fixed_[64];
-  uint32_t size_ = 0;
-  std::string with_args_;
 };
 
 }  // namespace marey

@@ -32,6 +32,7 @@ void on_thread_exit(void* pointer) {
   state->own_captures = 0;
   state->context_version = UINT64_MAX;
   state->has_run_tasks = false;
+  state->is_in_observer = false;
   state->calls = {};
   threads.names.erase(state->label.tid);
   threads.live.erase(state);
@@ -95,6 +96,8 @@ void relabel_this_thread() {
   auto* state = static_cast<ThreadState*>(pthread_getspecific(state_key));
   if (state != nullptr) state->label.name = label_thread(state->label.tid, 0).name;
 }
+
+std::mutex& fork_safe_mutex() { return threads.mutex; }
 
 void lock_threads_for_fork() { threads.mutex.lock(); }
 void unlock_threads_in_parent() { threads.mutex.unlock(); }

@@ -31,6 +31,12 @@ struct ThreadState {
   TaskField task{};
   bool has_run_tasks = false;
 
+  uint64_t modules_key = 0;  // The nn.Modules that were running at the last operator.
+  std::string modules;
+
+  bool is_in_observer = false;
+  uint64_t random = 0;
+
   std::vector<OpenCall> calls;
   uint32_t calls_generation = 0;
 };
@@ -66,6 +72,9 @@ ThreadLabel label_thread(uint32_t tid, uint16_t flags);
 void set_thread_name(uint32_t tid, std::string name);
 // For a calling thread that recorded something before it was named.
 void relabel_this_thread();
+
+// For other rarely used tables, since a forked child never finds this one locked.
+std::mutex& fork_safe_mutex();
 
 void lock_threads_for_fork();
 void unlock_threads_in_parent();

@@ -46,7 +46,7 @@ void Writer::switch_thread(const ThreadLabel* label) {
 
 bool Writer::make_room(Fields& fields, size_t extra) {
   if (fields.size > largest_part_) {
-    fields.size = fields.size_without_args;
+    fields.size = fields.essential_size;
     ++counters().values_shortened;
   }
   if (has_room(sizeof(Record) + padded(fields.size) + extra)) return true;

@@ -19,11 +19,18 @@ inline uint64_t mix(uint64_t left, uint64_t right) {
   return static_cast<uint64_t>(product) ^ static_cast<uint64_t>(product >> 64);
 }
 
-// Encoded fields. Arguments come last, and are left out if they are too large for the chunks.
+// Encoded fields. All but the essential ones are left out if they are too large for the chunks.
 struct Fields {
   const char* data = nullptr;
   uint32_t size = 0;
-  uint32_t size_without_args = 0;
+  uint32_t essential_size = 0;
+
+  // For the kinds of record that have a third word before their fields.
+  Fields after_word(uint64_t word, std::string& storage) const {
+    storage.assign(reinterpret_cast<const char*>(&word), sizeof word);
+    if (size != 0) storage.append(data, size);
+    return {storage.data(), size + 8, essential_size + 8};
+  }
 };
 
 struct ThreadLabel {
@@ -88,6 +95,7 @@ class Writer {
     }
     *reinterpret_cast<Record*>(start) = {Record::make_head(kind, size, slot), number, value};
     lease_.cursor = start + size;
+    __builtin_prefetch(start + 512, 1);  // Another core paged the chunk in.
     __atomic_store_n(&chunk->committed, start + size - reinterpret_cast<char*>(chunk),
                      __ATOMIC_RELEASE);
   }

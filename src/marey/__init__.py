@@ -4,8 +4,11 @@ from marey._native import __version__, counter, mark, span, step
 
 TYPE_CHECKING = False  # Importing `typing` would cost more than the rest of `import marey`.
 if TYPE_CHECKING:
+    from marey import captures, knobs
+    from marey._observe import observe
     from marey._profile import Capture, profile
     from marey._trace import Trace, load
+    from marey.capture.schedule import schedule
     from marey.trace.errors import TraceError
 
 __all__ = [
@@ -13,10 +16,14 @@ __all__ = [
     "Trace",
     "TraceError",
     "__version__",
+    "captures",
     "counter",
+    "knobs",
     "load",
     "mark",
+    "observe",
     "profile",
+    "schedule",
     "span",
     "step",
 ]
@@ -24,6 +31,8 @@ __all__ = [
 _LAZY_NAMES = {
     "Capture": "marey._profile",
     "profile": "marey._profile",
+    "observe": "marey._observe",
+    "schedule": "marey.capture.schedule",
     "Trace": "marey._trace",
     "load": "marey._trace",
     "TraceError": "marey.trace.errors",
@@ -32,6 +41,8 @@ _LAZY_NAMES = {
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
+        if name in ("captures", "knobs", "torch_profiler"):
+            return __import__(f"marey.{name}", fromlist=["__name__"])
         if name not in _LAZY_NAMES:
             raise AttributeError(f"module 'marey' has no attribute {name!r}")
         value = globals()[name] = getattr(__import__(_LAZY_NAMES[name], fromlist=[name]), name)

@@ -48,8 +48,8 @@ class Trace:
         return _Summary(summarise(self._table))
 
     def export(self, path: str | os.PathLike[str], *, force: bool = False) -> None:
-        """Write a .json or .json.gz file, or into a folder one .json file for each rank."""
-        export(self._table, os.fspath(path), force=force)
+        """Write a .json or .json.gz file, a plug-in's format, or a folder with a file a rank."""
+        export(self._table, os.fspath(path), force=force, as_trace=Trace)
 
     def __repr__(self) -> str:
         return (
@@ -59,4 +59,8 @@ class Trace:
 
 def load(path: str | os.PathLike[str]) -> Trace:
     """Load a recording, even one that is being written or whose program was killed."""
-    return Trace(Table(Recording(Path(path))))
+    return load_window(Path(path), None)
+
+
+def load_window(path: Path, window_ns: tuple[int, int] | None) -> Trace:
+    return Trace(Table(Recording(path, window_ns=window_ns)))

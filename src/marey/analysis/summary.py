@@ -46,11 +46,14 @@ def _add_up(tables: list[pl.DataFrame]) -> pl.DataFrame:
     return pl.concat(tables).group_by(_KEYS).agg(pl.col(*_SUMS).sum())
 
 
-def _reduce(process: Process, batches: Iterable[pl.DataFrame]) -> tuple[pl.DataFrame, list[int]]:
+def _reduce(
+    process: Process, batches: Iterable[pl.DataFrame]
+) -> tuple[pl.DataFrame, list[tuple[int, int]]]:
     tables, steps = [_EMPTY], []
     is_step = pl.col("lane") == STEP_LANE
     for batch in batches:
-        steps += batch.select("duration_ns", "lane").filter(is_step)["duration_ns"].to_list()
+        times = batch.select("start_ns", "duration_ns", "lane").filter(is_step)
+        steps += [(duration, start + duration) for start, duration, _ in times.rows()]
         tables.append(
             batch.lazy()
             .filter(~is_step)
@@ -74,19 +77,19 @@ def _top(names: pl.DataFrame, limit: int) -> list[dict[str, Any]]:
 
 
 def _describe(
-    process: Process, names: pl.DataFrame, steps: list[int], limit: int
+    process: Process, names: pl.DataFrame, steps: list[tuple[int, int]], limit: int
 ) -> dict[str, Any]:
-    # The first step holds the start-up, and the last is whatever followed the loop.
-    inner = sorted(steps[1:-1] or steps[:1])
+    # What follows the last call of step() is not a whole step.
+    whole = sorted(duration for duration, end_ns in steps if end_ns < process.end_ns)
     return {
         "host": process.host,
         "pid": process.pid,
         "rank": process.rank,
         "program": process.program,
         "is_worker": process.is_worker,
-        "duration_ns": process.end_ns - process.start_ns,
+        "duration_ns": process.recorded_ns,
         "events": int(names["count"].sum()) + len(steps),
         "names": names.height,
-        "steps": {"count": len(steps) - 1, "median_ns": inner[len(inner) // 2]} if steps else None,
+        "steps": {"count": len(whole), "median_ns": whole[len(whole) // 2]} if whole else None,
         "top": _top(names, limit),
     }

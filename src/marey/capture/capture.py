@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import contextlib
-import errno
 import os
 import sys
 import threading
-from typing import TYPE_CHECKING, Self
+import time
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any, Self
 
 from marey import _native
-from marey.capture import folder, job, layout, lifecycle, spans
+from marey.capture import folder, job, lifecycle, spans
 from marey.capture.children import Invitation
-from marey.capture.notices import warn
-from marey.capture.options import Options, includes_rank
-from marey.capture.process_file import ProcessFile, SourceTypes
+from marey.capture.notices import describe, warn
+from marey.capture.options import Options, includes_rank, parse_sources
+from marey.capture.process_file import SPANS, ProcessFile, SourceTypes
+from marey.capture.schedule import Schedule, action_of, schedule
+from marey.capture.stepper import Stepper
 
 if TYPE_CHECKING:
     from pathlib import Path
@@ -24,17 +27,31 @@ _STOP_PATIENCE_SECONDS = 30
 
 class Capture:
     def __init__(
-        self, path: str | os.PathLike[str] | None, options: Options, source_types: SourceTypes
+        self,
+        path: str | os.PathLike[str] | None,
+        options: Options,
+        source_types: SourceTypes,
+        *,
+        schedule: Schedule | None = None,
+        on_trace_ready: Callable[[Any], object] | None = None,
+        invites_children: bool = True,
     ) -> None:
         self._folder = None if path is None else os.path.abspath(path)
         self._options = options
         self._source_types = source_types
+        self._schedule = schedule
+        self._on_trace_ready = on_trace_ready
+        self._invites_children = invites_children and options.scope == "process"
         self._start_tickets = [True]  # Popped, so that only one of many threads can start it.
         self._was_started = False
+        self._is_findable = False
+        self._thread: threading.Thread | None = None
         self._invitation: Invitation | None = None
         self._file: ProcessFile | None = None
+        self._stepper: Stepper | None = None
+        self._ready_window_ns: tuple[int, int] | None = None
         self._early_metadata: dict[str, object] = {}
-        self._stopper: int | None = None
+        self._stopping_threads: set[int] = set()
         self._stopped = threading.Event()
 
     @property
@@ -68,31 +85,34 @@ class Capture:
                 "this capture has already been started. Call marey.profile() for a new one."
             ) from None
         try:
+            if len(lifecycle.live_captures()) >= _native.MAX_CAPTURES:
+                raise RuntimeError(
+                    f"{_native.MAX_CAPTURES} captures are live, which is the limit. Stop one first."
+                )
+            if self._schedule is not None:
+                action_of(self._schedule, 0)  # A bad one must not leave a folder behind.
             self._claim_folder()
             self._open(Invitation(self._folder_name(), self._options), is_forked=False)
-        except OSError as error:
-            if not folder.is_disk_full(error):
-                self._start_tickets.append(True)
+        except BaseException as error:
+            if not isinstance(error, OSError) or not folder.is_disk_full(error):
+                self._start_tickets += [] if self._invitation else [True]
                 raise
             self._give_up(error)
-        self._was_started = True
+        self._was_started = self._is_findable = True
         return self
 
     def stop(self) -> None:
         """End recording. Stopping again, or from another thread, is harmless."""
-        if not lifecycle.take(self):
-            if self._stopper not in (None, threading.get_ident()):
-                self._stopped.wait(_STOP_PATIENCE_SECONDS)  # So that the recording is whole.
-            return
-        self._stopper = threading.get_ident()
-        try:
-            spans.end_spans_of_done_futures(forget_others=not lifecycle.live_captures())
-            if self._file is not None:
-                self._file.stop()
-        finally:
-            self._file = None
-            lifecycle.release(self)
-            self._stopped.set()
+        if self._end():
+            self._hand_over_last_cycle()
+
+    def pause(self, sources: str | Iterable[str] | None = None) -> None:
+        """Record nothing new from these sources, or from any. "spans" counts as one."""
+        self._set_paused(sources, True)
+
+    def resume(self, sources: str | Iterable[str] | None = None) -> None:
+        """Undo `pause` for these sources, or for all."""
+        self._set_paused(sources, False)
 
     def add_metadata(self, key: str, value: object) -> None:
         """Store a value with the recording, replacing any earlier one of that key."""
@@ -102,8 +122,16 @@ class Capture:
             file.add_metadata(key, value)
         elif not self._was_started:
             self._early_metadata[key] = value
-        elif self._stopper is not None:
+        elif self._stopped.is_set():
             warn(f"The metadata {key!r} is not stored, because its capture has stopped.")
+
+    def _set_paused(self, sources: str | Iterable[str] | None, is_paused: bool) -> None:
+        known = (SPANS, *self._source_types)
+        names = known if sources is None else parse_sources("sources", sources, known)
+        if (file := self._file) is not None:
+            file.set_paused(names, is_paused)
+        elif not self._was_started:
+            raise RuntimeError("this capture has not started. Call start() first, or use `with`.")
 
     def _folder_name(self) -> str:
         if self._folder is None:
@@ -120,43 +148,108 @@ class Capture:
         folder.claim(name, job_id, force=False, remedy="Delete it, or choose another path.")
 
     def _open(self, invitation: Invitation, *, is_forked: bool) -> None:
-        if len(lifecycle.live_captures()) - is_forked >= _native.MAX_CAPTURES:
-            raise OSError(errno.EBUSY, f"{_native.MAX_CAPTURES} captures are live. Stop one first")
+        is_owner = self._invitation is None
+        steps = self._schedule if is_owner else None
+        if invitation.steps is not None:
+            first, end = invitation.steps
+            steps = schedule(skip_first=first, active=end - first, repeat=1)
+        is_leader = steps is not None and invitation.parent_path is None
+
         file = ProcessFile(
-            invitation.folder,
-            self._options,
-            self._source_types,
-            owner_path=invitation.owner_path,
-            parent_file=invitation.parent_file,
-            is_forked=is_forked,
+            invitation, self._source_types, is_forked=is_forked, is_scheduled=steps is not None
         )
         file.on_rank = self._leave_unless_chosen
-        is_owner = self._invitation is None
         self._invitation = invitation._replace(
-            parent_file=file.name,
+            parent_path=file.local_path,
             owner_path=file.local_path if is_owner else invitation.owner_path,
+            knobs=file.knobs,
         )
-        self._file = file
+        self._file, self._thread = file, threading.current_thread()
+        self._stepper = None if steps is None else Stepper(file, steps, self._hand_over)
         try:
-            lifecycle.add(self)
-            lifecycle.renew_invitations()
+            lifecycle.add(self, needs_hooks=not file.is_disabled)
             while self._early_metadata:
                 file.add_metadata(*self._early_metadata.popitem())
-            file.start()
+            file.start(is_waiting=is_leader)
+            if self._stepper is not None and invitation.steps is not None and not file.is_disabled:
+                file.hold(self._stepper.count_optimizer_steps())
+            if self._stepper is not None and is_leader:
+                self._stepper.begin()
         except BaseException:  # Such as Ctrl-C.
-            self.stop()
+            self._end()
             raise
 
     def _give_up(self, error: OSError) -> None:
         reason = f"cannot record into {self._folder}: {error.strerror or error}."
         warn(f"This process {reason} It runs on unrecorded.")
-        # On a full disk the file stays empty, which still tells the reader.
-        name = layout.new_file_name().removesuffix(layout.FILE_SUFFIX) + layout.SKIPPED_SUFFIX
-        with (
-            contextlib.suppress(OSError),
-            open(os.path.join(self._folder_name(), name), "wb") as file,
-        ):
-            file.write(f"it {reason}".encode(errors="replace"))
+        folder.leave_word(self._folder_name(), f"it {reason}")
+
+    def _end(self, *, is_preempted: bool = False) -> bool:
+        """Returns True to the one caller that ended it. The others wait until it is whole."""
+        thread = threading.get_ident()
+        if thread in self._stopping_threads:  # From a signal handler, or a source.
+            return False
+        self._stopping_threads.add(thread)
+        try:
+            if lifecycle.take(self):
+                self._close_file(is_preempted)
+                return True
+            if self._file is not None and not is_preempted:
+                self._stopped.wait(_STOP_PATIENCE_SECONDS)
+            return False
+        finally:
+            self._stopping_threads.discard(thread)
+
+    def _close_file(self, is_preempted: bool) -> None:
+        try:
+            spans.end_spans_of_done_futures(forget_others=not lifecycle.live_captures())
+            if self._file is not None:
+                if is_preempted:
+                    message = "The capture was stopped by someone else, with marey.captures.pop()."
+                    self._file.report("stopped_by_someone_else", message, is_warning=False)
+                self._file.stop()
+        finally:
+            lifecycle.release(self)
+            self._file = None
+            self._stopped.set()
+
+    def _hand_over_last_cycle(self) -> None:
+        if self._stepper is None and self._on_trace_ready is not None:
+            self._on_trace_ready(self)
+        elif self._stepper is not None and self._stepper.cycle_start_ns is not None:
+            self._hand_over(self._stepper.cycle_start_ns)
+
+    def _hand_over(self, cycle_start_ns: int) -> None:
+        if self._on_trace_ready is not None:
+            self._ready_window_ns = (cycle_start_ns, time.monotonic_ns())
+            try:
+                self._on_trace_ready(self)
+            finally:
+                self._ready_window_ns = None
+
+    def _preempt(self) -> bool:
+        has_ended = self._end(is_preempted=True)
+        self._is_findable = False
+        try:
+            if has_ended:
+                self._hand_over_last_cycle()
+        except Exception as error:  # It is not the fault of whoever popped.
+            warn(f"on_trace_ready of a popped capture failed: {describe(error)}")
+        return has_ended
+
+    def _is_in_scope(self) -> bool:
+        return self._options.scope == "process" or self._thread is threading.current_thread()
+
+    def _is_findable_in(self, scope: str) -> bool:
+        return self._is_findable and self._options.scope == scope and self._is_in_scope()
+
+    def _take_step(self) -> None:
+        try:
+            if self._stepper is not None and self._is_in_scope():
+                self._stepper.count_explicit_step()
+        except BaseException:
+            self._end()
+            raise
 
     def _join(self, invitation: Invitation, *, is_forked: bool = False) -> None:
         """Record a child process into its ancestor's capture. Never raises."""
@@ -167,9 +260,7 @@ class Capture:
         self._invitation = invitation
         self._was_started = True
         self._start_tickets.clear()
-        rank = job.rank_to_choose_by(invitation.ranks)
-        is_over = invitation.owner_path is not None and layout.has_stopped(invitation.owner_path)
-        if is_over or not self._is_chosen(rank):
+        if invitation.is_over() or not self._is_chosen(job.rank_to_choose_by(invitation.ranks)):
             return
         try:
             self._open(invitation, is_forked=is_forked)
@@ -182,26 +273,22 @@ class Capture:
 
     def _leave_unless_chosen(self, rank: int) -> None:
         if not self._is_chosen(rank) and (file := self._file) is not None:
-            self.stop()
+            self._end()
             with contextlib.suppress(OSError):
                 os.unlink(file.path)
 
     def _continue_in_child(self) -> None:
         parents_file, self._file = self._file, None
-        self._stopped = threading.Event()
-        if self._options.scope == "process" and self._invitation is not None:
-            self._join(self._invitation, is_forked=True)
+        self._stopped, self._stopping_threads = threading.Event(), set()
+        self._stepper = self._on_trace_ready = None
+        self._is_findable = False
+        if (invitation := self._invitation_for_children()) is not None:
+            self._join(invitation, is_forked=True)
         if parents_file is not None:
             parents_file.stop()  # Last, so that shared hooks stay in place.
         if self._file is None:
-            self.stop()
+            self._end()
 
     def _invitation_for_children(self) -> Invitation | None:
-        return self._invitation if self._options.scope == "process" else None
-
-    def _has_owner_stopped(self) -> bool:
-        return (file := self._file) is not None and file.recorder.owner_stopped()
-
-    def _mark_stopped(self, is_stopped: bool) -> None:
-        if (file := self._file) is not None:
-            file.recorder.set_stopped(is_stopped)
+        is_disabled = (file := self._file) is not None and file.is_disabled
+        return self._invitation if self._invites_children and not is_disabled else None

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import json
 import os
+import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from marey.capture import layout
 from marey.capture.hooks import SharedHook, Undo, wrap
 from marey.capture.imports import wrap_when_imported
+from marey.capture.knobs import Knob
 from marey.capture.notices import tell
 from marey.capture.options import Options
 
@@ -32,8 +35,16 @@ class Invitation(NamedTuple):
     folder: str
     options: Options
     owner_path: str | None = None  # The file whose stop ends the capture. `marey run` has none.
-    parent_file: str | None = None
+    parent_path: str | None = None  # The file of the process whose pauses the child follows.
     ranks: list[tuple[int, int]] | None = None
+    steps: tuple[int, int] | None = None
+    window_ns: tuple[int, int] | None = None  # On the monotonic clock.
+    knobs: dict[str, Knob] | None = None
+
+    def is_over(self) -> bool:
+        if self.window_ns is not None and time.monotonic_ns() >= self.window_ns[1]:
+            return True
+        return self.owner_path is not None and layout.has_stopped(self.owner_path)
 
 
 def encode(invitations: Sequence[Invitation]) -> str:

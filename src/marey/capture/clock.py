@@ -41,10 +41,6 @@ def _auto_uses_counter() -> bool:
     )
 
 
-def choice_in_environment() -> str:
-    return os.environ.get("MAREY_CLOCK", "").strip().lower() or "auto"
-
-
 def uses_counter(choice: str) -> bool:
     if choice == "auto":
         return _auto_uses_counter()

@@ -87,5 +87,12 @@ def _write_manifest(folder: str, job: str | None) -> None:
             os.unlink(temporary)
 
 
+def leave_word(folder: str, reason: str) -> None:
+    """Tell the reader that this process is missing. On a full disk, an empty file does that too."""
+    name = layout.new_file_name().removesuffix(layout.FILE_SUFFIX) + layout.SKIPPED_SUFFIX
+    with contextlib.suppress(OSError), open(os.path.join(folder, name), "wb") as file:
+        file.write(reason.encode(errors="replace"))
+
+
 def is_disk_full(error: OSError) -> bool:
     return error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)

@@ -15,7 +15,7 @@ SKIPPED_SUFFIX = ".skipped"
 MANIFEST_NAME = "recording.json"
 
 _FIXED = struct.Struct("<8sIIIIQqqQQ")
-_STATUS = struct.Struct("<IiQqq10Q")
+_STATUS = struct.Struct("<IiQqq11Qq")
 _STATUS_SIZE = 256
 HEADER_SIZE = _FIXED.size + 2 * _STATUS_SIZE
 _STOPPED = 2
@@ -48,6 +48,8 @@ class Header(NamedTuple):
     ticks_missed: int
     stacks_unread: int
     truncations: int
+    paused_sources: int
+    paused_ns: int
 
 
 def read_header(descriptor: int) -> Header | None:

@@ -16,6 +16,7 @@ from marey.capture.hooks import SharedHook, Undo, undo_all, wrap
 
 if TYPE_CHECKING:
     from marey.capture.capture import Capture
+    from marey.capture.process_file import ProcessFile
 
 _PACKAGE_FOLDER = os.path.join(os.path.dirname(os.path.dirname(__file__)), "")
 
@@ -28,9 +29,11 @@ def live_captures() -> list[Capture]:
     return list(_live)
 
 
-def add(capture: Capture) -> None:
+def add(capture: Capture, *, needs_hooks: bool) -> None:
     _live[capture] = None
-    _process_hooks.hold(capture)
+    if needs_hooks:
+        _process_hooks.hold(capture)
+    renew_invitations()
 
 
 def take(capture: Capture) -> bool:
@@ -52,14 +55,35 @@ def renew_invitations() -> None:
         children.invite(invitations)
 
 
+def _live_files() -> list[ProcessFile]:
+    return [file for capture in live_captures() if (file := capture._file) is not None]
+
+
+def report_to_all(code: str, message: str) -> None:
+    for file in _live_files():
+        file.report(code, message, is_warning=False)
+
+
+def _call_each(actions: list[Callable[[], None]]) -> None:
+    """One capture's `on_trace_ready` may raise, which must not keep the others from their turn."""
+    if actions:
+        try:
+            actions[0]()
+        finally:
+            _call_each(actions[1:])
+
+
 def _stop_all() -> None:
-    for capture in reversed(live_captures()):
-        capture.stop()
+    _call_each([capture.stop for capture in reversed(live_captures())])
 
 
-def _stop_those_whose_owner_stopped() -> None:
+def _take_step() -> None:
+    _call_each([capture._take_step for capture in live_captures()])
+
+
+def _stop_those_that_are_over() -> None:
     for capture in live_captures():
-        if capture._has_owner_stopped():
+        if (file := capture._file) is not None and file.recorder.is_over():
             capture.stop()
 
 
@@ -71,14 +95,14 @@ def _exit_after_stopping(original: Callable[..., Any], *args: Any, **keywords: A
 
 
 def _exec_as_stopped(original: Callable[..., Any], *args: Any, **keywords: Any) -> None:
-    captures = live_captures()
-    for capture in captures:
-        capture._mark_stopped(True)
+    files = _live_files()
+    for file in files:
+        file.recorder.set_stopped(True)
     try:
         original(*args, **keywords)
     finally:  # It failed, and the program goes on.
-        for capture in captures:
-            capture._mark_stopped(False)
+        for file in files:
+            file.recorder.set_stopped(False)
 
 
 def _name_new_thread(
@@ -133,5 +157,6 @@ _process_hooks = SharedHook(_install_process_hooks)
 os.register_at_fork(after_in_child=_after_fork_in_child)
 if sys.version_info >= (3, 12):
     os.register_at_fork(before=_native.before_fork, after_in_parent=_native.after_fork)
-_native.set_owner_callback(_stop_those_whose_owner_stopped)
+_native.set_end_callback(_stop_those_that_are_over)
+_native.set_step_callback(_take_step)
 atexit.register(_stop_all)

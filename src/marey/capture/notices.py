@@ -12,6 +12,13 @@ def printable(text: str) -> str:
     return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
 
 
+def describe(error: BaseException) -> str:
+    try:
+        return f"{type(error).__name__}: {str(error)[:300]}"
+    except Exception:
+        return type(error).__name__
+
+
 def tell(message: str) -> None:
     if sys.stderr is not None:
         with contextlib.suppress(OSError, ValueError):

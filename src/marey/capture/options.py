@@ -20,6 +20,9 @@ class Options(NamedTuple):
     sources: tuple[str, ...] | None  # None is all that are available.
     max_size: int
     is_ring: bool
+    shapes: bool = False
+    memory: bool = False
+    fast_ranges: bool = False  # Even with neither of the two above, which bring them anyway.
 
     @classmethod
     def parse(
@@ -31,6 +34,8 @@ class Options(NamedTuple):
         sources: Iterable[str] | None,
         ring: int | str | None,
         max_size: int | str,
+        shapes: bool,
+        memory: bool,
     ) -> Options:
         size = parse_size("max_size", max_size)
         return cls(
@@ -39,6 +44,8 @@ class Options(NamedTuple):
             sources=None if sources is None else parse_sources("sources", sources, known_sources),
             max_size=size if ring is None else parse_size("ring", ring),
             is_ring=ring is not None,
+            shapes=bool(shapes),
+            memory=bool(memory),
         )
 
 
@@ -75,6 +82,23 @@ def parse_ranks(argument: str, text: str) -> list[tuple[int, int]]:
             raise ValueError(f"{argument} cannot be {text!r}. Give ranks such as 0 or 0,8-15.")
         ranges.append((int(match[1]), int(match[2] or match[1])))
     return ranges
+
+
+def parse_steps(argument: str, text: str) -> tuple[int, int]:
+    """Turn "N" or "A:B" into a half-open range."""
+    match = re.fullmatch(r"\s*(?:(\d{1,18})\s*:\s*)?(\d{1,18})\s*", text)
+    if match is None or int(match[1] or 0) >= int(match[2]):
+        raise ValueError(
+            f"{argument} cannot be {text!r}. Give N for the first N steps, or A:B with A below B."
+        )
+    return int(match[1] or 0), int(match[2])
+
+
+def parse_duration_ns(argument: str, text: str) -> int:
+    match = re.fullmatch(r"\s*(\d{1,6}(?:\.\d*)?|\.\d+)\s*(ms|s|m|min|h)?\s*", text.lower())
+    if match is None:
+        raise ValueError(f"{argument} cannot be {text!r}. Give a time such as 500ms, 2s, 5m or 1h.")
+    return int(float(match[1]) * {"ms": 1e6, "m": 6e10, "min": 6e10, "h": 36e11}.get(match[2], 1e9))
 
 
 def includes_rank(ranges: Iterable[tuple[int, int]], rank: int) -> bool:

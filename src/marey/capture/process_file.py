@@ -2,128 +2,186 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import json
 import os
-from collections.abc import Callable, Iterator, Mapping
+import threading
+from collections.abc import Callable, Collection, Mapping
 from types import ModuleType
 
 from marey import _native
-from marey.capture import clock, job, layout, metadata, staging
+from marey.capture import clock, job, knobs, layout, metadata, staging
+from marey.capture.children import Invitation
 from marey.capture.hooks import Undo
 from marey.capture.imports import when_imported
-from marey.capture.notices import warn
-from marey.capture.options import Options
+from marey.capture.notices import describe, warn
 from marey.capture.process_group import watch_process_group
 from marey.capture.source import Source
 
 SourceTypes = Mapping[str, type[Source]]
 
+SPANS = "spans"  # Paused by name like a source, though they are always recorded.
+
+_ALWAYS = (0, 2**63 - 1)
+
 
 class ProcessFile:
-    """Raises OSError if the file cannot be created."""
+    """Raises OSError if the file cannot be created. Any thread may call any method."""
 
     def __init__(
         self,
-        folder: str,
-        options: Options,
+        invitation: Invitation,
         source_types: SourceTypes,
         *,
-        owner_path: str | None,
-        parent_file: str | None,
         is_forked: bool,
+        is_scheduled: bool,
     ) -> None:
-        self.options = options
         self.name = layout.new_file_name()
         self.on_rank: Callable[[int], None] = lambda rank: None
+        self.paused: frozenset[str] = frozenset()
+        self._invitation = invitation
         self._pid = os.getpid()
-        self._is_quiet = is_forked  # The parent has given the same warnings.
+        self._is_forked = is_forked
+        self._is_scheduled = is_scheduled
+        self._lock = threading.RLock()  # Orders changes to the sources. Notes do not need it.
+        self._is_recording = False
+        self._is_warm = False
+        self._is_stopped = False
         self._undos: list[Undo] = []
         self._health: dict[tuple[str, str], int] = {}
         self._recorder: _native.Recorder | None = None
-        self._sources = self._prepare_sources(source_types)
 
-        self.path = os.path.join(folder, self.name)
-        staging_folder = staging.staging_folder_for(folder)
-        self.local_path = os.path.join(staging_folder or folder, self.name)
-        uses_counter = clock.uses_counter(self._clock_choice())
+        complain = functools.partial(self.report, "bad_knob")
+        self.knobs = knobs.resolve(source_types, invitation.knobs, complain)
+        self.is_disabled = self.knobs["disable"]["value"] == "all"
+        self._source_types = source_types
+        self._sources = self._prepare_sources()
+
+        self.path = os.path.join(invitation.folder, self.name)
+        staging_folder = staging.staging_folder_for(invitation.folder)
+        self.local_path = os.path.join(staging_folder or invitation.folder, self.name)
         self._recorder = _native.Recorder(
             path=os.fsencode(self.local_path),
             copy_to=os.fsencode(self.path) if staging_folder else b"",
-            owner_path=os.fsencode(owner_path or ""),
-            max_size=options.max_size,
-            counter_clock=uses_counter,
-            thread_scope=options.scope == "thread",
+            owner_path=os.fsencode(invitation.owner_path or ""),
+            leader_path=os.fsencode(invitation.parent_path or ""),
+            window_ns=invitation.window_ns or _ALWAYS,
+            max_size=invitation.options.max_size,
+            counter_clock=clock.uses_counter(self.knobs["clock"]["value"]),
+            thread_scope=invitation.options.scope == "thread",
+            is_scheduled=is_scheduled,
         )
-        self._links = {
-            "parent_file": parent_file,
-            "is_forked": is_forked,
-            "owner_file": owner_path and os.path.basename(owner_path),
-        }
 
     @property
     def recorder(self) -> _native.Recorder:
         assert self._recorder is not None
         return self._recorder
 
-    def _clock_choice(self) -> str:
-        choice = clock.choice_in_environment()
-        if choice in clock.CHOICES:
-            return choice
-        self.report(
-            "bad_knob",
-            f"MAREY_CLOCK cannot be {choice!r}, so auto is used. Choose from: auto, tsc, system.",
-        )
-        return "auto"
+    @property
+    def is_inherited(self) -> bool:
+        """Whether this is a forked child's copy of its parent's file, which records nothing."""
+        return self._pid != os.getpid()
 
-    def _prepare_sources(self, source_types: SourceTypes) -> dict[str, Source]:
-        sources = {}
-        for name in source_types if self.options.sources is None else self.options.sources:
-            with self._failure_of(name):
-                source = source_types[name](self.options)
-                if (reason := source.why_unavailable()) is None:
-                    source.prepare()
-                    sources[name] = source
-                elif self.options.sources is not None:
-                    self.report("source_unavailable", f"The {name} source is unavailable. {reason}")
+    def _prepare_sources(self) -> list[Source]:
+        options, disable = self._invitation.options, self.knobs["disable"]
+        if disable["value"]:
+            what = "everything" if self.is_disabled else ", ".join(disable["value"])
+            message = f"The disable knob, from the {disable['source']}, turned off {what}."
+            self.report("disabled", message, is_warning=False)
+        sources: list[Source] = []
+
+        def prepare(source: Source) -> None:
+            if (reason := source.why_unavailable()) is None:
+                source.prepare()
+                sources.append(source)
+            elif options.sources is not None:
+                self.report(
+                    "source_unavailable", f"The {source.name} source is unavailable. {reason}"
+                )
+
+        for name in self._source_types if options.sources is None else options.sources:
+            # A plug-in that the parent named may not be installed in this Python.
+            if name in self._source_types and not self.is_disabled and name not in disable["value"]:
+                self._call(self._source_types[name](name, options), prepare)
         return sources
 
-    @contextlib.contextmanager
-    def _failure_of(self, source: str) -> Iterator[None]:
+    def _call(self, source: Source, action: Callable[[Source], None]) -> None:
         try:
-            yield
+            action(source)
         except Exception as error:
-            self.report("source_failed", f"The {source} source failed: {error!r}.")
+            self.report("source_failed", f"The {source.name} source failed: {describe(error)}")
 
-    def start(self) -> None:
+    def start(self, *, is_waiting: bool) -> None:
+        """With `is_waiting`, nothing is recorded or hooked until `set_phase`."""
+        with self._lock:
+            if self._is_stopped:
+                return
+            self._describe_process()
+            if self.is_disabled:
+                return
+            for framework in metadata.FRAMEWORKS:
+                note_version = functools.partial(self._note_version, framework)
+                self._undos.append(when_imported(framework, note_version))
+            self._undos.append(watch_process_group(self._note_process_group))
+            self._is_recording = not is_waiting
+            self.recorder.set_sources(0 if is_waiting else _native.PLUGINS, 0)
+            for source in self._sources:
+                self._call(source, lambda source: source.start(self))
+            self.set_phase(is_recording=not is_waiting, is_warm=not is_waiting)
+            if not self.recorder.start_threads():
+                self.report(
+                    "no_background_thread",
+                    "No thread could be started, so stacks are not sampled. Raise ulimit -u.",
+                )
+
+    def _describe_process(self) -> None:
+        invitation = self._invitation
         facts = {
-            **self._links,
-            "options": self.options._asdict(),
-            "first_step": _native.current_step(),
+            "parent_file": os.path.basename(invitation.parent_path or ""),
+            "owner_file": os.path.basename(invitation.owner_path or ""),
+            "is_forked": self._is_forked,
+            "options": invitation.options._asdict(),
+            "is_scheduled": self._is_scheduled,
+            "steps": invitation.steps,
+            "window_ns": invitation.window_ns,
             "environment_ranks": job.environment_ranks(),
         }
         self._note("process", "start", facts)
-        self._note("process", "description", metadata.describe_process())
+        self._note("process", "description", {**metadata.describe_process(), "knobs": self.knobs})
         for (code, message), count in self._health.copy().items():
             self._note_health(code, message, count)
-        for framework in metadata.FRAMEWORKS:
-            self._undos.append(
-                when_imported(framework, functools.partial(self._note_version, framework))
-            )
-        self._undos.append(watch_process_group(self._note_process_group))
-        for name, source in self._sources.items():
-            with self._failure_of(name):
-                source.start(self)
-        kinds = _native.SPANS
-        for source in self._sources.values():
-            kinds |= source.kinds()
-        self.recorder.set_sources(kinds)
-        if not self.recorder.start_threads():
-            self.report(
-                "no_background_thread",
-                "No thread could be started, so stacks are not sampled. Raise the process limit.",
-            )
+
+    def set_phase(self, *, is_recording: bool, is_warm: bool) -> None:
+        with self._lock:
+            self._is_recording, self._is_warm = is_recording, is_warm
+            self.renew_sources()
+
+    def renew_sources(self) -> None:
+        """Bring hooks and routing up to date with the phase, and with what sources now offer."""
+        with self._lock:
+            if self._is_stopped:
+                return
+            for source in self._sources:
+                self._call(source, lambda source: source.set_warm(self, self._is_warm))
+            self._route()
+
+    def set_paused(self, names: Collection[str], is_paused: bool) -> None:
+        with self._lock:
+            self.paused = self.paused.union(names) if is_paused else self.paused.difference(names)
+            self._route()
+
+    def _route(self) -> None:
+        wanted = 0 if self.is_disabled else _native.SPANS
+        for source in self._sources:
+            wanted |= source.kinds()
+        running = 0 if SPANS in self.paused else _native.SPANS
+        for name, source_type in self._source_types.items():
+            running |= 0 if name in self.paused else source_type.event_kinds
+        is_all_paused = not self._is_recording or not running & wanted
+        paused = _native.ALL_SOURCES & ~running if self.paused else 0
+        if self._is_stopped:  # Plug-ins may still hand over their last events as they stop.
+            wanted &= _native.PLUGINS
+        self.recorder.set_sources(wanted, _native.ALL_SOURCES if is_all_paused else paused)
 
     def _note_process_group(self, info: dict[str, object]) -> None:
         self._note("process", "process_group", info)
@@ -134,17 +192,25 @@ class ProcessFile:
         if (version := getattr(module, "__version__", None)) is not None:
             self.add_metadata(f"{framework}_version", str(version))
 
+    def hold(self, undo: Undo) -> None:
+        """Call `undo` at the stop."""
+        with self._lock:
+            undo() if self._is_stopped else self._undos.append(undo)
+
     def stop(self) -> None:
         """In a forked child this only lets go of the parent's hooks."""
-        try:
-            self.recorder.set_sources(0)
-            for name, source in reversed(self._sources.items()):
-                with self._failure_of(name):
-                    source.stop(self)
-            while self._undos:
-                self._undos.pop()()
-        finally:
-            self.recorder.close()
+        if self.is_inherited:
+            self._lock = threading.RLock()
+        with self._lock:
+            self._is_stopped = True
+            try:
+                self._route()
+                for source in reversed(self._sources):
+                    self._call(source, lambda source: source.stop(self))
+                while self._undos:
+                    self._undos.pop()()
+            finally:
+                self.recorder.close()
 
     def add_metadata(self, key: str, value: object) -> None:
         if not self._note("metadata", key, value):
@@ -153,14 +219,14 @@ class ProcessFile:
                 f"The metadata {key[:80]!r} did not fit in the file. Raise max_size or store less.",
             )
 
-    def report(self, code: str, message: str, count: int = 1) -> None:
+    def report(self, code: str, message: str, count: int = 1, *, is_warning: bool = True) -> None:
         """Add to a health entry, and warn the first time."""
-        if self._pid != os.getpid():
+        if self.is_inherited:
             return
         earlier = self._health.get((code, message), 0)
         self._health[code, message] = earlier + count
         self._note_health(code, message, earlier + count)
-        if not earlier and not self._is_quiet:
+        if is_warning and not earlier and not self._is_forked:  # Its parent has warned already.
             warn(message)
 
     def _note_health(self, code: str, message: str, count: int) -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING
 
 from marey.capture.options import Options
 
@@ -13,13 +13,15 @@ if TYPE_CHECKING:
 class Source:
     """One capture's use of a source. Whatever a method raises becomes a health entry."""
 
-    # The recorder's kinds of event that this source produces.
-    event_kinds: ClassVar[int] = 0
+    # All the recorder's kinds of event that this source may produce.
+    event_kinds = 0
 
-    def __init__(self, options: Options) -> None:
+    def __init__(self, name: str, options: Options) -> None:
+        self.name = name
         self.options = options
 
     def kinds(self) -> int:
+        """Those of `event_kinds` that this capture wants."""
         return self.event_kinds
 
     def why_unavailable(self) -> str | None:
@@ -30,7 +32,10 @@ class Source:
         """Do slow work, before the capture's clock starts."""
 
     def start(self, file: ProcessFile) -> None:
-        """Begin producing. `file` takes metadata and health entries, from any thread."""
+        """Called once. `file` takes metadata and health entries, from any thread."""
+
+    def set_warm(self, file: ProcessFile, is_warm: bool) -> None:
+        """Put in or take out the hooks that cost time. Called after `start`, and at each step."""
 
     def stop(self, file: ProcessFile) -> None:
         """Leave no hook behind. Also called if `start` failed."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import sys
 import types
@@ -38,9 +37,11 @@ def end_on(span: _native.span, future: Any) -> Any:
 def end_spans_of_done_futures(*, forget_others: bool) -> None:
     """A future wakes its waiters before it runs its callbacks, so a capture can stop in between."""
     for ticket, (span, future) in _awaited.copy().items():
-        with contextlib.suppress(Exception):
+        try:
             if future.done():
                 span._end_awaited(ticket)
+        except Exception:
+            continue
     if forget_others:
         _awaited.clear()
 

@@ -7,8 +7,10 @@ from typing import Annotated
 
 import typer
 
-from marey.capture import clock
+from marey.capture import clock, knobs
 from marey.cli.errors import BAD_INPUT
+from marey.sources import find_sources
+from marey.sources.torch import DETAILS, OPERATORS
 
 
 def doctor(
@@ -28,11 +30,10 @@ def doctor(
 
 
 def _check_clock() -> str:
-    choice = clock.choice_in_environment()
-    if choice not in clock.CHOICES:
-        return f"MAREY_CLOCK cannot be {choice!r}. Choose from: {', '.join(clock.CHOICES)}."
-    name = "the CPU's counter" if clock.uses_counter(choice) else "the system clock"
-    return f"works: {name} (MAREY_CLOCK={choice})"
+    problems: list[str] = []
+    knob = knobs.resolve(find_sources(), None, problems.append)["clock"]
+    name = "the CPU's counter" if clock.uses_counter(knob["value"]) else "the system clock"
+    return " ".join([f"works: {name} ({knob['value']}, from the {knob['source']}).", *problems])
 
 
 def _check_torch(build: bool) -> tuple[bool, str]:
@@ -43,10 +44,13 @@ def _check_torch(build: bool) -> tuple[bool, str]:
     except Exception as error:
         return False, f"torch cannot be imported ({error}). Install it to record operators."
     try:
-        if build or torch_bridge.cached_bridge(torch):
+        if build:
+            for library in (OPERATORS, DETAILS):
+                torch_bridge.load_bridge(library)
+        if torch_bridge.cached_bridge(torch, OPERATORS):
             return (
                 True,
-                f"{torch.__version__}, with the bridge at {torch_bridge.load_bridge().path}",
+                f"{torch.__version__}, with {torch_bridge.load_bridge(OPERATORS).path}",
             )
         compiler = torch_bridge.find_compiler()[0]
     except torch_bridge.BridgeError as error:

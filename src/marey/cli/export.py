@@ -29,6 +29,7 @@ def export(
     force: Annotated[bool, typer.Option("--force", help="Replace an existing file.")] = False,
 ) -> None:
     """Write Kineto's JSON, for Perfetto and HolisticTraceAnalysis."""
+    from marey._trace import Trace
     from marey.trace import export as writer
     from marey.trace.recording import Recording
 
@@ -43,7 +44,7 @@ def export(
         if not processes:
             fail(f"{path} has no rank in {ranks}. `marey summary` lists the ranks it has.")
     with input_errors(f"write {output}"):
-        written = writer.export(recording, output, force=force, processes=processes)
+        written = writer.export(recording, output, force=force, as_trace=Trace, processes=processes)
 
     tell(f"wrote {written[0] if len(written) == 1 else f'{len(written)} files in {output}'}")
     if writer.is_folder(output) and any(process.rank is None for process in processes):

@@ -9,18 +9,19 @@ import shlex
 import shutil
 import signal
 import sys
+import time
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
 import typer
 from typer.core import TyperCommand
 
-from marey.capture import children, clock, folder, layout, options, staging
+from marey.capture import children, folder, knobs, layout, options, staging
 from marey.capture.job import find_job
 from marey.capture.notices import tell
 from marey.cli.errors import WRONG_USAGE, fail, input_errors, usage_errors
 from marey.cli.supervisor import exit_like, original_environment, supervise
-from marey.sources import SOURCES
+from marey.sources import find_sources
 
 USAGE = "[OPTIONS] (SCRIPT | -m MODULE | -- COMMAND) [ARGUMENTS]..."
 
@@ -60,6 +61,17 @@ def run(
         _option("DIR", "The recording. [default: PROGRAM-DATE-TIME.marey]", "-o", "--output"),
     ] = None,
     python: Annotated[str, _option("MODE", "sample, calls or off.", "--python")] = "sample",
+    shapes: Annotated[
+        bool, typer.Option("--shapes", help="Record operators' inputs, modules and FLOPs.")
+    ] = False,
+    memory: Annotated[bool, typer.Option("--memory", help="Record torch's allocations.")] = False,
+    steps: Annotated[
+        str | None, _option("N|A:B", "Only the first N steps, or from A up to but not B.")
+    ] = None,
+    delay: Annotated[
+        str | None, _option("TIME", "Start recording after this long, as in 30s.")
+    ] = None,
+    duration: Annotated[str | None, _option("TIME", "Record for only this long.")] = None,
     sources: Annotated[
         str | None, _option("LIST", "Such as python,gc,torch. [default: all available]")
     ] = None,
@@ -75,19 +87,24 @@ def run(
     force: Annotated[bool, typer.Option("--force", help="Replace an earlier recording.")] = False,
 ) -> None:
     """Record a program and its children, and show where the time went."""
+    known = find_sources()
     with usage_errors():
         size = options.parse_size("--max-size", max_size)
         chosen = options.Options(
             scope="process",
             python=options.choose("--python", python, options.PYTHON_MODES),
-            sources=None
-            if sources is None
-            else options.parse_sources("--sources", sources, SOURCES),
+            sources=None if sources is None else options.parse_sources("--sources", sources, known),
             max_size=size if ring is None else options.parse_size("--ring", ring),
             is_ring=ring is not None,
+            shapes=shapes,
+            memory=memory,
         )
         rank_ranges = None if ranks is None else options.parse_ranks("--ranks", ranks)
-        options.choose("MAREY_CLOCK", clock.choice_in_environment(), clock.CHOICES)
+        step_range = None if steps is None else options.parse_steps("--steps", steps)
+        window_ns = _parse_window(delay, duration)
+        if step_range and window_ns:
+            raise ValueError("--steps cannot be used with --delay or --duration. Choose one way.")
+    knobs.from_environment(known, lambda problem: fail(problem, WRONG_USAGE))
     program = _find_program(context.meta["program"])
 
     environment = original_environment()
@@ -100,7 +117,7 @@ def run(
 
     invitations = [
         *children.read_invitations(),
-        children.Invitation(path, chosen, ranks=rank_ranges),
+        children.Invitation(path, chosen, ranks=rank_ranges, steps=step_range, window_ns=window_ns),
     ]
     status = supervise(
         program.command, environment | children.environment_for(invitations, environment)
@@ -109,6 +126,17 @@ def run(
         _report(path, status)
     finally:  # Whatever happens to the summary, the status is the program's.
         exit_like(status)
+
+
+def _parse_window(delay: str | None, duration: str | None) -> tuple[int, int] | None:
+    if delay is None and duration is None:
+        return None
+    from_ns = time.monotonic_ns() + options.parse_duration_ns("--delay", delay or "0")
+    if duration is None:
+        return from_ns, 2**62
+    if (length_ns := options.parse_duration_ns("--duration", duration)) == 0:
+        raise ValueError(f"--duration cannot be {duration!r}. Give a time above zero.")
+    return from_ns, from_ns + length_ns
 
 
 def _claim(path: str, job: str | None, force: bool) -> bool:
@@ -121,6 +149,7 @@ def _claim(path: str, job: str | None, force: bool) -> bool:
         if not folder.is_disk_full(error):
             raise
         tell(f"cannot record into {path}: {error.strerror}. The program runs unrecorded.")
+        folder.leave_word(path, "the disk was full.")
         return False
     staging.staging_folder_for(path)
     return True

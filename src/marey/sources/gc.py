@@ -27,8 +27,8 @@ _hook = SharedHook(_install)
 class GcSource(Source):
     event_kinds = _native.COLLECTIONS
 
-    def start(self, file: ProcessFile) -> None:
-        _hook.hold(self)
+    def set_warm(self, file: ProcessFile, is_warm: bool) -> None:
+        _hook.hold(self) if is_warm else _hook.release(self)
 
     def stop(self, file: ProcessFile) -> None:
         _hook.release(self)

@@ -60,6 +60,7 @@ _call_hook = SharedHook(_install)
 
 
 class PythonSource(Source):
+    event_kinds = _native.SAMPLES | _native.CALLS
     _is_hooked = False
 
     def kinds(self) -> int:
@@ -68,11 +69,17 @@ class PythonSource(Source):
     def start(self, file: ProcessFile) -> None:
         if self.options.python == "sample":
             file.recorder.add_sampler()
-        elif self.options.python == "calls":
+
+    def set_warm(self, file: ProcessFile, is_warm: bool) -> None:
+        if is_warm and not self._is_hooked and self.options.python == "calls":
             _call_hook.hold(self)
             self._is_hooked = True
+        # Without the hook, calls that are still open would never be seen to return.
+        elif not is_warm and self._is_hooked and not file.recorder.holds_open_calls():
+            self.stop(file)
 
     def stop(self, file: ProcessFile) -> None:
         if self._is_hooked:
+            self._is_hooked = False
             _check_hooks(file)
             _call_hook.release(self)

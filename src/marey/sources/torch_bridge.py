@@ -1,4 +1,4 @@
-"""Compiles, caches and loads the library that joins the installed torch to the recorder."""
+"""Compiles, caches and loads the libraries that join the installed torch to the recorder."""
 
 from __future__ import annotations
 
@@ -38,34 +38,37 @@ class Bridge:
     def __init__(self, path: Path) -> None:
         self.path = path
         self._library = ctypes.PyDLL(str(path))
+        self._library.marey_connect(ctypes.c_void_p(_native.SOURCE_API_ADDRESS))
 
     def attach(self) -> None:
-        self._library.marey_attach(ctypes.c_void_p(_native.SOURCE_API_ADDRESS))
+        self._library.marey_attach()
 
     def detach(self) -> None:
         self._library.marey_detach()
 
+    def hold_slot(self, is_wanted: bool) -> bool:
+        return bool(self._library.marey_hold_slot(int(is_wanted)))
 
-_outcome: Bridge | BridgeError | None = None
+
+_outcomes: dict[str, Bridge | BridgeError] = {}
 
 
-def load_bridge() -> Bridge:
+def load_bridge(library: str) -> Bridge:
     """torch must already be imported. A failure is remembered, so that it costs time only once."""
-    global _outcome
-    if _outcome is None:
+    if library not in _outcomes:
         try:
-            _outcome = _find_or_build(sys.modules["torch"])
+            _outcomes.setdefault(library, _find_or_build(sys.modules["torch"], library))
         except BridgeError as error:
-            _outcome = error
+            _outcomes[library] = error
         except (OSError, AttributeError, TypeError) as error:
-            _outcome = BridgeError(f"the bridge to torch could not be made ({error}).")
-    if isinstance(_outcome, BridgeError):
-        raise _outcome
-    return _outcome
+            _outcomes[library] = BridgeError(f"the bridge to torch could not be made ({error}).")
+    if isinstance(outcome := _outcomes[library], BridgeError):
+        raise outcome
+    return outcome
 
 
-def cached_bridge(torch: ModuleType) -> Path | None:
-    name = _library_name(torch)
+def cached_bridge(torch: ModuleType, library: str) -> Path | None:
+    name = _file_name(torch, library)
     return next((folder / name for folder in _cache_folders() if (folder / name).is_file()), None)
 
 
@@ -102,7 +105,7 @@ def _torch_folder(torch: ModuleType) -> Path:
     return Path(torch.__file__ or "").parent
 
 
-def _library_name(torch: ModuleType) -> str:
+def _file_name(torch: ModuleType, library: str) -> str:
     """Depends on what torch is, not where, so that one cache serves many environments."""
     core_library = _torch_folder(torch) / "lib" / "libtorch_cpu.so"
     size = core_library.stat().st_size if core_library.exists() else 0
@@ -110,7 +113,7 @@ def _library_name(torch: ModuleType) -> str:
     digest = hashlib.sha256(repr(build).encode())
     for source in sorted(_SOURCE_FOLDER.iterdir()):
         digest.update(source.read_bytes())
-    return f"torch-{torch.__version__}-{digest.hexdigest()[:16]}.so"
+    return f"torch-{torch.__version__}-{library}-{digest.hexdigest()[:16]}.so"
 
 
 def _is_whole(library: bytes) -> bool:
@@ -128,19 +131,26 @@ def _try_to_load(path: Path | None) -> Bridge | None:
         return None
 
 
-def _find_or_build(torch: ModuleType) -> Bridge:
-    if bridge := _try_to_load(cached_bridge(torch)):
+def _find_or_build(torch: ModuleType, library: str) -> Bridge:
+    if bridge := _try_to_load(cached_bridge(torch, library)):
         return bridge
     compiler = find_compiler()
     folder = next(filter(_is_writable, _cache_folders()), None)
     if folder is None:
         raise BridgeError("there is no folder to build the bridge in. Set MAREY_CACHE_DIR.")
-    target = folder / _library_name(torch)
+    target = folder / _file_name(torch, library)
     with _turn_to_build(target.with_suffix(".lock")):
         if bridge := _try_to_load(target):
             return bridge
-        tell(f"compiling the bridge to torch {torch.__version__}. This takes seconds, only once.")
-        _compile(compiler, torch, target)
+        tell(f"compiling the bridge to torch {torch.__version__} for {library}. This happens once.")
+        source = str(_SOURCE_FOLDER / f"{library}.cpp")
+        if library == "details" and torch.distributed.is_available():
+            try:
+                _compile(compiler, torch, [source, "-DMAREY_COLLECTIVES"], target)
+                return Bridge(target)
+            except (BridgeError, OSError):
+                tell("collectives will have no sizes or groups with this torch or compiler.")
+        _compile(compiler, torch, [source], target)
     return Bridge(target)
 
 
@@ -163,7 +173,7 @@ def _turn_to_build(lock_path: Path) -> Iterator[None]:
         yield
 
 
-def _compile(compiler: list[str], torch: ModuleType, target: Path) -> None:
+def _compile(compiler: list[str], torch: ModuleType, inputs: list[str], target: Path) -> None:
     root = _torch_folder(torch)
     with tempfile.TemporaryDirectory(dir=target.parent, prefix=".build-") as scratch:
         built = Path(scratch, target.name)
@@ -171,7 +181,7 @@ def _compile(compiler: list[str], torch: ModuleType, target: Path) -> None:
             *compiler,
             *("-std=c++20", "-O2", "-DNDEBUG", "-w", "-shared", "-fPIC", "-fvisibility=hidden"),
             f"-D_GLIBCXX_USE_CXX11_ABI={int(torch._C._GLIBCXX_USE_CXX11_ABI)}",
-            *("-isystem", str(root / "include"), str(_SOURCE_FOLDER / "bridge.cpp")),
+            *("-isystem", str(root / "include"), *inputs),
             # No search path is stored: torch has loaded these by the time the bridge loads.
             *(f"-L{root / 'lib'}", "-ltorch_cpu", "-lc10", "-o", str(built)),
         ]

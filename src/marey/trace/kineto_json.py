@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import json
+import re
 from collections.abc import Sequence
 from typing import Any, BinaryIO
 
@@ -31,7 +32,7 @@ def write_kineto_json(
 ) -> None:
     # Near the start, so that a reader's doubles keep every nanosecond. All ranks share it.
     base_ns = (min((each.start_ns for each in stream.processes), default=0) // 10**9) * 10**9
-    file.write(_opening(stream, processes, base_ns).encode())
+    file.write(_for_perfetto(_opening(stream, processes, base_ns).encode()))
     writer = _EventWriter(file, base_ns)
     for index, process in enumerate(processes):
         writer.write_process(stream, process, index)
@@ -41,7 +42,14 @@ def write_kineto_json(
     closing += (
         f'"marey_health": {_compact(stream.health())},\n"traceName": {_compact(trace_name)}\n}}\n'
     )
-    file.write(closing.encode())
+    file.write(_for_perfetto(closing.encode()))
+
+
+def _for_perfetto(text: bytes) -> bytes:
+    """Perfetto misses the end of a string that ends in a backslash, unless that is spelled out."""
+    if b"\\" not in text:
+        return text
+    return re.sub(rb'(\\\\)(?=")|\\.', lambda match: b"\\u005c" if match[1] else match[0], text)
 
 
 def _compact(value: object) -> str:
@@ -172,14 +180,14 @@ class _EventWriter:
             rows.select(line).write_csv(
                 text, include_header=False, quote_style="never", line_terminator=",\n"
             )
-            self._file.write(text.getbuffer())
+            self._file.write(_for_perfetto(text.getvalue()))
 
     def _write_labels(
         self, process: Process, pid: int, index: int, tracks: dict[tuple[int, int], int]
     ) -> None:
         def label(kind: str, tid: int, **args: object) -> None:
             event = {"name": kind, "ph": "M", "ts": 0, "pid": pid, "tid": tid, "args": args}
-            self._file.write(f"{_compact(event)},\n".encode())
+            self._file.write(_for_perfetto(f"{_compact(event)},\n".encode()))
 
         rank = "" if process.rank is None else f"rank {process.rank}: "
         host = "" if pid == process.pid else f" (pid {process.pid} on {process.host})"

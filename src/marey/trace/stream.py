@@ -40,6 +40,17 @@ BATCH_COLUMNS: dict[str, type[pl.DataType]] = {
     "recursive": pl.Boolean,  # A Python function inside a call of itself.
 }
 
+# Only the batches that have a value for one of these have the column.
+DETAIL_COLUMNS: dict[str, type[pl.DataType]] = {
+    "inputs": pl.String,  # The members of `args` that describe an operator's inputs, or "".
+    "flops": pl.Int64,
+    # Net bytes allocated. On an allocator event, its own.
+    "memory_bytes": pl.Int64,
+    "self_memory_bytes": pl.Int64,
+    "device_memory_bytes": pl.Int64,
+    "self_device_memory_bytes": pl.Int64,
+}
+
 
 class HealthEntry(TypedDict):
     code: str
@@ -58,6 +69,7 @@ class Process:
     parent: Process | None = None
     # Whole only once the process's batches have been read.
     end_ns: int = 0
+    recorded_ns: int = 0  # Its time in the trace, without pauses.
     thread_names: dict[int, str] = field(default_factory=dict)
 
     @property
@@ -79,7 +91,8 @@ class EventStream(Protocol):
 
 def complete_batch(batch: pl.DataFrame, **constants: object) -> pl.DataFrame:
     """Add the missing columns, as the given constants or as null."""
-    return batch.select(
+    columns = [
         pl.col(name) if name in batch.columns else pl.lit(constants.get(name), dtype).alias(name)
         for name, dtype in BATCH_COLUMNS.items()
-    )
+    ]
+    return batch.select(*columns, *(name for name in DETAIL_COLUMNS if name in batch.columns))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 
 import polars as pl
@@ -11,10 +11,10 @@ from marey.trace.stream import EVENT_COLUMNS, EventStream, HealthEntry, Process
 
 
 class Table:
-    def __init__(self, stream: EventStream) -> None:
-        self.processes = stream.processes
+    def __init__(self, stream: EventStream, processes: Sequence[Process] | None = None) -> None:
+        self.processes = list(stream.processes if processes is None else processes)
         self.metadata = stream.metadata
-        self._batches = {process: list(stream.batches(process)) for process in stream.processes}
+        self._batches = {process: list(stream.batches(process)) for process in self.processes}
         self._health = stream.health()
         self.height = sum(batch.height for each in self._batches.values() for batch in each)
 

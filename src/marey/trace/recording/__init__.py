@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ from marey.capture import layout
 from marey.capture.folder import read_manifest
 from marey.trace.errors import TraceError
 from marey.trace.recording import health
-from marey.trace.recording.file import RecordingFile, UnreadableFileError, check_version
+from marey.trace.recording.file import RecordingFile, UnreadableFileError, Window, check_version
 from marey.trace.recording.ranks import assign_ranks
 from marey.trace.stream import HealthEntry, Process, complete_batch
 
@@ -20,7 +21,11 @@ from marey.trace.stream import HealthEntry, Process, complete_batch
 class Recording:
     """Opening reads only what the files say about themselves. Events are read as they stream."""
 
-    def __init__(self, path: Path, *, only_host: str | None = None) -> None:
+    def __init__(
+        self, path: Path, *, only_host: str | None = None, window_ns: tuple[int, int] | None = None
+    ) -> None:
+        """`window_ns` is on the monotonic clock, so it also keeps to this process's capture."""
+        self._window_ns = window_ns
         self._absences: list[HealthEntry] = []
         self._next_id = 0
         paths = [
@@ -29,6 +34,9 @@ class Recording:
             if only_host in (None, layout.host_of(each.name))
         ]
         opened = [file for each in paths if (file := self._open(each))]
+        if window_ns is not None:
+            own = f"{layout.host_name()}-{os.getpid()}-"
+            opened = [file for file in opened if _is_in_window(file, own, window_ns[0])]
         opened.sort(key=lambda file: file.header.started.realtime_ns)
         self._files = {_describe(file): file for file in opened}
         self._by_name = {file.name: process for process, file in self._files.items()}
@@ -79,24 +87,35 @@ class Recording:
 
     def batches(self, process: Process) -> Iterator[pl.DataFrame]:
         file = self._files[process]
-        owner = self._by_name.get(str(file.facts("start").get("owner_file")))
-        owner_header = None if owner is None else self._files[owner].header
-        stop_ns = (
-            owner_header.latest.monotonic_ns if owner_header and owner_header.is_stopped else None
-        )
         try:
-            for batch in file.batches(self._next_id, stop_ns):
+            for batch in file.batches(self._next_id, self._window_of(file)):
                 yield complete_batch(batch, host=process.host, rank=process.rank, pid=process.pid)
         except UnreadableFileError as error:
             self._note_absence("file_unreadable", f"{file.name} could not be read: {error}.")
         if file.outcome is not None:
             self._next_id = file.outcome.next_id
-            process.end_ns = file.outcome.end_ns
+            process.end_ns, process.recorded_ns = file.outcome.end_ns, file.outcome.recorded_ns
             process.thread_names = file.outcome.thread_names
+
+    def _window_of(self, file: RecordingFile) -> Window:
+        """A child notices the end of its capture a little late, and what it wrote since is cut."""
+        owner = self._by_name.get(file.fact("start", "owner_file", str))
+        ends = file.fact("start", "window_ns", list)[1:2]
+        if owner is not None and self._files[owner].header.is_stopped:
+            ends.append(self._files[owner].header.latest.monotonic_ns)
+        from_ns, until_ns = self._window_ns or (None, None)
+        ends = [end for end in (*ends, until_ns) if isinstance(end, int) and end > 0]
+        return Window(from_ns, min(ends, default=None))
 
     def health(self) -> list[HealthEntry]:
         by_process = {process: health.health_of(self._files[process]) for process in self.processes}
-        return [*self._absences, *health.merge(by_process)]
+        windows = health.health_of_windows(list(self._files.values()))
+        return [*self._absences, *windows, *health.merge(by_process)]
+
+
+def _is_in_window(file: RecordingFile, own_prefix: str, from_ns: int) -> bool:
+    is_ours = (file.fact("start", "owner_file", str) or file.name).startswith(own_prefix)
+    return is_ours and not (file.header.is_stopped and file.header.latest.monotonic_ns < from_ns)
 
 
 def _describe(file: RecordingFile) -> Process:
@@ -107,6 +126,7 @@ def _describe(file: RecordingFile) -> Process:
         "pid": header.pid,
         "clock_source": "tsc" if header.has_counter_clock else "system",
         "options": file.facts("start").get("options"),
+        "paused_ns": header.paused_ns,
         **file.notes.get("metadata", {}),
     }
     start_ns = header.started.realtime_ns

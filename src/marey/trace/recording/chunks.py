@@ -25,6 +25,7 @@ class Chunk(NamedTuple):
     kind: int
     size: int  # Of its committed records.
     opened: ClockPair
+    sealed_ms: int | None  # Since the file started.
 
 
 class _Record(NamedTuple):
@@ -38,17 +39,18 @@ def _read_chunk_header(descriptor: int, offset: int, chunk_size: int) -> Chunk |
     data = os.pread(descriptor, _CHUNK.size, offset)
     if len(data) < _CHUNK.size:
         return None
-    magic, kind, _, sequence, committed, _, *opened = _CHUNK.unpack(data)
+    magic, kind, is_sealed, sequence, committed, sealed_ms, *opened = _CHUNK.unpack(data)
     if magic != _CHUNK_MAGIC or not _CHUNK.size <= committed <= chunk_size:
         return None
-    return Chunk(sequence, offset, kind, committed - _CHUNK.size, ClockPair(*opened))
+    size = committed - _CHUNK.size
+    return Chunk(sequence, offset, kind, size, ClockPair(*opened), sealed_ms if is_sealed else None)
 
 
 def list_chunks(descriptor: int, header: Header) -> list[Chunk]:
     """Oldest first."""
     offsets = range(header.chunk_size, os.fstat(descriptor).st_size, header.chunk_size)
     chunks = (_read_chunk_header(descriptor, offset, header.chunk_size) for offset in offsets)
-    return sorted(chunk for chunk in chunks if chunk is not None)
+    return sorted((chunk for chunk in chunks if chunk is not None), key=lambda chunk: chunk[:2])
 
 
 def read_body(descriptor: int, chunk: Chunk) -> bytes:

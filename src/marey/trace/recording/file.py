@@ -3,29 +3,50 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, BinaryIO, TypeVar
+from typing import Any, BinaryIO, NamedTuple, TypeVar
 
 import polars as pl
 
 from marey._decoder import Decoder
 from marey.capture import layout
-from marey.capture.layout import Header
+from marey.capture.layout import ClockPair, Header
 from marey.capture.staging import staged_copy_of
 from marey.trace.errors import TraceError
+from marey.trace.flops import add_flops
 from marey.trace.recording import chunks, timeline
 from marey.trace.recording.chunks import Chunk
 from marey.trace.recording.steps import Steps
 
-_NO_CUTOFF = 2**63 - 1
 _T = TypeVar("_T")
 
 
 class UnreadableFileError(Exception):
     """Nothing can be had from this file, though the others of its recording may be fine."""
+
+
+class Window(NamedTuple):
+    """The part of a file to read, on the monotonic clock. The rest counts as never written."""
+
+    from_ns: int | None
+    until_ns: int | None
+
+    def needs(self, header: Header, chunk: Chunk) -> bool:
+        if self.from_ns is None or chunk.sealed_ms is None:
+            return True
+        return header.started.monotonic_ns + chunk.sealed_ms * 10**6 >= self.from_ns
+
+    def in_unix_time(self, header: Header) -> tuple[int, int]:
+        offset_ns, longest = timeline.unix_offset_ns(header), 2**63 - 1
+        return (
+            -longest if self.from_ns is None else self.from_ns + offset_ns,
+            longest if self.until_ns is None else min(self.until_ns + offset_ns, longest),
+        )
 
 
 class _Exported:
@@ -44,6 +65,9 @@ class Outcome:
     is_live: bool
     has_stopped: bool
     file_size: int
+    is_whole_file: bool = True
+    recorded_ns: int = 0
+    last_step: int = 0
     next_id: int = 0
     end_ns: int = 0
     events_read: int = 0
@@ -113,41 +137,38 @@ class RecordingFile:
                 break
         return [body for body in bodies if body is not None]
 
-    def batches(self, first_id: int, owner_stop_ns: int | None) -> Iterator[pl.DataFrame]:
-        """Sets `outcome` at the end. `owner_stop_ns`, on the monotonic clock, ends the capture."""
+    def batches(self, first_id: int, window: Window) -> Iterator[pl.DataFrame]:
+        """Sets `outcome` at the end."""
         with self._open() as file:
             descriptor = file.fileno()
             # Asked first: a writer that finishes in between must not look killed.
             is_live = layout.is_live(file.name)
             header = self._read_header(descriptor)
             outcome = Outcome(header, is_live, header.is_stopped, os.fstat(descriptor).st_size)
-            listed = chunks.list_chunks(descriptor, header)
+            outcome.is_whole_file = window.from_ns is None
+            listed = [
+                each
+                for each in chunks.list_chunks(descriptor, header)
+                if window.needs(header, each)
+            ]
+            read: Callable[[Chunk], bytes] = functools.partial(chunks.read_body, descriptor)
             if is_live:
                 copies = _copy_live_chunks(descriptor, header, listed)
-                listed = sorted(copies)
-            read = (
-                copies.__getitem__ if is_live else lambda chunk: chunks.read_body(descriptor, chunk)
-            )
+                listed, read = [each for each in listed if each in copies], copies.__getitem__
             events = [chunk for chunk in listed if chunk.kind == chunks.EVENTS]
             carried, outcome.events_rescued = chunks.parse_carried(
                 self._read_kept(descriptor, header) if header.events_overwritten or is_live else [],
                 {chunk.sequence for chunk in events},
             )
 
-            pairs = [chunk.opened for chunk in listed]
-            for chunk in listed:
-                if chunk.kind == chunks.CLOCK:
-                    pairs += chunks.parse_clock_pairs(read(chunk))
-            pairs = timeline.plausible_pairs(header, pairs)
+            pairs = _clock_pairs(header, listed, read)
             outcome.wall_clock_step_ns = timeline.wall_clock_step_ns(header, pairs)
-            offset_ns = timeline.unix_offset_ns(header)
-            cutoff_ns = _NO_CUTOFF if owner_stop_ns is None else owner_stop_ns + offset_ns
-            decoder = Decoder(timeline.pack_points(header, pairs), first_id, cutoff_ns)
-
+            unix_window = window.in_unix_time(header)
+            decoder = Decoder(timeline.pack_points(header, pairs), first_id, unix_window)
             decoder.survey(carried)
             for chunk in events:
                 decoder.survey(read(chunk))
-            steps = self._settle_times(decoder, outcome, cutoff_ns)
+            steps = self._settle_times(decoder, outcome, *unix_window)
             yield from _frames(steps, decoder.replay(carried, True))
             for chunk in events:
                 yield from _frames(steps, decoder.replay(read(chunk), False))
@@ -160,22 +181,44 @@ class RecordingFile:
             outcome.totals["next_id"], outcome.end_ns, is_last_finished=outcome.has_stopped
         )
         outcome.next_id = outcome.totals["next_id"] + ranges.height
+        outcome.last_step = max((mark[1] for mark in decoder.steps()), default=0)
         if not ranges.is_empty():
             yield ranges
         self.outcome = outcome
 
-    def _settle_times(self, decoder: Decoder, outcome: Outcome, cutoff_ns: int) -> Steps:
+    def _settle_times(
+        self, decoder: Decoder, outcome: Outcome, from_ns: int, until_ns: int
+    ) -> Steps:
         header = outcome.header
         last_ns = decoder.to_unix_ns(max(header.latest.ticks, decoder.totals()["last_ticks"]))
         # A live child that has not yet noticed its owner's stop has all the same stopped.
-        outcome.has_stopped |= last_ns >= cutoff_ns or (outcome.is_live and cutoff_ns != _NO_CUTOFF)
+        has_passed = until_ns <= time.monotonic_ns() + timeline.unix_offset_ns(header)
+        outcome.has_stopped |= last_ns >= until_ns or (outcome.is_live and has_passed)
         is_cut = outcome.has_stopped and not header.is_stopped
-        outcome.end_ns = cutoff_ns if is_cut else min(last_ns, cutoff_ns)
-        if not header.events_overwritten:
-            first_step = self.fact("start", "first_step", int)
-            return Steps(decoder.steps(), first_step, header.started.realtime_ns)
-        outcome.overwritten_until_ns = decoder.to_unix_ns(header.overwritten_until_ticks)
-        return Steps(decoder.steps(), None, outcome.overwritten_until_ns)
+        outcome.end_ns = until_ns if is_cut else min(last_ns, until_ns)
+        start_ns = max(header.started.realtime_ns, from_ns)
+        outcome.recorded_ns = max(
+            outcome.end_ns - start_ns - outcome.is_whole_file * header.paused_ns, 0
+        )
+        if header.events_overwritten:
+            outcome.overwritten_until_ns = decoder.to_unix_ns(header.overwritten_until_ticks)
+
+        marks, first_step = decoder.steps(), next(iter(self.fact("start", "steps", list)), None)
+        # Under `--steps N`, a rank records its first step before it has marked any.
+        has_lead_in = not self.fact("start", "is_scheduled", bool) or (
+            first_step == 0 and bool(marks) and marks[0][1] == 1
+        )
+        return Steps(marks, max(start_ns, outcome.overwritten_until_ns), has_lead_in=has_lead_in)
+
+
+def _clock_pairs(
+    header: Header, listed: list[Chunk], read: Callable[[Chunk], bytes]
+) -> list[ClockPair]:
+    pairs = [chunk.opened for chunk in listed]
+    for chunk in listed:
+        if chunk.kind == chunks.CLOCK:
+            pairs += chunks.parse_clock_pairs(read(chunk))
+    return timeline.plausible_pairs(header, pairs)
 
 
 def _copy_live_chunks(descriptor: int, header: Header, listed: list[Chunk]) -> dict[Chunk, bytes]:
@@ -190,4 +233,4 @@ def _copy_live_chunks(descriptor: int, header: Header, listed: list[Chunk]) -> d
 
 def _frames(steps: Steps, capsules: tuple[object, object] | None) -> Iterator[pl.DataFrame]:
     if capsules is not None:
-        yield steps.label(pl.DataFrame(_Exported(capsules)))
+        yield add_flops(steps.label(pl.DataFrame(_Exported(capsules))))

@@ -72,6 +72,8 @@ def _losses(outcome: Outcome, is_ring: bool) -> Iterator[HealthEntry]:
         header.events_dropped,
     )
 
+    if not outcome.is_whole_file:
+        return
     missing = header.events_written - max(overwritten, 0) - outcome.events_read
     if header.truncations:
         yield entry(
@@ -120,6 +122,26 @@ def _quality(outcome: Outcome) -> Iterator[HealthEntry]:
             f"The wall clock was set by {outcome.wall_clock_step_ns / 1e9:+.3f} s. Durations are "
             "right, and times go on from the clock as it stood at the start.",
         )
+
+
+def health_of_windows(files: list[RecordingFile]) -> list[HealthEntry]:
+    """Says so if the program ended before the steps or the time that `marey run` waited for."""
+    outcomes = [file.outcome for file in files if file.outcome is not None]
+    if not outcomes or not all(outcome.has_stopped for outcome in outcomes):
+        return []
+    taken = max(outcome.last_step for outcome in outcomes)
+    match files[0].fact("start", "steps", list), files[0].fact("start", "window_ns", list):
+        case [int(first), int(end)], _ if taken < end:
+            message = (
+                f"Steps {first}:{end} were asked for, but the program took {taken}. "
+                "A step ends at marey.step(), or else at a torch optimizer's step."
+            )
+            return [entry("steps_not_reached", message)]
+        case _, [int(from_ns), _] if all(
+            each.header.latest.monotonic_ns < from_ns for each in outcomes
+        ):
+            return [entry("delay_not_reached", "The program ended before the delay was over.")]
+    return []
 
 
 def merge(by_process: dict[Process, list[HealthEntry]]) -> list[HealthEntry]:

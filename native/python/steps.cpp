@@ -1,0 +1,49 @@
+// marey.step(). Each capture counts steps from its own start.
+#include "python/module.h"
+#include "python/steps.h"
+
+namespace marey {
+namespace {
+
+PyObject* advance_schedules = nullptr;
+
+PyObject* step(PyObject*, PyObject*) {
+  if (routing.live == 0) Py_RETURN_NONE;
+  bool has_schedules = false;
+  const uint32_t in_scope = routing.live & (routing.process_wide | this_thread().own_captures);
+  for (uint32_t rest = in_scope; rest != 0; rest &= rest - 1) {
+    Capture& capture = *routing.captures[__builtin_ctz(rest)];
+    has_schedules |= capture.is_scheduled;
+    if (capture.is_scheduled) continue;
+    ++capture.step;
+    mark_step(capture, true);
+  }
+  if (has_schedules && advance_schedules != nullptr) return PyObject_CallNoArgs(advance_schedules);
+  Py_RETURN_NONE;
+}
+
+PyObject* set_step_callback(PyObject*, PyObject* callback) {
+  Py_XSETREF(advance_schedules, Py_NewRef(callback));
+  Py_RETURN_NONE;
+}
+
+PyMethodDef functions[] = {
+    {"step", step, METH_NOARGS,
+     "step($module, /)\n--\n\nEnds the current step of the program's loop, and begins the next."},
+    {"set_step_callback", set_step_callback, METH_O, nullptr},
+    {},
+};
+
+}  // namespace
+
+void mark_step(Capture& capture, bool is_recorded) {
+  const Fields number{reinterpret_cast<const char*>(&capture.step), 8, 8};
+  const uint32_t flags = is_recorded && capture.wants(kSpans) ? 0 : kUnrecordedStep;
+  for_each_writer(this_thread(), routing.live & capture.bit(), [&](Writer& writer, uint32_t) {
+    writer.record(RecordKind::kStep, flags, writer.now(), number);
+  });
+}
+
+bool add_steps(PyObject* module) { return PyModule_AddFunctions(module, functions) == 0; }
+
+}  // namespace marey

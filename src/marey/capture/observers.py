@@ -1,0 +1,139 @@
+"""Calls users' functions as spans and operators start and end."""
+
+from __future__ import annotations
+
+import atexit
+import threading
+import time
+from collections.abc import Callable, Iterable
+from typing import Any, Self
+
+from marey import _native
+from marey.capture import lifecycle
+from marey.capture.hooks import Undo
+from marey.capture.notices import describe, warn
+from marey.capture.options import SCOPES, choose, parse_sources
+
+SPAN, RANGE, OPERATOR = 1, 2, 4
+
+_KINDS_OF_CATEGORY = {"user_annotation": SPAN | RANGE, "cpu_op": OPERATOR}
+
+
+class Event:
+    """What an observer sees. Times are Unix nanoseconds, and `end_ns` is None until the end."""
+
+    __slots__ = ("args", "category", "end_ns", "name", "start_ns", "tid")
+
+    def __init__(self, name: str, category: str, args: dict[str, Any]) -> None:
+        self.name = name
+        self.category = category
+        self.args = args
+        self.tid = threading.get_native_id()
+        self.start_ns = time.time_ns()
+        self.end_ns: int | None = None
+
+    def __repr__(self) -> str:
+        return f"<marey event {self.name!r} ({self.category})>"
+
+
+OnStart = Callable[[Event], Any]
+OnEnd = Callable[[Event, Any], object]
+
+_by_slot: dict[int, Observer] = {}
+
+
+class Observer:
+    """The handle that `marey.observe` returns. It can also be used in a `with` statement."""
+
+    def __init__(
+        self,
+        on_start: OnStart | None,
+        on_end: OnEnd | None,
+        *,
+        scope: str,
+        categories: Iterable[str] | None,
+        sample: float,
+        attach_torch: Callable[[], Undo],
+    ) -> None:
+        for name, function in (("on_start", on_start), ("on_end", on_end)):
+            if function is not None and not callable(function):
+                raise TypeError(f"{name} must be a function or None, not {function!r}")
+        if not isinstance(sample, int | float) or not 0 <= sample <= 1:
+            raise ValueError(f"sample cannot be {sample!r}. Give a share from 0 to 1.")
+        self._kinds = SPAN
+        if categories is not None:
+            names = parse_sources("categories", categories, _KINDS_OF_CATEGORY)
+            self._kinds = sum(_KINDS_OF_CATEGORY[name] for name in names)
+        is_for_this_thread = choose("scope", scope, SCOPES) == "thread"
+        self._on_start, self._on_end = on_start, on_end
+        self._thread = threading.get_ident() if is_for_this_thread else None
+        self._first_failure = [True]
+        self._undos = [self._take_slot(is_for_this_thread, sample)]
+        if self._kinds & ~SPAN:
+            self._undos.append(attach_torch())
+
+    def _take_slot(self, is_for_this_thread: bool, sample: float) -> Undo:
+        slots = range(_native.MAX_OBSERVERS)
+        slot = next((each for each in slots if _by_slot.setdefault(each, self) is self), None)
+        if slot is None:
+            raise RuntimeError(f"{len(slots)} observers are the limit. Remove one first.")
+        _native.set_observer(slot, self._kinds, is_for_this_thread, sample)
+
+        def undo() -> None:
+            _native.set_observer(slot, 0, False, 0)
+            del _by_slot[slot]
+
+        return undo
+
+    def remove(self) -> None:
+        """Observe nothing new. What it has seen start, it still sees end."""
+        undos, self._undos = self._undos, []
+        for undo in undos:
+            undo()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.remove()
+
+    def _call(self, function: Callable[..., Any] | None, *arguments: object) -> Any:
+        try:
+            return None if function is None else function(*arguments)
+        except (Exception, SystemExit) as error:
+            if self._first_failure and self._first_failure.pop():
+                name = getattr(function, "__qualname__", type(function).__name__)
+                message = f"The observer {name} raised {describe(error)}. This is reported once."
+                lifecycle.report_to_all("observer_failed", message)
+                warn(message)
+            return None
+
+
+_Observed = tuple[Event, int, list[tuple[Observer, Any]]]
+
+
+def _start(slots: int, kind: int, name: str, args: dict[str, Any] | None) -> _Observed:
+    event = Event(name, "cpu_op" if kind == OPERATOR else "user_annotation", args or {})
+    started = time.monotonic_ns()
+    # An operator is matched to slots before its thread has the GIL, and one may have changed hands.
+    chosen = [
+        observer
+        for slot, observer in _by_slot.copy().items()
+        if slots >> slot & 1
+        and observer._kinds & kind
+        and observer._thread in (None, threading.get_ident())
+    ]
+    return event, started, [(each, each._call(each._on_start, event)) for each in chosen]
+
+
+def _end(observed: _Observed, late_args: dict[str, Any] | None) -> None:
+    event, started, contexts = observed
+    event.end_ns = event.start_ns + time.monotonic_ns() - started
+    event.args.update(late_args or ())
+    # Innermost first, so that observers can nest what they open.
+    for observer, context in reversed(contexts):
+        observer._call(observer._on_end, event, context)
+
+
+_native.set_dispatcher(_start, _end)
+atexit.register(_native.set_dispatcher, None, None)

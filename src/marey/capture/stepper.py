@@ -1,0 +1,86 @@
+"""Takes one process's file through a schedule, a step at a time."""
+
+from __future__ import annotations
+
+import threading
+import time
+import weakref
+from collections.abc import Callable
+from types import ModuleType
+
+from marey.capture.hooks import Undo
+from marey.capture.imports import wrap_when_imported
+from marey.capture.process_file import ProcessFile
+from marey.capture.schedule import RECORDING_ACTIONS, ProfilerAction, Schedule, action_of
+
+
+class Stepper:
+    """`on_cycle` gets the monotonic time at which a cycle began, once the cycle has ended.
+
+    Until it is begun, the file follows the parent process instead. So a worker, which takes no
+    steps, records while its rank does.
+    """
+
+    def __init__(
+        self, file: ProcessFile, schedule: Schedule, on_cycle: Callable[[int], None]
+    ) -> None:
+        self._file = file
+        self._schedule = schedule
+        self._on_cycle = on_cycle
+        self._lock = threading.RLock()
+        self._step = 0
+        self._action: ProfilerAction | None = None
+        self.cycle_start_ns: int | None = None
+        self._explicit_steps = 0
+        self._optimizer_steps: weakref.WeakKeyDictionary[object, int] = weakref.WeakKeyDictionary()
+
+    def begin(self) -> None:
+        self._enter(action_of(self._schedule, 0))
+
+    def count_explicit_step(self) -> None:
+        with self._lock:
+            self._explicit_steps += 1
+            self._advance_to(self._explicit_steps)
+
+    def count_optimizer_steps(self) -> Undo:
+        def install(module: ModuleType) -> Undo:
+            handle = module.register_optimizer_step_post_hook(self._count_optimizer_step)
+            return lambda: handle.remove()
+
+        return wrap_when_imported("torch.optim.optimizer", install)
+
+    def _count_optimizer_step(self, optimizer: object, *_: object) -> None:
+        with self._lock:
+            if self._explicit_steps:  # The program says where its steps end.
+                return
+            # Several optimizers in one loop make one step, and a late one starts level.
+            count = max(self._optimizer_steps.get(optimizer, 0), self._step - 1) + 1
+            self._optimizer_steps[optimizer] = count
+            self._advance_to(count)
+
+    def _advance_to(self, step: int) -> None:
+        if step <= self._step:
+            return
+        self._step = step
+        # Ends the step before, so that the time of the hand-over belongs to no step.
+        self._file.recorder.begin_step(step, False)
+        action = action_of(self._schedule, step)
+        has_cycle_ended = (
+            self._action is ProfilerAction.RECORD_AND_SAVE or action not in RECORDING_ACTIONS
+        )
+        if has_cycle_ended and (start_ns := self.cycle_start_ns) is not None:
+            self.cycle_start_ns = None
+            self._file.set_phase(is_recording=False, is_warm=action is not ProfilerAction.NONE)
+            self._on_cycle(start_ns)
+        self._enter(action)
+
+    def _enter(self, action: ProfilerAction) -> None:
+        is_recording = action in RECORDING_ACTIONS
+        if is_recording and self.cycle_start_ns is None:
+            self.cycle_start_ns = time.monotonic_ns()
+        self._file.set_phase(is_recording=is_recording, is_warm=action is not ProfilerAction.NONE)
+        if self._action is None:
+            self._file.recorder.stop_following()
+        self._action = action
+        if is_recording:
+            self._file.recorder.begin_step(self._step, True)

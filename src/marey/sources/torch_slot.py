@@ -1,0 +1,121 @@
+"""Fills a thread's profiler slot while a capture needs it, and gives way to torch.profiler.
+
+Torch reports allocations, and opens its fast and compiled ranges, only while the slot is filled.
+Only the thread itself can fill or empty its slot.
+"""
+
+from __future__ import annotations
+
+import sys
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from marey import _native
+from marey.capture.hooks import SharedHook, Undo, undo_all, wrap
+from marey.capture.imports import wrap_when_imported
+from marey.capture.process_file import ProcessFile
+from marey.sources.torch_bridge import load_bridge
+
+_PROFILER = "torch.autograd.profiler"
+
+_wanted_by: dict[ProcessFile, threading.Thread] = {}
+_filled: set[threading.Thread] = set()
+_given_way: set[threading.Thread] = set()
+
+
+def hold(file: ProcessFile, thread: threading.Thread) -> None:
+    _wanted_by[file] = thread
+    _hooks.hold(file)
+    _settle_on(thread)
+    if thread not in (threading.current_thread(), threading.main_thread(), *_filled):
+        file.report(
+            "torch_slot_gap",
+            "Allocator events and fast ranges are missing, because torch was imported or the step "
+            "was taken on another thread than the capture's.",
+        )
+
+
+def release(file: ProcessFile) -> None:
+    if (thread := _wanted_by.pop(file, None)) is not None:
+        _settle_on(thread)
+    _hooks.release(file)
+
+
+def _settle_on(thread: threading.Thread) -> None:
+    if thread is threading.main_thread() and thread is not threading.current_thread():
+        _native.call_on_main_thread(_settle)
+    _settle()
+
+
+def _settle() -> None:
+    """Make the calling thread's slot what it should be."""
+    thread = threading.current_thread()
+    files = [file for file, wanted in _wanted_by.copy().items() if wanted is thread]
+    is_wanted = bool(files) and thread not in _given_way
+    was_ours = bool(_filled)
+    if load_bridge("details").hold_slot(is_wanted):
+        _filled.add(thread)
+    else:
+        _filled.discard(thread)
+        for file in files:
+            file.report(
+                "torch_slot_gap",
+                "While torch.profiler ran, allocator events were not recorded, since it needs the "
+                "same slot in torch.",
+                is_warning=False,
+            )
+    _filled.difference_update([each for each in list(_filled) if not each.is_alive()])
+    # A slot that its own thread has yet to empty is idle, but must still give way.
+    _hooks.hold(_settle) if _filled else _hooks.release(_settle)
+
+    # Compiled code looks at this flag, which a running torch.profiler has set for itself.
+    is_needed = any(each in _filled for each in list(_wanted_by.values()))
+    if is_needed or (was_ours and not _given_way and not _is_torch_profiling()):
+        vars(sys.modules[_PROFILER])["_is_profiler_enabled"] = is_needed
+
+
+def _is_torch_profiling() -> bool:
+    return bool(sys.modules["torch"].autograd._profiler_enabled())
+
+
+def _give_way(original: Callable[..., Any], *args: Any, **keywords: Any) -> Any:
+    thread = threading.current_thread()
+    is_first = thread not in _given_way
+    _given_way.add(thread)
+    _settle()
+    try:
+        return original(*args, **keywords)
+    except BaseException:
+        if is_first:
+            _given_way.discard(thread)
+            _settle()
+        raise
+
+
+def _take_back(original: Callable[..., Any], *args: Any, **keywords: Any) -> Any:
+    try:
+        return original(*args, **keywords)
+    finally:
+        _given_way.discard(threading.current_thread())
+        _settle()
+
+
+def _install() -> Undo:
+    profiler = sys.modules[_PROFILER]
+    return undo_all(
+        wrap(profiler, "_prepare_profiler", _give_way),
+        wrap(profiler, "_enable_profiler", _give_way),
+        wrap(profiler, "_run_on_profiler_stop", _take_back),
+        wrap_when_imported(
+            "torch.autograd.profiler_legacy",
+            lambda legacy: undo_all(
+                wrap(legacy, "_enable_profiler_legacy", _give_way),
+                wrap(legacy, "_disable_profiler_legacy", _take_back),
+            ),
+        ),
+        _given_way.clear,
+    )
+
+
+_hooks = SharedHook(_install)
