@@ -1,5 +1,7 @@
 """What recording adds to a tiny torch operator."""
 
+import functools
+
 import torch
 
 from benchmarks.harness import Row, interleave, ratio_row, recording, timed
@@ -20,8 +22,21 @@ def rows() -> list[Row]:
             "plain": timed(work),
             "marey": timed(work, recording),
             "peer": timed(work, torch.profiler.profile),
+            "marey shapes": timed(work, functools.partial(recording, shapes=True)),
+            "peer shapes": timed(
+                work, functools.partial(torch.profiler.profile, record_shapes=True)
+            ),
         },
-        repeats=21,
+        repeats=31,
     )
-    ours, peers = ((time[name] - time["plain"]) / _COUNT for name in ("marey", "peer"))
-    return [ratio_row("Added to a tiny operator", ours, "torch.profiler", peers, 1.8)]
+    added = {name: (each - time["plain"]) / _COUNT for name, each in time.items()}
+    return [
+        ratio_row("Added to a tiny operator", added["marey"], "torch.profiler", added["peer"], 1.8),
+        ratio_row(
+            "The same, with shapes",
+            added["marey shapes"],
+            "`record_shapes`",
+            added["peer shapes"],
+            1.7,
+        ),
+    ]

@@ -1,7 +1,7 @@
 """The cost of one span, with the empty loop subtracted."""
 
-from collections.abc import Callable
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -24,10 +24,17 @@ def _per_span(span: Any, count: int, inside: Any = nullcontext) -> Callable[[], 
     return lambda: (timed(loop, inside)() - timed(empty_loop)()) / count
 
 
+@contextmanager
+def _two_captures() -> Iterator[None]:
+    with recording(), recording():
+        yield
+
+
 def rows() -> list[Row]:
     cost = interleave(
         {
             "on": _per_span(marey.span, 2_000_000, recording),
+            "two": _per_span(marey.span, 2_000_000, _two_captures),
             "fast": _per_span(_RecordFunctionFast, 100_000, torch.profiler.profile),
             "slow": _per_span(torch.profiler.record_function, 20_000, torch.profiler.profile),
             "off": _per_span(marey.span, 1_000_000),
@@ -39,4 +46,11 @@ def rows() -> list[Row]:
         ratio_row("Span, recording", cost["on"], "`_RecordFunctionFast`", cost["fast"], 6),
         ratio_row("Span, recording", cost["on"], "`record_function`", cost["slow"], 60),
         ratio_row("Span, no capture", cost["off"], "`nullcontext`", cost["null"], 4),
+        ratio_row(
+            "Added to a span by a second capture",
+            cost["two"] - cost["on"],
+            "the first",
+            cost["on"] - cost["off"],
+            1,
+        ),
     ]

@@ -17,7 +17,7 @@ from support.processes import OUTPUT, record, record_itself
 
 import marey
 from marey.capture.source import Source
-from marey.sources import SOURCES
+from marey.sources import _BUILT_IN
 
 
 class Unprintable:
@@ -219,7 +219,7 @@ def test_a_source_adds_metadata_inside_start_and_stop_and_from_a_thread_it_waits
         def stop(self, file):
             add(file, "stop")
 
-    monkeypatch.setitem(SOURCES, "talkative", Talkative)
+    monkeypatch.setitem(_BUILT_IN, "talkative", Talkative)
 
     with profile(sources=["talkative"]) as capture:
         pass

@@ -8,10 +8,13 @@ from support import health_counts, only, rows, run_marey, run_python, write_scri
 import marey
 
 PROGRAM = """
-    import marey, torch
+    import sys, marey, torch
 
     with marey.profile("out.marey"), marey.span("work"):
         torch.ones(2).sinh()
+    if "--shapes" in sys.argv:
+        with marey.profile("shapes.marey", shapes=True):
+            torch.ones(2).sinh()
 """
 NO_COMPILER = {"PATH": "", "CXX": ""}
 
@@ -25,18 +28,30 @@ def prebuilt(tmp_path_factory):
 @pytest.mark.torch
 def test_a_cache_filled_by_doctor_serves_elsewhere_without_a_compiler(prebuilt):
     cache, doctor = prebuilt
-    [library] = cache.glob("*.so")
+    [library] = cache.glob("*-operators-*.so")
     assert str(library) in doctor.stdout
     assert "compiling" in doctor.stderr
     shutil.copytree(cache, "moved")
-    assert run_python(PROGRAM, env={"MAREY_CACHE_DIR": "moved", **NO_COMPILER}).stderr == ""
+    environment = {"MAREY_CACHE_DIR": "moved", **NO_COMPILER}
+    assert run_python(PROGRAM, "--shapes", env=environment).stderr == ""
     assert len(rows(marey.load("out.marey"), "aten::sinh")) == 1
+    assert only(marey.load("shapes.marey"), "aten::sinh")["args"]["Input Dims"] == [[2]]
+
+
+@pytest.mark.torch
+def test_without_the_details_library_operators_are_still_recorded(prebuilt):
+    [details] = shutil.copytree(prebuilt[0], Path("cache")).glob("*-details-*.so")
+    details.unlink()
+    run_python(PROGRAM, "--shapes", env={"MAREY_CACHE_DIR": "cache", **NO_COMPILER})
+    trace = marey.load("shapes.marey")
+    assert "Input Dims" not in only(trace, "aten::sinh")["args"]
+    assert health_counts(trace) == {"torch_details_unavailable": 1}
 
 
 @pytest.mark.torch
 @pytest.mark.parametrize("length", [0, 5000], ids=["empty", "cut off"])
 def test_a_damaged_library_in_the_cache_does_not_stop_the_program(prebuilt, length):
-    [library] = shutil.copytree(prebuilt[0], Path("cache")).glob("*.so")
+    [library] = shutil.copytree(prebuilt[0], Path("cache")).glob("*-operators-*.so")
     library.write_bytes(library.read_bytes()[:length])
     run_python(PROGRAM, env={"MAREY_CACHE_DIR": "cache", **NO_COMPILER})
     assert health_counts(marey.load("out.marey")) == {"torch_unavailable": 1}

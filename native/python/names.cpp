@@ -54,7 +54,8 @@ void set_source_folders(std::vector<std::string> roots, std::string own_folder) 
 Category describe_function(std::string& text, std::string_view file, int line,
                            std::string_view function, Category category) {
   if (const SourceFolders* folders = source_folders) {
-    if (starts_with(file, folders->own)) return Category::kHidden;
+    if (starts_with(file, folders->own) && function != "compile_torch_bridge")
+      return Category::kHidden;
     // In descending order, a folder comes before the folders above it.
     const auto root =
         std::find_if(folders->roots.begin(), folders->roots.end(),

@@ -80,7 +80,8 @@ def _describe(
     process: Process, names: pl.DataFrame, steps: list[tuple[int, int]], limit: int
 ) -> dict[str, Any]:
     # What follows the last call of step() is not a whole step.
-    whole = sorted(duration for duration, end_ns in steps if end_ns < process.end_ns)
+    whole = [duration for duration, end_ns in steps if end_ns < process.end_ns]
+    typical = sorted(whole[1:] or whole)  # The first holds the start-up.
     return {
         "host": process.host,
         "pid": process.pid,
@@ -90,6 +91,6 @@ def _describe(
         "duration_ns": process.recorded_ns,
         "events": int(names["count"].sum()) + len(steps),
         "names": names.height,
-        "steps": {"count": len(whole), "median_ns": whole[len(whole) // 2]} if whole else None,
+        "steps": {"count": len(whole), "median_ns": typical[len(typical) // 2]} if whole else None,
         "top": _top(names, limit),
     }

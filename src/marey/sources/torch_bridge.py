@@ -200,19 +200,29 @@ def _compile(compiler: list[str], torch: ModuleType, inputs: list[str], target: 
 
 def _run(command: list[str]) -> tuple[int, str]:
     environment = {key: value for key, value in os.environ.items() if not key.startswith("MAREY_")}
-    with subprocess.Popen(
-        command,
-        stdin=subprocess.DEVNULL,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        env=environment,
-        start_new_session=True,
-    ) as compiler:
+    with tempfile.TemporaryFile() as output:
+        compiler = subprocess.Popen(
+            command,
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=output,
+            env=environment,
+            start_new_session=True,
+        )
         try:
-            output = compiler.communicate(timeout=_COMPILE_PATIENCE_SECONDS)[0]
-        except subprocess.TimeoutExpired:
-            return 1, f"it took over {_COMPILE_PATIENCE_SECONDS} s"
+            if not compile_torch_bridge(compiler):
+                return 1, f"it took over {_COMPILE_PATIENCE_SECONDS} s"
         finally:
             if compiler.poll() is None:
                 os.killpg(compiler.pid, signal.SIGKILL)
-    return compiler.returncode, output.decode(errors="replace")
+                compiler.wait()
+        output.seek(0)
+        return compiler.returncode, output.read().decode(errors="replace")
+
+
+def compile_torch_bridge(compiler: subprocess.Popen[bytes]) -> bool:
+    """Waits. Alone of marey's functions this one shows in traces, so the time has its true name."""
+    deadline = time.monotonic() + _COMPILE_PATIENCE_SECONDS
+    while compiler.poll() is None and time.monotonic() < deadline:
+        time.sleep(0.02)
+    return compiler.returncode is not None
