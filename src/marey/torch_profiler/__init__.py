@@ -1,0 +1,29 @@
+"""The names and arguments of `torch.profiler`, on marey's recorder."""
+
+from marey.capture.schedule import ProfilerAction
+from marey.torch_profiler import itt
+from marey.torch_profiler._activities import (
+    DeviceType,
+    ProfilerActivity,
+    kineto_available,
+    supported_activities,
+)
+from marey.torch_profiler._handlers import schedule, tensorboard_trace_handler
+from marey.torch_profiler._left_out import ExecutionTraceObserver
+from marey.torch_profiler._left_out import _ExperimentalConfig as _ExperimentalConfig
+from marey.torch_profiler._profile import profile
+from marey.torch_profiler._record_function import record_function
+
+__all__ = [
+    "DeviceType",
+    "ExecutionTraceObserver",
+    "ProfilerAction",
+    "ProfilerActivity",
+    "itt",
+    "kineto_available",
+    "profile",
+    "record_function",
+    "schedule",
+    "supported_activities",
+    "tensorboard_trace_handler",
+]

@@ -1,0 +1,105 @@
+"""The list that `events()` and `key_averages()` give."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterable, Sequence
+from typing import TypeVar
+
+from marey.capture.notices import printable
+from marey.torch_profiler._events import FunctionEventAvg, Measures
+from marey.torch_profiler._table import Layout, draw_table
+
+_ItemT = TypeVar("_ItemT", bound=Measures)
+
+_STACK_METRICS = tuple(f"self_{each}_time_total" for each in ("cpu", "cuda", "xpu", "privateuse1"))
+
+
+class EventList(list[_ItemT]):
+    def __init__(self, items: Iterable[_ItemT] = (), *, profile_memory: bool = False) -> None:
+        super().__init__(items)
+        self._profile_memory = profile_memory
+
+    def __str__(self) -> str:
+        return self.table()
+
+    @property
+    def self_cpu_time_total(self) -> float:
+        return sum(item.self_cpu_time_total for item in self)
+
+    def table(
+        self,
+        sort_by: str | None = None,
+        row_limit: int = 100,
+        max_src_column_width: int | None = 75,
+        max_name_column_width: int | None = 55,
+        max_shapes_column_width: int | None = 80,
+        header: str | None = None,
+        top_level_events_only: bool = False,
+        time_unit: str | None = None,
+    ) -> str:
+        """The items as text, largest `sort_by` first. A `row_limit` of -1 shows them all."""
+        layout = Layout(
+            name_width=max_name_column_width,
+            shapes_width=max_shapes_column_width,
+            source_width=max_src_column_width,
+            time_unit=time_unit,
+            has_memory=self._profile_memory,
+        )
+        return draw_table(self, layout, sort_by, row_limit, header, top_level_events_only)
+
+    def key_averages(
+        self,
+        group_by_input_shapes: bool = False,
+        group_by_stack_n: int = 0,
+        group_by_overload_name: bool = False,
+    ) -> EventList[FunctionEventAvg]:
+        merged = merge_averages(self, group_by_input_shapes, group_by_stack_n)
+        return EventList(merged, profile_memory=self._profile_memory)
+
+    def total_average(self) -> FunctionEventAvg:
+        total = FunctionEventAvg(key="Total")
+        for item in self:
+            total.add(item)
+        return total
+
+    def export_stacks(self, path: str | os.PathLike[str], metric: str) -> None:
+        write_stacks(path, metric, ((item.stack, item.self_cpu_time_total) for item in self))
+
+
+def merge_averages(
+    items: Iterable[Measures], by_shapes: bool, stack_depth: int
+) -> list[FunctionEventAvg]:
+    """A group takes its place in the list, and what cannot be added up, from its first item."""
+    groups: dict[tuple[object, ...], FunctionEventAvg] = {}
+    for item in items:
+        shapes = item.input_shapes if by_shapes else ""
+        stack = item.stack[: max(stack_depth, 0)]
+        group = (item.key, item.is_user_annotation, str(shapes), *stack)
+        if group not in groups:
+            groups[group] = FunctionEventAvg(
+                key=item.key,
+                input_shapes=shapes,
+                stack=stack,
+                is_async=item.is_async,
+                is_user_annotation=item.is_user_annotation,
+                _is_top_level=item._is_top_level,
+            )
+        groups[group].add(item)
+    return list(groups.values())
+
+
+def write_stacks(
+    path: str | os.PathLike[str], metric: str, self_times: Iterable[tuple[Sequence[str], float]]
+) -> None:
+    if metric not in _STACK_METRICS:
+        raise ValueError(f"metric cannot be {metric!r}. Choose from: {', '.join(_STACK_METRICS)}.")
+    folded: dict[tuple[str, ...], str] = {}
+    with open(path, "w", encoding="utf-8") as file:
+        for stack, microseconds in self_times if metric == "self_cpu_time_total" else ():
+            if stack and microseconds >= 1:
+                if (frames := tuple(stack)) not in folded:
+                    names = (printable(re.sub(r"[\s;]", "_", frame)) for frame in reversed(frames))
+                    folded[frames] = ";".join(names)
+                file.write(f"{folded[frames]} {int(microseconds)}\n")

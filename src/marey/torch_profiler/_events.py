@@ -1,0 +1,120 @@
+"""Events and their totals as objects. Times are in microseconds, and memory in bytes."""
+
+from __future__ import annotations
+
+import warnings
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
+
+from marey.torch_profiler._activities import DeviceType
+
+ADDITIVE = (
+    "count",
+    "cpu_time_total",
+    "self_cpu_time_total",
+    "cpu_memory_usage",
+    "self_cpu_memory_usage",
+    "device_memory_usage",
+    "self_device_memory_usage",
+    "flops",
+)
+TIME_UNITS = {"s": 1e6, "ms": 1e3, "us": 1.0}
+
+
+def format_time(microseconds: float, unit: str | None = None) -> str:
+    unit = unit or next((name for name, size in TIME_UNITS.items() if microseconds >= size), "us")
+    return f"{microseconds / TIME_UNITS[unit]:.3f}{unit}"
+
+
+class Interval(NamedTuple):
+    start: float
+    end: float
+
+    def elapsed_us(self) -> float:
+        return self.end - self.start
+
+
+@dataclass(eq=False, repr=False, kw_only=True)
+class Measures:
+    """What an event and a total of events both have."""
+
+    key: str
+    count: int = 0
+    cpu_time_total: float = 0
+    self_cpu_time_total: float = 0
+    cpu_memory_usage: int = 0
+    self_cpu_memory_usage: int = 0
+    device_memory_usage: int = 0
+    self_device_memory_usage: int = 0
+    flops: int = 0
+    input_shapes: list[list[int]] | str = ""
+    stack: list[str] = field(default_factory=list)  # Innermost first.
+    is_async: bool = False
+    is_user_annotation: bool = False
+    _is_top_level: bool = True
+
+    device_type = DeviceType.CPU
+    device_time = device_time_total = self_device_time_total = 0
+    is_legacy = is_remote = False
+    node_id = -1
+    overload_name = ""
+    use_device = None
+
+    @property
+    def cpu_time(self) -> float:
+        return self.cpu_time_total / self.count if self.count else 0.0
+
+    if not TYPE_CHECKING:  # Or mypy would accept every attribute.
+
+        def __getattr__(self, name):
+            if "cuda" in name and hasattr(self, successor := name.replace("cuda", "device")):
+                warnings.warn(f"{name} is deprecated. Use {successor}.", FutureWarning, 2)
+                return getattr(self, successor)
+            if name.endswith(("_time_str", "_time_total_str")):
+                return format_time(getattr(self, name.removesuffix("_str")))
+            raise AttributeError(f"marey's {type(self).__name__} has no attribute {name!r}")
+
+    def __repr__(self) -> str:
+        return (
+            f"<{type(self).__name__} {self.key!r} count={self.count} "
+            f"cpu_time_total={format_time(self.cpu_time_total)} "
+            f"self_cpu_time_total={format_time(self.self_cpu_time_total)}>"
+        )
+
+
+@dataclass(eq=False, repr=False, kw_only=True)
+class FunctionEvent(Measures):
+    id: int
+    trace_name: str
+    time_range: Interval
+    thread: int
+    fwd_thread: int
+    scope: int
+    sequence_nr: int
+    device_index: int
+    is_python_function: bool
+    concrete_inputs: list[Any]
+    input_dtypes: list[str]
+    structured_input_shapes: list[Any]
+    structured_input_strides: list[Any]
+    cpu_parent: FunctionEvent | None = None
+    cpu_children: list[FunctionEvent] = field(default_factory=list)
+
+    @property
+    def name(self) -> str:
+        return self.key
+
+    @property
+    def device_resource_id(self) -> int:
+        return self.thread
+
+    @property
+    def kernels(self) -> list[Any]:
+        return []
+
+
+class FunctionEventAvg(Measures):
+    def add(self, other: Measures) -> Self:
+        for name in ADDITIVE:
+            setattr(self, name, getattr(self, name) + getattr(other, name))
+        return self

@@ -1,0 +1,179 @@
+"""Reads one cycle's recording. Only this module and those below it import Polars."""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import polars as pl
+
+from marey.capture.notices import warn
+from marey.torch_profiler._cycle import Settings
+from marey.torch_profiler._events import FunctionEvent, FunctionEventAvg, Interval
+from marey.torch_profiler._inputs import parse_inputs
+from marey.torch_profiler._stacks import Stack, find_stacks
+from marey.torch_profiler._tree import link_rows, prune
+from marey.trace.export import _replacing
+from marey.trace.kineto_json import write_kineto_json
+from marey.trace.recording import Recording
+from marey.trace.stream import STEP_LANE, HealthEntry, Process
+
+# With these, every event is there and its duration is right.
+_HARMLESS = ("unfinished_events", "wall_clock_stepped")
+
+# torch's numbers for what opened a range.
+_OPERATOR_SCOPE, _BACKWARD_SCOPE, _USER_SCOPE = 0, 1, 7
+
+_IS_ANNOTATION = pl.col("category") == "user_annotation"
+
+
+class _Stream:
+    """A recording, or none, as the profile's user asked for it."""
+
+    def __init__(self, path: Path | None, categories: frozenset[str] | None = None) -> None:
+        self._recording = None if path is None else Recording(path)
+        self._categories = categories
+        self.processes = self._recording.processes if self._recording else []
+        self.metadata = self._recording.metadata if self._recording else {}
+
+    def batches(self, process: Process) -> Iterator[pl.DataFrame]:
+        is_wanted = pl.col("lane") != STEP_LANE  # Those of marey.step() would double our own.
+        if self._categories is not None:
+            is_wanted &= pl.col("category").is_in(list(self._categories))
+        for batch in self._recording.batches(process) if self._recording else ():
+            yield batch.filter(is_wanted)
+
+    def health(self) -> list[HealthEntry]:
+        return self._recording.health() if self._recording else []
+
+
+class Results:
+    def __init__(
+        self, path: Path | None, settings: Settings, outer_stacks: Mapping[int, Stack]
+    ) -> None:
+        self._path = path
+        self._settings = settings
+        self._outer_stacks = outer_stacks
+        self._stacks: dict[int, Stack] = {0: ()}
+        self._start_ns = self._pid = 0
+        self._has_warned = False
+
+    def _warn_of_losses(self, stream: _Stream) -> None:
+        for entry in () if self._has_warned else stream.health():
+            if entry["code"] not in _HARMLESS:
+                warn(f"The profile is incomplete ({entry['code']}). {entry['message']}")
+        self._has_warned = True
+
+    @functools.cached_property
+    def _rows(self) -> pl.DataFrame:
+        stream = _Stream(self._path)
+        rows = link_rows(batch for each in stream.processes for batch in stream.batches(each))
+        self._warn_of_losses(stream)
+        for process in stream.processes:
+            self._start_ns, self._pid = process.start_ns, process.pid
+        stack: pl.Series | int = 0
+        if self._settings.stack:
+            stack, self._stacks = find_stacks(rows, self._outer_stacks)
+        rows = rows.with_columns(stack=stack, forward_tid=pl.col("tid").gather("forward"))
+        if not self._settings.flops:
+            rows = rows.drop("flops", strict=False)
+        if not self._settings.shapes:
+            rows = rows.with_columns(inputs=pl.lit(""))
+        return prune(rows, self._settings.categories)
+
+    def totals(self, by_inputs: bool, by_stack: bool) -> Iterator[FunctionEventAvg]:
+        """Finer than torch's groups: by all that is known of the inputs, and by whole stacks."""
+        keys = ["key", *["inputs"] * bool(by_inputs), *["stack"] * by_stack]
+        groups = (
+            self._rows.lazy()
+            .group_by(*keys, is_user_annotation=_IS_ANNOTATION, maintain_order=True)
+            .agg(
+                *_measures(lambda name: pl.col(name).sum()),
+                flops=pl.col("flops").cast(pl.Int128).sum(),
+                count=pl.len(),
+                is_async=pl.col("is_async").first(),
+                _is_top_level=pl.col("parent").first().is_null(),
+            )
+            .collect()
+        )
+        for group in groups.iter_rows(named=True):
+            shapes = parse_inputs(group.pop("inputs", None)).input_shapes
+            stack = self._stacks[group.pop("stack")] if by_stack else ()
+            yield FunctionEventAvg(**group, input_shapes=shapes, stack=list(stack))
+
+    def events(self) -> list[FunctionEvent]:
+        by_row: dict[int, FunctionEvent] = {}
+        inputs_of = functools.cache(lambda members: parse_inputs(members)._asdict())
+        for fields in self._event_fields().iter_rows(named=True):
+            row, parent = fields.pop("row"), by_row.get(fields.pop("parent"))
+            by_row[row] = event = FunctionEvent(
+                time_range=Interval(fields.pop("start"), fields.pop("end")),
+                stack=list(self._stacks[fields.pop("stack")]),
+                cpu_parent=parent,
+                count=1,
+                device_index=self._pid,
+                _is_top_level=parent is None,
+                **inputs_of(fields.pop("inputs")),
+                **fields,
+            )
+            if parent is not None:
+                parent.cpu_children.append(event)
+        return list(by_row.values())
+
+    def _event_fields(self) -> pl.DataFrame:
+        def operator_argument(name: str, default: int) -> pl.Expr:
+            args = pl.when(pl.col("category") == "cpu_op").then("args")
+            return args.str.extract(rf'"{name}":(\d+)').cast(pl.Int64).fill_null(default)
+
+        rows = self._rows.with_columns(fwd_thread=operator_argument("Fwd thread id", 0))
+        has_forward = pl.col("fwd_thread") != 0
+        is_node = has_forward & ~pl.col("name").str.starts_with("autograd::engine::")
+        # Autograd has its own numbers for threads. Any linked node shows which thread one means.
+        forward_tid = pl.col("forward_tid").max().over("fwd_thread")
+        start_ns = pl.col("start_ns") - self._start_ns
+        return rows.select(
+            *("row", "parent", "key", "inputs", "stack", "is_async", "flops"),
+            *_measures(pl.col),
+            id=pl.col("id") + 1,  # The exported file's "External id".
+            trace_name="name",
+            start=start_ns / 1000,
+            end=(start_ns + pl.col("duration_ns")) / 1000,
+            thread="tid",
+            fwd_thread=pl.coalesce(pl.when(has_forward).then(forward_tid), "fwd_thread"),
+            sequence_nr=operator_argument("Sequence number", -1),
+            scope=pl.when(_IS_ANNOTATION)
+            .then(_USER_SCOPE)
+            .when(is_node)
+            .then(_BACKWARD_SCOPE)
+            .otherwise(_OPERATOR_SCOPE),
+            is_user_annotation=_IS_ANNOTATION,
+            is_python_function=pl.col("category") == "python_function",
+        )
+
+    def stacks(self) -> Iterator[tuple[Stack, float]]:
+        """Each event's stack and self time."""
+        for fingerprint, self_ns in self._rows.select("stack", "self_ns").iter_rows():
+            yield self._stacks[fingerprint], self_ns / 1000
+
+    def export(self, path: str, metadata: dict[str, Any]) -> None:
+        stream = _Stream(self._path, self._settings.categories)
+        stream.metadata = stream.metadata | metadata
+        is_special = os.path.exists(path) and not os.path.isfile(path)  # Such as /dev/null.
+        with open(path, "wb") if is_special else _replacing(Path(path)) as file:
+            write_kineto_json(stream, stream.processes, file, trace_name=path)
+        self._warn_of_losses(stream)
+
+
+def _measures(read: Callable[[str], pl.Expr]) -> list[pl.Expr]:
+    """marey's amounts under torch's names and in its units."""
+    return [
+        read("duration_ns").alias("cpu_time_total") / 1000,
+        read("self_ns").alias("self_cpu_time_total") / 1000,
+        read("memory_bytes").alias("cpu_memory_usage"),
+        read("self_memory_bytes").alias("self_cpu_memory_usage"),
+        read("device_memory_bytes").alias("device_memory_usage"),
+        read("self_device_memory_bytes").alias("self_device_memory_usage"),
+    ]
