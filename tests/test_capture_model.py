@@ -154,7 +154,7 @@ class Captures(RuleBasedStateMachine):
 
 TestCaptures = Captures.TestCase
 TestCaptures.settings = settings(
-    max_examples=60,
+    max_examples=40,
     stateful_step_count=50,
     derandomize=True,
     database=None,

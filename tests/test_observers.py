@@ -259,6 +259,21 @@ def test_an_operator_observer_may_use_torch_and_sees_failures_and_the_backward_p
     assert "+aten::zeros" not in log
 
 
+@pytest.mark.torch
+def test_torch_compile_does_not_compile_an_operator_observer():
+    run_python("""
+        import marey, torch
+        from torch._dynamo.utils import counters
+        with_a_break = torch.compile(lambda x: x.sin().item() + x.cos(), backend="eager")
+        with_a_break(torch.ones(1))
+        frames, seen = counters["frames"]["total"], []
+        with marey.observe(lambda event: seen.append(event.name), categories=["cpu_op"]):
+            with_a_break(torch.ones(1))
+        assert "aten::item" in seen
+        assert counters["frames"]["total"] == frames
+    """)
+
+
 @pytest.mark.parametrize(
     ("category", "action"),
     [

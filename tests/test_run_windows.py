@@ -31,16 +31,20 @@ TRAINING = """
         {}
 """
 
-# The window is in the invitation, so the program can wait for its edges whatever the load.
+# The window's edges are in the invitation. Each mark is printed if a busy machine left it in place.
 WINDOW = """
     import json, os, time, marey
     start, end = json.loads(os.environ["MAREY_CAPTURES"])[0]["window_ns"]
-    for number in range(10**9):
-        before = time.monotonic_ns()
-        marey.mark("tick", before=before - start, number=number)
-        if before > min(end, start + 10**9) + 3 * 10**8:
-            break
-        time.sleep(0.005)
+    half_second = 5 * 10**8
+    for name, earliest, latest in [
+        ("before", 0, start),
+        ("inside", start + 2 * half_second, end),
+        ("after", end + half_second, float("inf")),
+    ]:
+        time.sleep(max(0, earliest - time.monotonic_ns()) / 1e9)
+        marey.mark(name)
+        if time.monotonic_ns() < latest:
+            print(name)
 """
 
 
@@ -84,13 +88,11 @@ def test_a_bad_window_is_wrong_usage(options, message):
     assert not Path(OUTPUT).exists()
 
 
-def test_delay_and_duration_record_an_unbroken_stretch_in_the_middle():
-    trace = record(WINDOW, "--delay", "1s", "--duration", "1s")
-    ticks = [row["args"] for row in rows(trace, "tick")]
-    numbers = [tick["number"] for tick in ticks]
-    assert numbers == list(range(numbers[0], numbers[-1] + 1))
-    assert ticks[1]["before"] >= 0
-    assert ticks[-1]["before"] < 1.3e9
+def test_delay_and_duration_record_only_what_lies_between_their_edges():
+    command = ["-o", OUTPUT, "--delay", "1s", "--duration", "2s", write_script(WINDOW)]
+    on_time = run_marey("run", *command).stdout.split()
+    trace = marey.load(OUTPUT)
+    assert set(trace.events["name"]) & set(on_time) == {"inside"} & set(on_time)
     assert health_counts(trace) == {}
 
 
@@ -121,6 +123,24 @@ def test_each_turn_of_a_training_loop_counts_once(step):
     assert numbers_in(trace, "work") == step_ranges(trace) == [3, 4]
     assert len(rows(trace, category="user_annotation", finished=False)) == 0
     assert health_counts(trace) == {}
+
+
+@pytest.mark.torch
+def test_a_compiled_optimizer_is_counted_without_compiling_marey():
+    source = """
+        import marey, torch
+        optimizer = torch.optim.SGD([torch.ones(1, requires_grad=True)])
+        step = torch.compile(lambda: optimizer.step(), backend="eager")
+        for number in range(5):
+            marey.mark("work", number=number)
+            step()
+        for code in torch._dynamo.convert_frame.input_codes.seen:
+            print(code() and code().co_filename)
+    """
+    compiled = run_marey("run", "-o", OUTPUT, "--steps", "2:4", write_script(source)).stdout.split()
+    assert numbers_in(marey.load(OUTPUT), "work") == [2, 3]
+    assert compiled
+    assert not [path for path in compiled if Path(marey.__file__).parent in Path(path).parents]
 
 
 @pytest.mark.torch

@@ -2,7 +2,7 @@ import gc
 import threading
 
 import pytest
-from support import health_counts, only, rows
+from support import health_counts, only, rows, run_python
 from support.processes import record_itself
 from support.spans import on_thread
 
@@ -248,3 +248,28 @@ def test_a_forked_child_neither_runs_the_handler_nor_moves_the_schedule():
                 marey.step()
     """)
     assert [name for name in trace.events["name"] if name.startswith("child")] == ["child 1"]
+
+
+def test_a_pop_that_interrupts_a_step_at_any_call_leaves_no_hook():
+    # A signal handler can run at any call. The tracer stands in for one, at each call in turn.
+    run_python("""
+        import gc, itertools, sys, marey, marey.captures
+
+        for chosen in itertools.count():
+            calls = itertools.count()
+
+            def interrupt(*_):
+                if next(calls) == chosen:
+                    marey.captures.pop()
+
+            schedule = marey.schedule(wait=1, active=1)
+            with marey.profile(f"{chosen}.marey", schedule=schedule) as capture:
+                sys.settrace(interrupt)
+                marey.step()
+                marey.step()
+                sys.settrace(None)
+                if capture.active:
+                    break
+            assert gc.callbacks == [], f"after a pop at call {chosen}"
+        assert chosen > 0
+    """)

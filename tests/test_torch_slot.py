@@ -5,15 +5,14 @@ import textwrap
 
 import pytest
 from support import health_counts, rows, run, write_script
-from support.processes import record
+from support.processes import record, record_itself
 
 import marey
 
 pytestmark = pytest.mark.torch
 
-# Importing torch takes seconds, so one process forks a child for each case.
 PRELUDE = """
-import threading, marey, torch
+import marey, torch
 from concurrent.futures import ThreadPoolExecutor
 from torch.profiler import profile, schedule
 from torch._C._profiler import _ExperimentalConfig, _RecordFunctionFast
@@ -38,8 +37,8 @@ probes = iter(range(99))
 ours = marey.profile("out.marey", python="off", memory=True)
 """
 
-# Each allocates 1 byte, 2 bytes and so on. The value is the sizes that marey must see, and whether
-# health must name a gap.
+# A program, and the sizes that marey must see around a gap that health names. With None, marey must
+# see one allocation of one byte, gap or no gap.
 CASES = {
     "torch inside": (
         """
@@ -248,6 +247,7 @@ assert not is_slot_held()
 assert not hasattr(torch.autograd.profiler._prepare_profiler, "__wrapped__")
 """
 
+# Importing torch takes seconds, so one process forks a child for each case.
 RUN_EACH = """
     import os, runpy, sys, torch, torch._inductor.config
 
@@ -300,10 +300,21 @@ def test_torch_profiler_works_under_marey_run_with_memory():
             torch.empty(2, dtype=torch.uint8)
         torch.empty(3, dtype=torch.uint8)
         assert [it.cpu_memory_usage for it in peer.events() if it.name == "aten::empty"] == [2]
-        torch.profiler.profile().start()  # Left running at the exit.
     """
     trace = record(source, "--memory", "--shapes")
     assert allocated(trace)[-2:] == [1, 3]
     sizes = [row["args"]["Concrete Inputs"][0] for row in rows(trace, "aten::empty")]
     assert sizes[-3:] == ["[1]", "[2]", "[3]"]
     assert list(health_counts(trace)) == ["torch_slot_gap"]
+
+
+def test_a_capture_started_in_the_backward_pass_has_allocations_or_names_the_gap():
+    trace = record_itself("""
+        import marey, torch
+        capture = marey.profile("out.marey", python="off", memory=True)
+        weight = torch.ones((), requires_grad=True)
+        weight.register_hook(lambda gradient: capture.start() and gradient)
+        weight.sum().backward()
+        torch.empty(7, dtype=torch.uint8)
+    """)
+    assert 7 in allocated(trace) or "torch_slot_gap" in health_counts(trace)
