@@ -12,6 +12,7 @@ import time
 from pathlib import Path
 
 import pytest
+from support import run_python
 
 import marey
 from marey.torch_profiler import (
@@ -28,7 +29,6 @@ from marey.torch_profiler import (
     supported_activities,
     tensorboard_trace_handler,
 )
-from support import run_python
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -101,6 +101,14 @@ def test_a_forked_child_leaves_the_folder_to_its_parent(temporary):
         assert [event.name for event in finished.events()] == ["parent"]
     """)
     assert not list(temporary.iterdir())
+
+
+def test_deleting_the_last_profile_is_not_part_of_the_next(temporary):
+    for _ in range(2):
+        with profile(with_stack=True) as finished:
+            work("a")
+    assert [event.name.split()[-1] for event in finished.events()] == ["work", "a"]
+    assert len(list(temporary.iterdir())) == 1
 
 
 def test_a_dropped_profile_stops_recording():

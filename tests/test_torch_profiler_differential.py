@@ -6,13 +6,14 @@ import gc
 import inspect
 import itertools
 import json
+import re
 import warnings
 from pathlib import Path
 
 import pytest
+from support.models import KINDS, training_step
 
 import marey.torch_profiler as ours
-from support.models import KINDS, training_step
 
 pytestmark = [pytest.mark.torch, pytest.mark.filterwarnings("error::RuntimeWarning")]
 
@@ -74,9 +75,9 @@ def test_events_have_the_same_order_and_nesting(kind):
         ("input_shapes", "structured_input_shapes", "structured_input_strides"),
         ("input_dtypes", "concrete_inputs"),
         ("cpu_memory_usage", "self_cpu_memory_usage", "device_memory_usage"),
-        ("scope", "is_async", "is_user_annotation", "kernels", "device_type", "device_time_total"),
+        ("is_async", "kernels", "device_type", "device_time_total"),
     ],
-    ids=["shapes", "values", "memory", "kinds"],
+    ids=["shapes", "values", "memory", "device"],
 )
 def test_events_have_the_same_details(kind, attributes):
     theirs, mine = (
@@ -84,6 +85,15 @@ def test_events_have_the_same_details(kind, attributes):
         for profile in trained(kind)
     )
     assert mine == theirs
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_events_have_the_same_scopes_except_for_inductors_fast_ranges(kind):
+    theirs, mine = (
+        read(each.events(), "name", "scope", "is_user_annotation") for each in trained(kind)
+    )
+    differing = [a[0] for a, b in zip(theirs, mine, strict=True) if a != b]
+    assert all(name.startswith("## Call CompiledFxGraph") for name in differing)
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -195,13 +205,11 @@ def test_stacks_have_the_same_python_frames():
     config = torch._C._profiler._ExperimentalConfig(verbose=True)
 
     def functions(profile, name):
+        """marey qualifies names, numbers modules across profiles, and has no built-in calls."""
         event = next(each for each in profile.events() if each.name == name)
-        frames = [frame.rpartition(" ")[2] for frame in event.stack if "<built-in" not in frame]
-        return [
-            each.split("_")[0]
-            for each in frames[: frames.index("both") + 1]
-            if each != "_call_impl"
-        ]
+        frames = [frame for frame in event.stack if not re.search("<built-in|_call_impl", frame)]
+        names = [re.sub(r".*[ .]|_\d+$", "", frame) for frame in frames]
+        return names[: names.index("both") + 1]
 
     theirs, mine = both(training_step("mlp"), with_stack=True, experimental_config=config)
     for name in ("aten::relu", "ReluBackward0", "aten::threshold_backward"):

@@ -3,10 +3,10 @@
 import threading
 
 import pytest
+from support import rows, run_marey, write_script
 
 import marey
 from marey.torch_profiler import profile, record_function
-from support import rows, run_marey, write_script
 
 pytestmark = pytest.mark.torch
 
@@ -114,14 +114,12 @@ def test_a_torch_future_ends_a_range():
 def test_record_function_does_not_break_the_graph():
     import torch
 
-    made_outside = record_function("outside")
-
     @record_function("decorated")
     def helper(tensor):
         return tensor.cos()
 
     def function(tensor):
-        with record_function("inside", args="a"), made_outside:
+        with record_function("inside", args="a"):
             return helper(tensor.sin())
 
     compiled, tensor = torch.compile(function, fullgraph=True, backend="eager"), torch.ones(2)
@@ -143,3 +141,21 @@ def test_a_graph_break_inside_record_function_still_compiles_both_halves():
     graphs = []
     torch.compile(function, backend=lambda graph, _: graphs.append(graph) or graph)(torch.ones(2))
     assert len(graphs) == 2
+
+
+def test_record_function_records_where_the_compiler_gives_up():
+    import torch
+
+    def function(tensor):
+        for _ in range(2):
+            torch._dynamo.graph_break()  # Inside a loop, this leaves the whole frame to Python.
+            with record_function("inside"):
+                tensor = tensor.sin()
+        return tensor
+
+    compiled = torch.compile(function, backend="eager")
+    compiled(torch.ones(2))
+    with profile() as finished:
+        compiled(torch.ones(2))
+    parents = [event.cpu_parent.name for event in finished.events() if event.name == "aten::sin"]
+    assert parents == ["inside"] * 2

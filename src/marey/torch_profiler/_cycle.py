@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import os
-import shutil
 import sys
 import tempfile
 import threading
-import weakref
 from types import CodeType, FrameType
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -15,6 +13,7 @@ from marey._profile import Capture
 from marey.capture.notices import warn
 from marey.capture.options import Options
 from marey.sources import find_sources
+from marey.torch_profiler._cleanup import delete_with
 
 if TYPE_CHECKING:
     from marey.torch_profiler._results import Results
@@ -70,7 +69,7 @@ class Cycle:
         self._outer_frames = _open_frames() if settings.stack else []
         folder = tempfile.mkdtemp(prefix="marey-profile-")
         capture = Capture(folder, options, find_sources(), invites_children=False)
-        weakref.finalize(self, _discard, capture, folder, os.getpid())
+        delete_with(self, capture, folder)
         self._capture = capture.start()
         if self._is_paused:
             capture.pause()
@@ -102,12 +101,6 @@ def _has_torch() -> bool:
     import importlib.util
 
     return sys.modules.get("torch") is not None or importlib.util.find_spec("torch") is not None
-
-
-def _discard(capture: Capture, folder: str, owner_pid: int) -> None:
-    if os.getpid() == owner_pid:  # A forked worker inherits this call, but not the folder.
-        capture.stop()
-        shutil.rmtree(folder, ignore_errors=True)
 
 
 def _open_frames() -> list[tuple[int, CodeType]]:

@@ -34,13 +34,11 @@ class record_function:
         self._span = span(name) if args is None else span(name, args=args)
 
     def __enter__(self) -> Self:
-        if not _is_being_compiled():
-            self._span.__enter__()
+        self._span.__enter__()
         return self
 
     def __exit__(self, *exception: object) -> None:
-        if not _is_being_compiled():
-            self._span.__exit__()
+        self._span.__exit__()
 
     def __call__(self, function: _FunctionT) -> _FunctionT:
         import inspect  # Slow to import, and most programs decorate nothing.
@@ -50,7 +48,7 @@ class record_function:
             or inspect.isgeneratorfunction(function)
             or inspect.isasyncgenfunction(function)
         ):
-            return cast(_FunctionT, self._span(function))
+            return self._span(function)
         name, text = self.name, self.args
 
         @functools.wraps(function)

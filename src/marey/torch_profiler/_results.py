@@ -26,6 +26,7 @@ _HARMLESS = ("unfinished_events", "wall_clock_stepped")
 
 # torch's numbers for what opened a range.
 _OPERATOR_SCOPE, _BACKWARD_SCOPE, _USER_SCOPE = 0, 1, 7
+_ENGINE_PREFIX = "autograd::engine::evaluate_function: "  # Of the range around a backward node.
 
 _IS_ANNOTATION = pl.col("category") == "user_annotation"
 
@@ -130,7 +131,10 @@ class Results:
 
         rows = self._rows.with_columns(fwd_thread=operator_argument("Fwd thread id", 0))
         has_forward = pl.col("fwd_thread") != 0
-        is_node = has_forward & ~pl.col("name").str.starts_with("autograd::engine::")
+        parents = rows.select("parent").join(
+            rows.select(parent="row", name="name"), "parent", "left", maintain_order="left"
+        )
+        is_node = pl.lit(parents["name"]) == _ENGINE_PREFIX + pl.col("name")
         # Autograd has its own numbers for threads. Any linked node shows which thread one means.
         forward_tid = pl.col("forward_tid").max().over("fwd_thread")
         start_ns = pl.col("start_ns") - self._start_ns
