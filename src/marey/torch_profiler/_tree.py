@@ -39,19 +39,30 @@ _HIDDEN_NAMES = (
 def link_rows(batches: Iterable[pl.DataFrame]) -> pl.DataFrame:
     """All events in order of start. `parent` and `forward` are the row numbers of others."""
     wanted = [*_COLUMNS, *_AMOUNTS]
-    parts = [batch.select(name for name in wanted if name in batch.columns) for batch in batches]
-    rows = pl.concat([pl.DataFrame(schema=_COLUMNS), *parts], how="diagonal")
-    rows = rows.sort("start_ns", "id")
+    parts = (batch.select(name for name in wanted if name in batch.columns) for batch in batches)
+    unsorted = pl.concat([pl.DataFrame(schema=_COLUMNS), *parts], how="diagonal")
+    largest_id = max(unsorted.select("id", "parent_id", "flow_id").max().fill_null(0).row(0))
+    order = _places_by_id(unsorted["id"], largest_id).drop_nulls()
+    starts = unsorted["start_ns"].rechunk().gather(order)
+    if not starts.is_sorted():  # Within one thread, the order of ids is that of time.
+        order = pl.DataFrame({"order": order}).sort(pl.lit(starts), maintain_order=True)["order"]
+    # A column at a time, so that the table is never in memory twice.
+    rows = pl.DataFrame(
+        [unsorted.drop_in_place(name).rechunk().gather(order) for name in unsorted.columns]
+    )
+
+    row_of_id = _places_by_id(rows["id"], largest_id)
     is_backward = pl.col("flow_id") != pl.col("id")
     return rows.with_columns(
-        parent=_rows_of(rows, pl.col("parent_id")),
-        forward=_rows_of(rows, pl.when(is_backward).then("flow_id")),
+        parent=pl.lit(row_of_id).gather("parent_id"),
+        forward=pl.lit(row_of_id).gather(pl.when(is_backward).then("flow_id")),
     ).drop("parent_id", "flow_id")
 
 
-def _rows_of(rows: pl.DataFrame, ids: pl.Expr) -> pl.Series:
-    numbers = rows.select("id").with_row_index("row")
-    return rows.select(id=ids).join(numbers, "id", "left", maintain_order="left")["row"]
+def _places_by_id(ids: pl.Series, largest_id: int) -> pl.Series:
+    """Ids are dense, so an array does the work of a sort or a join, and far more cheaply."""
+    places = pl.int_range(len(ids), dtype=pl.UInt32, eager=True)
+    return places.clear(largest_id + 1).scatter(ids, places)
 
 
 def nearest(parent: pl.Series, is_wanted: pl.Series) -> pl.Series:
