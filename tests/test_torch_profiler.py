@@ -5,6 +5,7 @@ import concurrent.futures
 import gzip
 import json
 import os
+import pickle
 import re
 import tempfile
 import threading
@@ -226,6 +227,13 @@ def test_a_profile_can_be_stopped_twice_and_started_again():
         again.step()
     assert seen == [{"a": 1}, {"b": 1}]
     assert again.step_num == 4
+
+
+def test_an_unstarted_profile_and_its_totals_can_go_to_another_process():
+    with pickle.loads(pickle.dumps(profile())) as finished:
+        work("a")
+    averages = finished.key_averages()
+    assert pickle.loads(pickle.dumps(averages)).table() == averages.table()
 
 
 def test_the_lower_level_calls_record_between_start_and_stop():

@@ -69,7 +69,7 @@ class profile:
             warnings.warn(f"marey ignores {option}. Use torch.profiler for it.", stacklevel=2)
 
         self.activities = set(selection)
-        self.schedule: Schedule = schedule or (lambda step: ProfilerAction.RECORD)
+        self.schedule: Schedule = schedule or _record_always
         self.on_trace_ready = on_trace_ready
         self.record_shapes = record_shapes
         self.profile_memory = profile_memory
@@ -302,6 +302,10 @@ class profile:
             "marey leaves out profile.profiler, torch's inner object. Use events() or "
             "key_averages() of the profile itself."
         )
+
+
+def _record_always(step: int) -> ProfilerAction:
+    return ProfilerAction.RECORD
 
 
 def _parse_json(key: str, text: str) -> object:
