@@ -28,6 +28,7 @@ _HARMLESS = ("unfinished_events", "wall_clock_stepped")
 _OPERATOR_SCOPE, _BACKWARD_SCOPE, _USER_SCOPE = 0, 1, 7
 _ENGINE_PREFIX = "autograd::engine::evaluate_function: "  # Of the range around a backward node.
 
+_IN_ORDER = ("start_ns", "id")  # Which puts every parent before its children.
 _IS_ANNOTATION = pl.col("category") == "user_annotation"
 
 
@@ -88,16 +89,21 @@ class Results:
     def totals(self, by_inputs: bool, by_stack: bool) -> Iterator[FunctionEventAvg]:
         """Finer than torch's groups: by all that is known of the inputs, and by whole stacks."""
         keys = ["key", *["inputs"] * bool(by_inputs), *["stack"] * by_stack]
+        first = pl.col("start_ns").arg_min()
         groups = (
             self._rows.lazy()
-            .group_by(*keys, is_user_annotation=_IS_ANNOTATION, maintain_order=True)
+            .group_by(*keys, is_user_annotation=_IS_ANNOTATION)
             .agg(
                 *_measures(lambda name: pl.col(name).sum()),
                 flops=pl.col("flops").cast(pl.Int128).sum(),
                 count=pl.len(),
-                is_async=pl.col("is_async").first(),
-                _is_top_level=pl.col("parent").first().is_null(),
+                is_async=pl.col("is_async").get(first),
+                _is_top_level=pl.col("parent").get(first).is_null(),
+                start_ns=pl.col("start_ns").min(),
+                id=pl.col("id").get(first),
             )
+            .sort(_IN_ORDER)
+            .drop(_IN_ORDER)
             .collect()
         )
         for group in groups.iter_rows(named=True):
@@ -129,7 +135,8 @@ class Results:
             args = pl.when(pl.col("category") == "cpu_op").then("args")
             return args.str.extract(rf'"{name}":(\d+)').cast(pl.Int64).fill_null(default)
 
-        rows = self._rows.with_columns(fwd_thread=operator_argument("Fwd thread id", 0))
+        rows = self._rows.sort(_IN_ORDER)
+        rows = rows.with_columns(fwd_thread=operator_argument("Fwd thread id", 0))
         has_forward = pl.col("fwd_thread") != 0
         parents = rows.select("parent").join(
             rows.select(parent="row", name="name"), "parent", "left", maintain_order="left"

@@ -37,32 +37,20 @@ _HIDDEN_NAMES = (
 
 
 def link_rows(batches: Iterable[pl.DataFrame]) -> pl.DataFrame:
-    """All events in order of start. `parent` and `forward` are the row numbers of others."""
+    """All events, in no set order. `parent` and `forward` are the row numbers of others."""
     wanted = [*_COLUMNS, *_AMOUNTS]
     parts = (batch.select(name for name in wanted if name in batch.columns) for batch in batches)
-    unsorted = pl.concat([pl.DataFrame(schema=_COLUMNS), *parts], how="diagonal")
-    largest_id = max(unsorted.select("id", "parent_id", "flow_id").max().fill_null(0).row(0))
-    order = _places_by_id(unsorted["id"], largest_id).drop_nulls()
-    starts = unsorted["start_ns"].rechunk().gather(order)
-    if not starts.is_sorted():  # Within one thread, the order of ids is that of time.
-        order = pl.DataFrame({"order": order}).sort(pl.lit(starts), maintain_order=True)["order"]
-    # A column at a time, so that the table is never in memory twice.
-    rows = pl.DataFrame(
-        [unsorted.drop_in_place(name).rechunk().gather(order) for name in unsorted.columns]
-    )
+    rows = pl.concat([pl.DataFrame(schema=_COLUMNS), *parts], how="diagonal", rechunk=False)
 
-    row_of_id = _places_by_id(rows["id"], largest_id)
+    # Ids are dense, so an array does the work of a join, and far more cheaply.
+    largest_id = max(rows.select("id", "parent_id", "flow_id").max().fill_null(0).row(0))
+    numbers = pl.int_range(rows.height, dtype=pl.UInt32, eager=True)
+    row_of_id = pl.lit(numbers.clear(largest_id + 1).scatter(rows["id"].rechunk(), numbers))
     is_backward = pl.col("flow_id") != pl.col("id")
     return rows.with_columns(
-        parent=pl.lit(row_of_id).gather("parent_id"),
-        forward=pl.lit(row_of_id).gather(pl.when(is_backward).then("flow_id")),
+        parent=row_of_id.gather("parent_id"),
+        forward=row_of_id.gather(pl.when(is_backward).then("flow_id")),
     ).drop("parent_id", "flow_id")
-
-
-def _places_by_id(ids: pl.Series, largest_id: int) -> pl.Series:
-    """Ids are dense, so an array does the work of a sort or a join, and far more cheaply."""
-    places = pl.int_range(len(ids), dtype=pl.UInt32, eager=True)
-    return places.clear(largest_id + 1).scatter(ids, places)
 
 
 def nearest(parent: pl.Series, is_wanted: pl.Series) -> pl.Series:
@@ -107,6 +95,8 @@ def prune(rows: pl.DataFrame, categories: frozenset[str] | None) -> pl.DataFrame
     is_notice = where(
         (category == "cpu_instant_event") & (is_stray | (name == "[OutOfMemory]")) & is_chosen
     )
+    if is_kept.all():
+        return rows
     return _inherit_self_amounts(rows.filter(is_kept | is_notice), rows.filter(is_range & ~is_kept))
 
 
@@ -122,8 +112,6 @@ def _is_echo(key: pl.Series, parent: pl.Series, is_listed: pl.Series) -> pl.Seri
 
 
 def _inherit_self_amounts(kept: pl.DataFrame, dropped: pl.DataFrame) -> pl.DataFrame:
-    if dropped.is_empty():
-        return kept
     legacies = dropped.group_by(row="parent").agg(pl.col(_SELF_AMOUNTS).sum())
     shares = kept.select("row").join(legacies, "row", "left", maintain_order="left").fill_null(0)
     return kept.with_columns(pl.col(each) + shares[each] for each in _SELF_AMOUNTS)
