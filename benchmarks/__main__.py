@@ -21,7 +21,12 @@ def main() -> None:
         for python in (sys.executable, arguments.new_python)[: 2 if group == "calls" else 1]:
             for values in in_fresh_process(f"benchmarks.{group}", "rows", python=python):
                 row = Row(*values)
-                print("|", " | ".join([*row[:-1], "yes" if row.is_met else "NO"]), "|", flush=True)
+                print(
+                    "|",
+                    " | ".join([*row[:-1], {True: "yes", False: "NO", None: ""}[row.is_met]]),
+                    "|",
+                    flush=True,
+                )
 
 
 main()

@@ -1,19 +1,23 @@
 """Memory, import time, and the slowdown of the default mode."""
 
 import functools
+import os
 import subprocess
 import sys
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 
 import marey
 from benchmarks.harness import (
     Row,
+    duration,
     in_fresh_process,
     interleave,
     peak_memory_mb,
     ratio_row,
     recording,
+    timed,
 )
 
 _IMPORT = "import time; t = time.perf_counter_ns(); import {}; print(time.perf_counter_ns() - t)"
@@ -86,5 +90,26 @@ def _default_mode_row() -> Row:
     )
 
 
+def _fixed_cost_row() -> Row:
+    def run(*arguments: str) -> Callable[[], float]:
+        return timed(
+            lambda: subprocess.run([sys.executable, *arguments], capture_output=True, check=True)
+        )
+
+    with tempfile.TemporaryDirectory() as folder:
+        launcher = ("-m", "marey", "run", "--force", "-o", f"{folder}/bench.marey")
+        time = interleave({"plain": run(os.devnull), "marey": run(*launcher, os.devnull)}, 11)
+    added = duration(time["marey"] - time["plain"])
+    peer = f"no profiler: {duration(time['plain'])}"
+    return Row(
+        "Empty script, with start-up and summary",
+        duration(time["marey"]),
+        peer,
+        f"+{added}",
+        "",
+        None,
+    )
+
+
 def rows() -> list[Row]:
-    return [_memory_row(), _import_row(), _default_mode_row()]
+    return [_memory_row(), _import_row(), _default_mode_row(), _fixed_cost_row()]

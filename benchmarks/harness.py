@@ -23,7 +23,7 @@ class Row(NamedTuple):
     peer: str
     result: str
     target: str
-    is_met: bool
+    is_met: bool | None
 
 
 def interleave(contenders: Mapping[str, Callable[[], float]], repeats: int) -> dict[str, float]:

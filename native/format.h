@@ -17,7 +17,7 @@ constexpr uint32_t kChunkMagic = 0x4b4e4843;  // "CHNK"
 constexpr uint32_t kNameSlots = 1024;
 
 enum class ClockKind : uint32_t { kSystem = 0, kCounter = 1 };
-enum class FileState : uint32_t { kRecording = 1, kStopped = 2 };
+enum class FileState : uint32_t { kRecording = 1, kStopped = 2, kExecuting = 3 };
 enum class ChunkKind : uint16_t { kEvents = 1, kKept = 2, kClock = 3 };
 
 struct ClockPair {
@@ -83,6 +83,7 @@ enum class RecordKind : uint8_t {
   kClock = 10,
   kNote = 11,
   kOrigin = 12,
+  kDetach = 13,  // A future will end it, so it has no children even if it never ends.
 };
 
 enum class Category : uint16_t {

@@ -251,3 +251,21 @@ def test_record_function_ranges_of_interleaved_tasks_keep_their_operators():
     assert only(trace, "cos")["parent_id"] is None
     for name in ("sin", "cos"):
         assert only(trace, f"aten::{name}")["parent_id"] == only(trace, name)["id"]
+
+
+def test_a_span_that_outlives_its_task_is_no_parent_to_later_tasks():
+    requests = []
+
+    async def accept():
+        requests.append(marey.span("request").start())
+
+    async def main():
+        with marey.span("main"):
+            for _ in range(20):  # Finished tasks leave their addresses to the next.
+                await asyncio.create_task(accept())
+                await asyncio.sleep(0)
+            for request in requests:
+                request.end()
+
+    trace = record_loop(main)
+    assert [row["parent_id"] for row in rows(trace, "request")] == [only(trace, "main")["id"]] * 20

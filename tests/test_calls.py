@@ -256,3 +256,20 @@ def test_marey_run_records_the_calls_of_an_unmodified_script():
     module = only(trace, "program.py(1): <module>")
     assert len(rows(trace, "program.py(2): square", parent_id=module["id"])) == 100
     assert trace.health == []
+
+
+def test_a_span_that_outlives_the_function_that_started_it_keeps_its_children():
+    def begin_request():
+        return marey.span("request").start()
+
+    with marey.profile("out.marey", python="calls", sources=["python"]) as capture:
+        request = begin_request()
+        with marey.span("child"):
+            pass
+        request.end()
+
+    trace = capture.trace()
+    request, child = only(trace, "request"), only(trace, "child")
+    assert child["parent_id"] == request["id"]
+    assert request["self_ns"] == request["duration_ns"] - child["duration_ns"]
+    assert_lanes_nest(trace)

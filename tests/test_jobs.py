@@ -224,3 +224,21 @@ def test_force_spares_a_suspended_process_and_replaces_a_killed_one():
     run_marey("run", "-o", OUTPUT, "--force", "--", "true")
 
     assert process_files() == []
+
+
+@pytest.mark.parametrize(
+    ("flags", "processes", "health"),
+    [
+        ([], [1, 1], {}),
+        (["-o", "out.marey", "--force"], [1], {}),
+        (["-o", "out.marey"], [2], {"several_runs": 1}),
+    ],
+    ids=["default name", "force", "neither"],
+)
+def test_a_second_run_in_one_allocation_is_never_merged_silently(flags, processes, health):
+    for _ in range(2):
+        run_marey("run", *flags, write_script("pass"), env={"SLURM_JOB_ID": "7"})
+
+    traces = [marey.load(folder) for folder in Path().glob("*.marey")]
+    assert [len(trace.metadata["processes"]) for trace in traces] == processes
+    assert health_counts(traces[0]) == health

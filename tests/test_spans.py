@@ -318,3 +318,46 @@ def test_a_decorated_generator_is_covered_from_its_first_item_to_its_end(finish)
     created, span, suspended, over = rows(capture.trace())
     assert (created["name"], inspect.isgeneratorfunction(items)) == ("created", True)
     assert suspended["start_ns"] <= end_of(span) <= over["start_ns"]
+
+
+def test_thousands_of_spans_that_end_in_the_order_they_began_are_all_whole():
+    def request(number):
+        with marey.span("request", number=number):
+            yield
+
+    with marey.profile("out.marey", sources=[]) as capture, marey.span("serve"):
+        requests = [request(number) for number in range(3000)]
+        for _ in range(2):
+            for each in requests:
+                next(each, None)
+
+    trace = capture.trace()
+    found = rows(trace, "request", finished=True)
+    assert [row["args"]["number"] for row in found] == list(range(3000))
+    assert {row["parent_id"] for row in found} == {only(trace, "serve")["id"]}
+    assert_lanes_nest(trace)
+
+
+def test_an_end_inside_a_block_does_not_let_its_exit_end_an_outer_run():
+    span = marey.span("shared")
+    with marey.profile("out.marey", sources=[]) as capture, span:
+        with span:
+            span.end()
+        marey.mark("between")
+
+    trace = capture.trace()
+    outer, inner = rows(trace, "shared")
+    assert inner["parent_id"] == only(trace, "between")["parent_id"] == outer["id"]
+
+
+def test_a_span_whose_future_never_finishes_has_no_children():
+    futures = [Future(), Future()]
+    with marey.profile("out.marey", sources=[]) as capture:
+        for future in futures:
+            marey.span("pending").end_on(future)
+        marey.mark("later")
+
+    trace = capture.trace()
+    assert trace.events["parent_id"].to_list() == [None] * 3
+    assert len(rows(trace, "pending", finished=False)) == 2
+    assert_lanes_nest(trace)

@@ -6,6 +6,8 @@ namespace marey {
 namespace {
 
 constexpr int32_t kLanesBeforeReuse = 64;
+// Keeps the replay linear when thousands of spans are in flight on one thread.
+constexpr size_t kLongestSearch = 256;
 
 // Gives the time since the last change to the innermost open event.
 void account(Track& track, int64_t time_ns) {
@@ -147,7 +149,7 @@ Track& Replay::choose_track(ReplayedThread& thread, const EventFields& fields) {
   // An event begun without the GIL knows its task only by the context.
   const bool is_by_context = fields.task->task == fields.task->context;
   if (known != nullptr && (is_by_context || known->is_by_context)) return *known;
-  Track& track = thread.tasks[fields.task->task];
+  Track& track = thread.tasks[fields.task->task * 0x9e3779b97f4a7c15 ^ fields.task->context];
   if (track.open.empty()) track.context = fields.task->context;
   track.is_by_context = is_by_context;
   return track;
@@ -200,6 +202,12 @@ void Replay::begin(ReplayedThread& thread, uint32_t serial, const Record& record
     const auto found = survey_.detached_ends.find(event_key(serial, record.number));
     if (found != survey_.detached_ends.end()) {
       const Survey::DetachedEnd& end = found->second;
+      if (end.ticks == 0) {
+        event.self_ns = -time_ns;  // Its end time is added when that is known.
+        thread.adrift.emplace(record.number,
+                              std::pair(std::move(event), Placement{parent, thread.tid, 0}));
+        return;
+      }
       const int64_t end_ns = std::max(time_ns, timeline_(end.ticks));
       event.edit_details().late_args = end.args;
       if (end.tid != thread.tid) event.details->end_tid = end.tid;
@@ -212,17 +220,19 @@ void Replay::begin(ReplayedThread& thread, uint32_t serial, const Record& record
     thread.task_of_event[record.number] = track;
   }
   if (name->category == Category::kFunction || name->category == Category::kSample) {
-    event.is_recursive = std::any_of(track->open.rbegin(), track->open.rend(),
-                                     [name](const Event& outer) { return outer.name == name; });
+    event.is_recursive = std::any_of(
+        track->open.rbegin(), track->open.rbegin() + std::min(track->open.size(), kLongestSearch),
+        [name](const Event& outer) { return outer.name == name; });
   }
   account(*track, time_ns);
   track->open.push_back(std::move(event));
 }
 
-void Replay::emit_apart(ReplayedThread& thread, Event& event, int64_t parent, int64_t end_ns) {
+void Replay::emit_apart(ReplayedThread& thread, Event& event, int64_t parent, int64_t end_ns,
+                        bool finished) {
   const int32_t lane = thread.lanes.take(event.start_ns, false);
   thread.lanes.give_back(lane, end_ns);
-  batch.add(event, {parent, thread.tid, lane}, end_ns, true);
+  batch.add(event, {parent, thread.tid, lane}, end_ns, finished);
 }
 
 void Replay::end(ReplayedThread& thread, uint32_t number, std::string_view args, int64_t time_ns) {
@@ -247,13 +257,25 @@ void Replay::end(ReplayedThread& thread, uint32_t number, std::string_view args,
 void Replay::end_on_track(ReplayedThread& thread, Track& track, size_t index, int64_t time_ns,
                           bool finished) {
   account(track, time_ns);
+  // A function's return does not end a span's hold on what follows, or recording calls would change
+  // the spans' parents. The span stays where it is, but will be drawn on a lane of its own.
+  const bool leaves_only_spans =
+      track.open[index].name->category == Category::kFunction &&
+      std::all_of(track.open.begin() + index + 1, track.open.end(),
+                  [](const Event& inner) { return inner.name->category == Category::kAnnotation; });
+  for (size_t inner = index + 1; leaves_only_spans && inner < track.open.size(); ++inner) {
+    track.open[inner].is_crossing = true;
+  }
   // Spans started by hand inside this one and still open would cross it, so they move aside.
-  while (track.open.size() > index + 1 && track.open.back().is_loose) {
+  size_t below = track.open.size();
+  const bool is_crowded = track.open.size() - index > kLongestSearch;
+  while (!leaves_only_spans && track.open.size() > index + 1 &&
+         (track.open.back().is_loose || is_crowded)) {
     Event& loose = track.open.back();
     const uint32_t number = loose.number;
     // One that began inside another such span is its sibling, not its child.
-    size_t below = track.open.size() - 1;
-    while (below > 0 && track.open[below - 1].is_loose) --below;
+    below = std::min(below, track.open.size() - 1);
+    while (below > 0 && (track.open[below - 1].is_loose || (is_crowded && below > index))) --below;
     const Placement placement{parent_at(track, below, loose), thread.tid, 0};
     loose.self_ns -= time_ns;  // Its end time is added when that is known.
     thread.task_of_event.erase(number);
@@ -263,13 +285,13 @@ void Replay::end_on_track(ReplayedThread& thread, Track& track, size_t index, in
   Event& event = track.open[index];
   const int64_t parent = parent_at(track, index, event);
   pass_memory_up(event, track, index);
-  if (index + 1 == track.open.size()) {
+  const bool is_innermost = leaves_only_spans || index + 1 == track.open.size();
+  if (is_innermost && !event.is_crossing) {
     batch.add(event, {parent, thread.tid, track.lane}, time_ns, finished);
-    track.open.pop_back();
   } else {
-    emit_apart(thread, event, parent, time_ns);
-    track.open.erase(track.open.begin() + index);
+    emit_apart(thread, event, parent, time_ns, finished);
   }
+  track.open.erase(track.open.begin() + index);
   if (&track != &thread.own && track.open.empty()) {
     thread.lanes.give_back(track.lane, time_ns);
     thread.task_of_context.erase(track.context);

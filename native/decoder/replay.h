@@ -74,7 +74,8 @@ class Replay {
   void add_details(Event& event, const EventFields& fields);
   Track& choose_track(ReplayedThread& thread, const EventFields& fields);
   void occupy_lane(ReplayedThread& thread, Track& track, int64_t time_ns);
-  void emit_apart(ReplayedThread& thread, Event& event, int64_t parent, int64_t end_ns);
+  void emit_apart(ReplayedThread& thread, Event& event, int64_t parent, int64_t end_ns,
+                  bool finished = true);
   void end(ReplayedThread& thread, uint32_t number, std::string_view args, int64_t time_ns);
   void end_on_track(ReplayedThread& thread, Track& track, size_t index, int64_t time_ns,
                     bool finished);

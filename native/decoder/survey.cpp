@@ -33,6 +33,8 @@ void Survey::scan(std::string_view body) {
       if (!window_.holds(timeline_(record.value))) return;
       detached_ends[ended_key(record, bytes, serial)] = {
           record.value, tid, std::string(parse_fields(record, bytes).args)};
+    } else if (kind == RecordKind::kDetach) {
+      detached_ends.try_emplace(event_key(third_word(bytes), record.number));
     } else if (kind == RecordKind::kStep) {
       if (!window_.holds(timeline_(record.value))) return;
       steps.push_back({record.value, third_word(bytes), tid, record.number != kUnrecordedStep});

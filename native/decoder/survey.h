@@ -13,8 +13,8 @@ namespace marey {
 class Survey {
  public:
   struct DetachedEnd {
-    uint64_t ticks;
-    uint32_t tid;
+    uint64_t ticks = 0;  // 0 if it is only known that a future will end it.
+    uint32_t tid = 0;
     std::string args;
   };
   struct Step {

@@ -132,7 +132,7 @@ PyObject* set_profile_hook(PyObject*, PyObject* on) {
 }
 
 PyObject* count_unhooked_threads(PyObject*, PyObject*) {
-  long count = 0;
+  long count = captures_holding(last_abandoned_call()) != 0;
   PyThreadState* thread = PyInterpreterState_ThreadHead(PyInterpreterState_Get());
   for (; thread != nullptr; thread = PyThreadState_Next(thread)) {
     count += thread->c_profilefunc != profile_hook;

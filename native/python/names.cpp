@@ -56,6 +56,9 @@ Category describe_function(std::string& text, std::string_view file, int line,
   if (const SourceFolders* folders = source_folders) {
     if (starts_with(file, folders->own) && function != "compile_torch_bridge")
       return Category::kHidden;
+    constexpr std::string_view kPackages = "-packages/";  // Some join the path only later.
+    if (const size_t at = file.rfind(kPackages); at != file.npos)
+      file.remove_prefix(at + kPackages.size());
     // In descending order, a folder comes before the folders above it.
     const auto root =
         std::find_if(folders->roots.begin(), folders->roots.end(),

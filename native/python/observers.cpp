@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "python/module.h"
+#include "python/uncompiled.h"
 #include "python/values.h"
 
 namespace marey {
@@ -35,7 +36,7 @@ PyObject* call_as_observer(Call call) {
   PyObject *type, *value, *traceback;
   PyErr_Fetch(&type, &value, &traceback);
   const bool was_inside = std::exchange(this_thread().is_in_observer, true);
-  PyObject* result = call();
+  PyObject* result = call_uncompiled(call);
   this_thread().is_in_observer = was_inside;
   if (result == nullptr) swallow_error();
   PyErr_Restore(type, value, traceback);

@@ -107,12 +107,6 @@ PyObject* create(PyTypeObject* type, PyObject* args, PyObject* keywords) {
   return &recorder->ob_base;
 }
 
-// A recorder that was not closed goes on recording until the process ends.
-void dealloc(PyObject* self) {
-  leak(std::move(reinterpret_cast<Recorder*>(self)->capture));
-  PyObject_Free(self);
-}
-
 PyObject* add_sampler(PyObject* self, PyObject*) {
   const auto capture = capture_of(self);
   if (!capture) Py_RETURN_NONE;
@@ -195,8 +189,8 @@ PyObject* note(PyObject* self, PyObject* args) {
   return PyBool_FromLong(stored);
 }
 
-PyObject* set_stopped(PyObject* self, PyObject* stopped) {
-  const FileState state = stopped == Py_True ? FileState::kStopped : FileState::kRecording;
+PyObject* set_executing(PyObject* self, PyObject* is_executing) {
+  const FileState state = is_executing == Py_True ? FileState::kExecuting : FileState::kRecording;
   if (const auto capture = capture_of(self)) run_without_gil([&] { capture->set_state(state); });
   Py_RETURN_NONE;
 }
@@ -221,12 +215,19 @@ PyObject* close(PyObject* self, PyObject*) {
   Py_RETURN_NONE;
 }
 
+// Ctrl-C can land between making a recorder and storing it.
+void dealloc(PyObject* self) {
+  Py_DECREF(close(self, nullptr));
+  leak(std::move(reinterpret_cast<Recorder*>(self)->capture));  // In a forked child.
+  PyObject_Free(self);
+}
+
 PyMethodDef methods[] = {
     {"add_sampler", add_sampler, METH_NOARGS, nullptr},
     {"start_threads", start_threads, METH_NOARGS, nullptr},
     {"set_sources", set_sources, METH_VARARGS, nullptr},
     {"note", note, METH_VARARGS, nullptr},
-    {"set_stopped", set_stopped, METH_O, nullptr},
+    {"set_executing", set_executing, METH_O, nullptr},
     {"is_over", is_over, METH_NOARGS, nullptr},
     {"stop_following", stop_following, METH_NOARGS, nullptr},
     {"begin_step", begin_step, METH_VARARGS, nullptr},

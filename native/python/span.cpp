@@ -22,6 +22,7 @@ Run begin_run_with_fields(Span* span, RecordKind kind, bool is_block) {
     if (args == nullptr) swallow_error();
     run.observed = start_observing(observers, kObservedSpan, span->name, args);
     Py_XDECREF(args);
+    track(span);
   }
   ThreadState& thread = this_thread();
   if (captures_wanting(thread, kSpans) == 0) return run;
@@ -42,7 +43,8 @@ Run begin_run_with_fields(Span* span, RecordKind kind, bool is_block) {
   run.token = begin_event(thread, kSpans, kind, name_of_text<Category::kAnnotation>(span->name),
                           fields.fields());
   encoder.report(run.token.captures);
-  if (has_task && is_block) run.offer = offer_as_parent(run.token);
+  if (has_task) run.offer = is_block ? offer_as_parent(run.token) : pin_context();
+  if (has_task && !is_block) track(span);  // The context may hold the span.
   return run;
 }
 
@@ -68,13 +70,26 @@ void set_run_aside(Span* span) {
   span->outer_runs->push_back(std::exchange(span->run, {}));
 }
 
-Run& run_of_caller(Span* span) {
+Run& run_of_caller(Span* span, bool only_in_block) {
+  if (span->outer_runs == nullptr) return span->run;
   const void* place = current_place();
-  if (span->run.place == place || span->outer_runs == nullptr) return span->run;
-  for (auto run = span->outer_runs->rbegin(); run != span->outer_runs->rend(); ++run) {
-    if (run->place == place) return *run;
+  Run* found = nullptr;
+  for (size_t depth = 0; depth <= span->outer_runs->size(); ++depth) {
+    Run& run = depth == 0 ? span->run : span->outer_runs->end()[-depth];
+    if (only_in_block && !run.is_in_block) continue;
+    if (run.place == place) return run;
+    if (found == nullptr) found = &run;
   }
-  return span->run;
+  return found != nullptr ? *found : span->run;
+}
+
+void end_inside_block(Run& run, bool detached) {
+  Run ended;
+  ended.place = run.place;
+  ended.state = Run::kEnded;
+  ended.is_in_block = true;
+  Run ending = std::exchange(run, ended);
+  end_run(ending, detached);
 }
 
 void end_among_several(Span* span, Run& run, bool detached) {

@@ -54,11 +54,6 @@ MAREY_HOT Span* new_span(PyObject* name) {
   return span;
 }
 
-// Only arguments can form a cycle, so the collector never sees a span without them.
-void track(Span* span) {
-  if (!std::exchange(span->is_tracked, true)) PyObject_GC_Track(span);
-}
-
 void replace_args(Span* span, PyObject* keys, PyObject* values) {
   PyObject* old_keys = std::exchange(span->keys, keys);
   PyObject* old_values = std::exchange(span->values, values);
@@ -89,13 +84,20 @@ PyObject* construct(PyObject*, PyObject* const* args, size_t flags, PyObject* ke
 int traverse(PyObject* self, visitproc visit, void* arg) {
   Py_VISIT(as_span(self)->values);
   Py_VISIT(as_span(self)->run.late_args);
+  Py_VISIT(as_span(self)->run.offer);
   Py_VISIT(as_span(self)->run.observed);
+  if (as_span(self)->outer_runs == nullptr) return 0;
+  for (const Run& run : *as_span(self)->outer_runs) {
+    Py_VISIT(run.late_args);
+    Py_VISIT(run.observed);
+  }
   return 0;
 }
 
 int clear(PyObject* self) {
   replace_args(as_span(self), nullptr, nullptr);
   Py_CLEAR(as_span(self)->run.late_args);
+  Py_CLEAR(as_span(self)->run.offer);
   Py_CLEAR(as_span(self)->run.observed);
   return 0;
 }
@@ -126,16 +128,18 @@ void dealloc(PyObject* self) {
 }
 
 MAREY_HOT PyObject* enter(Span* span) {
-  if (span->run.state == Run::kStarted) {
-    span->run.state = Run::kEntered;  // `with span.start():` is one run, not two.
+  if (span->run.state == Run::kOpen && !span->run.is_in_block) {
+    span->run.is_in_block = true;  // `with span.start():` is one run, not two.
   } else {
-    begin_span(span, Run::kEntered, RecordKind::kBegin);
+    begin_span(span, true);
   }
   return Py_NewRef(span);
 }
 
 MAREY_HOT PyObject* exit(Span* span) {
-  Run& run = __builtin_expect(span->outer_runs == nullptr, 1) ? span->run : run_of_caller(span);
+  Run& run =
+      __builtin_expect(span->outer_runs == nullptr, 1) ? span->run : run_of_caller(span, true);
+  run.is_in_block = false;
   if (__builtin_expect(run.state != Run::kAwaitingFuture, 1)) {
     end_span(span, run, false);
   } else if (run.offer != nullptr) {
@@ -193,9 +197,7 @@ void dealloc_block_method(PyObject* self) {
 
 PyObject* start(PyObject* self, PyObject*) {
   Span* span = as_span(self);
-  if (span->run.state == Run::kIdle || span->run.state == Run::kAwaitingFuture) {
-    begin_span(span, Run::kStarted, RecordKind::kBeginLoose);
-  }
+  if (span->run.state != Run::kOpen) begin_span(span, false);
   return Py_NewRef(self);
 }
 
@@ -251,6 +253,7 @@ PyObject* await_future(PyObject* self, PyObject*) {
   Run& run = run_of_caller(as_span(self));
   run.state = Run::kAwaitingFuture;
   run.ticket = ++last_ticket;
+  if (run.token.captures != 0) write_on_behalf(this_thread(), RecordKind::kDetach, run.token, {});
   return Py_BuildValue("(IO)", run.ticket, run.token.captures != 0 ? Py_True : Py_False);
 }
 

@@ -1,6 +1,7 @@
 // marey.step(). Each capture counts steps from its own start.
 #include "python/module.h"
 #include "python/steps.h"
+#include "python/uncompiled.h"
 
 namespace marey {
 namespace {
@@ -18,8 +19,8 @@ PyObject* step(PyObject*, PyObject*) {
     ++capture.step;
     mark_step(capture, true);
   }
-  if (has_schedules && advance_schedules != nullptr) return PyObject_CallNoArgs(advance_schedules);
-  Py_RETURN_NONE;
+  if (!has_schedules || advance_schedules == nullptr) Py_RETURN_NONE;
+  return call_uncompiled([] { return PyObject_CallNoArgs(advance_schedules); });
 }
 
 PyObject* set_step_callback(PyObject*, PyObject* callback) {

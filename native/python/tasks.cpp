@@ -72,7 +72,8 @@ PyObject* offer_as_parent(const Token& token) {
 
 void withdraw_as_parent(PyObject* offer) {
   // Fails if the span ends in another context, which then has nothing to undo.
-  if (PyContextVar_Reset(parent_variable, offer) != 0) PyErr_Clear();
+  if (!PyContext_CheckExact(offer) && PyContextVar_Reset(parent_variable, offer) != 0)
+    PyErr_Clear();
   Py_DECREF(offer);
   this_thread().context_version = UINT64_MAX;
 }

@@ -23,6 +23,9 @@ MAREY_HOT bool refresh_task(ThreadState& thread) {
 
 // Makes the span the parent of tasks created from now on. Returns what `withdraw` needs, or null.
 PyObject* offer_as_parent(const Token& token);
+// For a span that may outlive its task: no later task can then be mistaken for that one by getting
+// the same addresses. Also goes to `withdraw`.
+inline PyObject* pin_context() { return Py_XNewRef(PyThreadState_Get()->context); }
 void withdraw_as_parent(PyObject* offer);
 
 // Whether the calling thread is running a coroutine. Needs no GIL.

@@ -55,18 +55,20 @@ MAREY_HOT uint32_t captures_holding(const Token& token) {
   return captures;
 }
 
-inline void end_detached_event(ThreadState& thread, const Token& token, Fields fields) {
+// Writes a record about an event that any thread may have begun.
+inline void write_on_behalf(ThreadState& thread, RecordKind kind, const Token& token,
+                            Fields fields) {
   std::string storage;
   const Fields all = fields.after_word(token.thread, storage);
   for_each_writer(thread, captures_holding(token), [&](Writer& writer, uint32_t) {
-    writer.record(RecordKind::kEndDetached, token.number, writer.now(), all);
+    writer.record(kind, token.number, writer.now(), all);
   });
 }
 
 MAREY_HOT void end_event(ThreadState& thread, const Token& token, bool detached = false,
                          Fields fields = {}) {
   if (__builtin_expect(detached || token.thread != thread.label.serial, 0)) {
-    return end_detached_event(thread, token, fields);
+    return write_on_behalf(thread, RecordKind::kEndDetached, token, fields);
   }
   for_each_writer(thread, captures_holding(token), [&](Writer& writer, uint32_t) {
     writer.record(RecordKind::kEnd, token.number, writer.now(), fields);

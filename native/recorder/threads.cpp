@@ -19,6 +19,7 @@ struct Threads {
   std::unordered_map<uint32_t, std::string> names;
   size_t prune_names_at = 1024;
   uint32_t last_serial = 0;
+  Token abandoned_call;
 };
 
 // Never destroyed, because threads may still exit while the process does.
@@ -33,6 +34,7 @@ void on_thread_exit(void* pointer) {
   state->context_version = UINT64_MAX;
   state->has_run_tasks = false;
   state->is_in_observer = false;
+  if (!state->calls.empty()) threads.abandoned_call = state->calls.back().token;
   state->calls = {};
   threads.names.erase(state->label.tid);
   threads.live.erase(state);
@@ -61,6 +63,11 @@ ThreadState& find_this_thread(std::atomic<ThreadState*>& cached) {
   }
   cached.store(state, std::memory_order_release);
   return *state;
+}
+
+Token last_abandoned_call() {
+  std::lock_guard lock(threads.mutex);
+  return threads.abandoned_call;
 }
 
 void for_each_thread(const std::function<void(ThreadState&)>& visit) {

@@ -64,6 +64,9 @@ inline ThreadState& this_thread() {
   return found;
 }
 
+// The innermost call of the last thread that exited with calls open, which means a lost hook.
+Token last_abandoned_call();
+
 // No thread starts or exits meanwhile.
 void for_each_thread(const std::function<void(ThreadState&)>& visit);
 

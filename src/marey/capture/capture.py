@@ -10,7 +10,6 @@ import time
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, Self
 
-from marey import _native
 from marey.capture import folder, job, lifecycle, spans
 from marey.capture.children import Invitation
 from marey.capture.notices import describe, warn
@@ -52,7 +51,6 @@ class Capture:
         self._ready_window_ns: tuple[int, int] | None = None
         self._early_metadata: dict[str, object] = {}
         self._stopping_threads: set[int] = set()
-        self._stopped = threading.Event()
 
     @property
     def path(self) -> Path:
@@ -85,15 +83,13 @@ class Capture:
                 "this capture has already been started. Call marey.profile() for a new one."
             ) from None
         try:
-            if len(lifecycle.live_captures()) >= _native.MAX_CAPTURES:
-                raise RuntimeError(
-                    f"{_native.MAX_CAPTURES} captures are live, which is the limit. Stop one first."
-                )
+            lifecycle.reserve_slot(self)
             if self._schedule is not None:
                 action_of(self._schedule, 0)  # A bad one must not leave a folder behind.
             self._claim_folder()
             self._open(Invitation(self._folder_name(), self._options), is_forked=False)
         except BaseException as error:
+            lifecycle.release(self)
             if not isinstance(error, OSError) or not folder.is_disk_full(error):
                 self._start_tickets += [] if self._invitation else [True]
                 raise
@@ -122,7 +118,7 @@ class Capture:
             file.add_metadata(key, value)
         elif not self._was_started:
             self._early_metadata[key] = value
-        elif self._stopped.is_set():
+        elif self._invitation is not None:
             warn(f"The metadata {key!r} is not stored, because its capture has stopped.")
 
     def _set_paused(self, sources: str | Iterable[str] | None, is_paused: bool) -> None:
@@ -164,9 +160,10 @@ class Capture:
             owner_path=file.local_path if is_owner else invitation.owner_path,
             knobs=file.knobs,
         )
-        self._file, self._thread = file, threading.current_thread()
+        self._thread = threading.current_thread()
         self._stepper = None if steps is None else Stepper(file, steps, self._hand_over)
         try:
+            self._file = file
             lifecycle.add(self, needs_hooks=not file.is_disabled)
             while self._early_metadata:
                 file.add_metadata(*self._early_metadata.popitem())
@@ -176,7 +173,8 @@ class Capture:
             if self._stepper is not None and is_leader:
                 self._stepper.begin()
         except BaseException:  # Such as Ctrl-C.
-            self._end()
+            lifecycle.take(self)
+            self._close_file(False)
             raise
 
     def _give_up(self, error: OSError) -> None:
@@ -189,29 +187,37 @@ class Capture:
         thread = threading.get_ident()
         if thread in self._stopping_threads:  # From a signal handler, or a source.
             return False
-        self._stopping_threads.add(thread)
+        is_ours = False
         try:
-            if lifecycle.take(self):
+            self._stopping_threads.add(thread)
+            if is_ours := lifecycle.take(self):
                 self._close_file(is_preempted)
-                return True
-            if self._file is not None and not is_preempted:
-                self._stopped.wait(_STOP_PATIENCE_SECONDS)
-            return False
+            elif not is_preempted:
+                self._wait_for_other_stopper()
+            return is_ours
+        except BaseException:  # Ctrl-C must not leave it half stopped.
+            if is_ours or (self._stopping_threads == {thread} and not self.active):
+                self._close_file(False)
+            raise
         finally:
             self._stopping_threads.discard(thread)
 
+    def _wait_for_other_stopper(self) -> None:
+        # Polled, since Ctrl-C can leave a threading.Event locked.
+        deadline = time.monotonic() + _STOP_PATIENCE_SECONDS
+        while self._file is not None and time.monotonic() < deadline:
+            time.sleep(0.001)
+
     def _close_file(self, is_preempted: bool) -> None:
-        try:
-            spans.end_spans_of_done_futures(forget_others=not lifecycle.live_captures())
-            if self._file is not None:
-                if is_preempted:
-                    message = "The capture was stopped by someone else, with marey.captures.pop()."
-                    self._file.report("stopped_by_someone_else", message, is_warning=False)
-                self._file.stop()
-        finally:
-            lifecycle.release(self)
-            self._file = None
-            self._stopped.set()
+        """May be repeated."""
+        spans.end_spans_of_done_futures()
+        if self._file is not None:
+            if is_preempted:
+                message = "The capture was stopped by someone else, with marey.captures.pop()."
+                self._file.report("stopped_by_someone_else", message, is_warning=False)
+            self._file.stop()
+        lifecycle.release(self)
+        self._file = None
 
     def _hand_over_last_cycle(self) -> None:
         if self._stepper is None and self._on_trace_ready is not None:
@@ -279,7 +285,7 @@ class Capture:
 
     def _continue_in_child(self) -> None:
         parents_file, self._file = self._file, None
-        self._stopped, self._stopping_threads = threading.Event(), set()
+        self._stopping_threads = set()
         self._stepper = self._on_trace_ready = None
         self._is_findable = False
         if (invitation := self._invitation_for_children()) is not None:

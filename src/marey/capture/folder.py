@@ -10,8 +10,10 @@ import re
 import time
 
 from marey.capture import layout
+from marey.capture.job import environment_ranks
 from marey.capture.staging import staged_copy_of
 
+_FINISHED = ".finished-"
 _OUR_SUFFIXES = (layout.FILE_SUFFIX, layout.SKIPPED_SUFFIX)
 
 
@@ -19,7 +21,11 @@ def default_path(program: str, job: str | None) -> str:
     stem = re.sub(r"[^\w.-]+", "_", os.path.basename(program).removesuffix(".py")).strip("-.")
     # A job's launchers start at different times, but must agree on the name.
     label = time.strftime("%Y%m%d-%H%M%S") if job is None else re.sub(r"[/ ]", "_", job)
-    is_taken = os.path.lexists if job is None else has_own_file
+    is_taken = (
+        os.path.lexists
+        if job is None
+        else lambda path: has_own_file(path) or _finished_at(path) > 0
+    )
     base = os.path.abspath(f"{stem or 'python'}-{label}")
     path, attempt = f"{base}.marey", 1
     while is_taken(path):
@@ -51,6 +57,8 @@ def claim(folder: str, job: str | None, *, force: bool, remedy: str) -> bool:
     manifest = read_manifest(folder)
     ours = [os.path.join(folder, name) for name in names if name.endswith(_OUR_SUFFIXES)]
     if job is not None and manifest is not None and manifest.get("job") == job:
+        if force:
+            _remove_own_earlier_run(folder, ours)
         return True
     if names and not ours and layout.MANIFEST_NAME not in names:
         raise FileExistsError(
@@ -64,11 +72,47 @@ def claim(folder: str, job: str | None, *, force: bool, remedy: str) -> bool:
             f"{folder} is still being recorded into ({os.path.basename(live[0])}). "
             "Wait for that program to end, or choose another output."
         )
-    for path in ours:
-        with contextlib.suppress(FileNotFoundError):
-            os.unlink(path)
+    _remove(
+        ours
+        + [os.path.join(folder, name) for name in os.listdir(folder) if name.startswith(_FINISHED)]
+    )
     _write_manifest(folder, job)
     return False
+
+
+def _remove(paths: list[str]) -> None:
+    for path in paths:
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(path)
+
+
+def _marker_in(folder: str) -> str:
+    place = "-".join(str(rank) for rank, _ in environment_ranks().values())
+    return os.path.join(folder, f"{_FINISHED}{layout.host_name()}-{place}")
+
+
+def mark_finished(folder: str) -> None:
+    """A job id can outlive a run, as in `salloc`. This tells a rerun from a late launcher."""
+    with contextlib.suppress(OSError), open(_marker_in(folder), "w", encoding="ascii") as file:
+        file.write(str(time.time_ns()))
+
+
+def _finished_at(folder: str) -> int:
+    try:
+        with open(_marker_in(folder), encoding="ascii") as file:
+            return int(file.read())
+    except (OSError, ValueError):
+        return 0
+
+
+def _remove_own_earlier_run(folder: str, paths: list[str]) -> None:
+    finished_ns = _finished_at(folder)
+    for path in paths:
+        name = os.path.splitext(os.path.basename(path))[0]
+        started = name.rpartition("-")[2]
+        is_earlier = started.isdecimal() and int(started) < finished_ns
+        if is_earlier and layout.host_of(name) == layout.host_name() and not layout.is_live(path):
+            _remove([path])
 
 
 def has_own_file(folder: str) -> bool:

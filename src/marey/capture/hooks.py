@@ -6,6 +6,7 @@ import functools
 import os
 import threading
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from types import ModuleType
 from typing import Any
 
@@ -13,6 +14,10 @@ Undo = Callable[[], None]
 
 # One lock for all hooks, since installing one may hold another. Nothing slow is done under it.
 _lock = threading.RLock()
+
+
+def lock() -> AbstractContextManager[object]:
+    return _lock
 
 
 def _reset_lock() -> None:

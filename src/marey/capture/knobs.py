@@ -46,8 +46,7 @@ def _parse(name: str, label: str, value: object, sources: Collection[str]) -> An
         value = value.strip().lower()
     if name != "disable":
         return choose(label, value, clock.CHOICES if name == "clock" else ("auto", "on", "off"))
-    names: Any = value if isinstance(value, str | list | tuple | set | frozenset) else [value]
-    chosen = parse_sources(label, names, ["all", *sources])
+    chosen = parse_sources(label, value, ["all", *sources])
     return "all" if "all" in chosen else list(chosen)
 
 
@@ -133,7 +132,10 @@ def _import_provider(reference: str) -> Provider:
     added = [folder for folder in own_folders if folder not in sys.path]
     sys.path.extend(added)
     try:
-        found: Any = importlib.import_module(module_name)
+        # The module may be in the middle of its own import, starting this capture.
+        found: Any = sys.modules.get(module_name)
+        if not hasattr(found, attribute.partition(".")[0]):
+            found = importlib.import_module(module_name)
     finally:
         for folder in added:
             sys.path.remove(folder)

@@ -18,7 +18,7 @@ _FIXED = struct.Struct("<8sIIIIQqqQQ")
 _STATUS = struct.Struct("<IiQqq11Qq")
 _STATUS_SIZE = 256
 HEADER_SIZE = _FIXED.size + 2 * _STATUS_SIZE
-_STOPPED = 2
+_STOPPED_STATES = (2, 3)
 _LOCK = struct.Struct("hhqqi4x")
 
 
@@ -64,7 +64,7 @@ def read_header(descriptor: int) -> Header | None:
     _, version, chunk_size, pid, clock, *started, max_size, serial = _FIXED.unpack_from(data)
     state, errno, *rest = _STATUS.unpack_from(data, _FIXED.size + serial % 2 * _STATUS_SIZE)
     fixed = (version, chunk_size, pid, clock == 1, ClockPair(*started), max_size)
-    return Header(*fixed, state == _STOPPED, errno, ClockPair(*rest[:3]), *rest[3:])
+    return Header(*fixed, state in _STOPPED_STATES, errno, ClockPair(*rest[:3]), *rest[3:])
 
 
 def has_writer(descriptor: int) -> bool:

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from marey import _native
-from marey.capture import children
+from marey.capture import children, hooks
 from marey.capture.hooks import SharedHook, Undo, undo_all, wrap
 
 if TYPE_CHECKING:
@@ -23,10 +23,21 @@ _PACKAGE_FOLDER = os.path.join(os.path.dirname(os.path.dirname(__file__)), "")
 # Oldest first. Each change is one operation under the GIL, so no lock is needed, and none can be
 # held across a fork or a signal handler.
 _live: dict[Capture, None] = {}
+_holding_slots: set[Capture] = set()  # Also those that are starting or stopping.
 
 
 def live_captures() -> list[Capture]:
     return list(_live)
+
+
+def reserve_slot(capture: Capture) -> None:
+    """For a capture that is starting. `release` gives it back."""
+    with hooks.lock():
+        if len({*_holding_slots, *_live}) >= _native.MAX_CAPTURES:
+            raise RuntimeError(
+                f"{_native.MAX_CAPTURES} captures are live, which is the limit. Stop one first."
+            )
+        _holding_slots.add(capture)
 
 
 def add(capture: Capture, *, needs_hooks: bool) -> None:
@@ -42,6 +53,7 @@ def take(capture: Capture) -> bool:
 
 
 def release(capture: Capture) -> None:
+    _holding_slots.discard(capture)
     _process_hooks.release(capture)
     renew_invitations()
 
@@ -97,12 +109,12 @@ def _exit_after_stopping(original: Callable[..., Any], *args: Any, **keywords: A
 def _exec_as_stopped(original: Callable[..., Any], *args: Any, **keywords: Any) -> None:
     files = _live_files()
     for file in files:
-        file.recorder.set_stopped(True)
+        file.recorder.set_executing(True)
     try:
         original(*args, **keywords)
     finally:  # It failed, and the program goes on.
         for file in files:
-            file.recorder.set_stopped(False)
+            file.recorder.set_executing(False)
 
 
 def _name_new_thread(
@@ -142,6 +154,7 @@ def _install_process_hooks() -> Undo:
 
 
 def _after_fork_in_child() -> None:
+    _holding_slots.intersection_update(_live)
     if not _live:
         return
     caller = sys._getframe().f_back

@@ -80,5 +80,7 @@ def as_json_value(value: object, around: tuple[int, ...] = ()) -> object:
         if type(value).__module__ == "numpy" and hasattr(value, "tolist"):
             return as_json_value(value.tolist(), around)
         return as_json_value(os.fspath(value) if isinstance(value, os.PathLike) else repr(value))
-    except Exception:
+    except KeyboardInterrupt:
+        raise
+    except BaseException:
         return f"<{type(value).__name__} whose repr failed>"

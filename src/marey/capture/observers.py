@@ -100,7 +100,9 @@ class Observer:
     def _call(self, function: Callable[..., Any] | None, *arguments: object) -> Any:
         try:
             return None if function is None else function(*arguments)
-        except (Exception, SystemExit) as error:
+        except KeyboardInterrupt:  # The user's, so it goes on to the program.
+            raise
+        except BaseException as error:
             if self._first_failure and self._first_failure.pop():
                 name = getattr(function, "__qualname__", type(function).__name__)
                 message = f"The observer {name} raised {describe(error)}. This is reported once."

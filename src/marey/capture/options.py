@@ -55,9 +55,11 @@ def choose(argument: str, value: object, allowed: Collection[str]) -> str:
     return value
 
 
-def parse_sources(argument: str, names: Iterable[str], known: Collection[str]) -> tuple[str, ...]:
+def parse_sources(argument: str, names: object, known: Collection[str]) -> tuple[str, ...]:
     if isinstance(names, str):
         names = [name.strip() for name in names.split(",") if name.strip()]
+    if not isinstance(names, Iterable):
+        names = [names]
     return tuple(dict.fromkeys(choose(argument, name, known) for name in names))
 
 

@@ -7,6 +7,8 @@ import os
 import sys
 from typing import TYPE_CHECKING
 
+from marey.capture.notices import describe, warn
+
 if TYPE_CHECKING:
     from importlib.metadata import EntryPoint
 
@@ -35,4 +37,8 @@ def find_plugins(group: str) -> dict[str, EntryPoint]:
         return {}
     from importlib.metadata import entry_points
 
-    return {entry.name: entry for entry in entry_points(group=group)}
+    try:
+        return {entry.name: entry for entry in entry_points(group=group)}
+    except Exception as error:
+        warn(f"Plug-ins are not loaded: a package has damaged entry points ({describe(error)}).")
+        return {}

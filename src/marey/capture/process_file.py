@@ -10,7 +10,7 @@ from collections.abc import Callable, Collection, Mapping
 from types import ModuleType
 
 from marey import _native
-from marey.capture import clock, job, knobs, layout, metadata, staging
+from marey.capture import clock, folder, job, knobs, layout, metadata, staging
 from marey.capture.children import Invitation
 from marey.capture.hooks import Undo
 from marey.capture.imports import when_imported
@@ -108,7 +108,7 @@ class ProcessFile:
     def _call(self, source: Source, action: Callable[[Source], None]) -> None:
         try:
             action(source)
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             self.report("source_failed", f"The {source.name} source failed: {describe(error)}")
 
     def start(self, *, is_waiting: bool) -> None:
@@ -161,9 +161,13 @@ class ProcessFile:
         with self._lock:
             if self._is_stopped:
                 return
-            for source in self._sources:
+            sources = list(self._sources)
+            for source in sources:
                 self._call(source, lambda source: source.set_warm(self, self._is_warm))
             self._route()
+            if self._is_stopped:  # By a signal handler, in the middle of the loop above.
+                self._sources = sources
+                self.stop()
 
     def set_paused(self, names: Collection[str], is_paused: bool) -> None:
         with self._lock:
@@ -205,12 +209,18 @@ class ProcessFile:
             self._is_stopped = True
             try:
                 self._route()
-                for source in reversed(self._sources):
-                    self._call(source, lambda source: source.stop(self))
+                # Each goes only once it is done, so a stop that Ctrl-C cut short can be repeated.
+                while self._sources:
+                    self._call(self._sources[-1], lambda source: source.stop(self))
+                    self._sources.pop()
                 while self._undos:
-                    self._undos.pop()()
+                    self._undos[-1]()
+                    self._undos.pop()
             finally:
                 self.recorder.close()
+        if self.path == self.local_path and not self.is_inherited and not os.path.exists(self.path):
+            warn(f"{self.path} was deleted or moved while it was being written.")
+            folder.leave_word(self._invitation.folder, "its file was deleted while it was written.")
 
     def add_metadata(self, key: str, value: object) -> None:
         if not self._note("metadata", key, value):

@@ -83,7 +83,7 @@ def schedule(
 def action_of(function: Schedule, step: int) -> ProfilerAction:
     """Accepts our actions, torch's, and True or False for whether to record."""
     answer = function(step)
-    if isinstance(answer, bool):
+    if type(answer).__name__ in ("bool", "bool_"):  # NumPy's too.
         return ProfilerAction.RECORD if answer else ProfilerAction.NONE
     allowed = [action for action in ProfilerAction if action is not ProfilerAction.DEVICE_STOPPED]
     for action in allowed:

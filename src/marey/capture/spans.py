@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import sys
 import types
+import weakref
 from collections.abc import AsyncGenerator, Callable, Generator
 from typing import Any
 
@@ -12,8 +13,22 @@ from marey import _native
 
 Function = Callable[..., Any]
 
-# The futures that recorded spans wait for, by ticket.
-_awaited: dict[int, tuple[_native.span, Any]] = {}
+
+class _Ending:
+    """The callback that a future keeps. Nothing else does, so it goes when the future does."""
+
+    def __init__(self, span: _native.span, ticket: int, future: Any) -> None:
+        self._span, self._ticket = span, ticket
+        try:
+            self.future: Callable[[], Any] = weakref.ref(future)
+        except TypeError:
+            self.future = lambda: None
+
+    def __call__(self, future: object) -> None:
+        self._span._end_awaited(self._ticket)
+
+
+_awaited: dict[int, weakref.ref[_Ending]] = {}
 
 
 def end_on(span: _native.span, future: Any) -> Any:
@@ -23,27 +38,25 @@ def end_on(span: _native.span, future: Any) -> Any:
             f"not {type(future).__name__}"
         )
     ticket, is_recorded = span._await_future()
-
-    def end(_: object) -> None:
-        span._end_awaited(ticket)
-        _awaited.pop(ticket, None)
-
+    ending = _Ending(span, ticket, future)
     if is_recorded:
-        _awaited[ticket] = (span, future)
-    future.add_done_callback(end)
+        _awaited[ticket] = weakref.ref(ending, functools.partial(_awaited.pop, ticket))
+    future.add_done_callback(ending)
     return future
 
 
-def end_spans_of_done_futures(*, forget_others: bool) -> None:
+def end_spans_of_done_futures() -> None:
     """A future wakes its waiters before it runs its callbacks, so a capture can stop in between."""
-    for ticket, (span, future) in _awaited.copy().items():
+    for reference in _awaited.copy().values():
         try:
-            if future.done():
-                span._end_awaited(ticket)
+            if (
+                (ending := reference())
+                and (future := ending.future()) is not None
+                and future.done()
+            ):
+                ending(future)
         except Exception:
             continue
-    if forget_others:
-        _awaited.clear()
 
 
 def reduce(span: _native.span, name: str, args: dict[str, object]) -> tuple[Any, ...]:
@@ -63,7 +76,7 @@ def decorate(template: _native.span, function: Any) -> Any:
         raise TypeError(f"marey.span decorates functions and methods, not {function!r}")
     if inspect.isasyncgenfunction(function):
         wrapper = _wrap_async_generator(template, function)
-    elif inspect.iscoroutinefunction(function):
+    elif any(map(inspect.iscoroutinefunction, (function, type(function).__call__))):
         wrapper = _wrap_coroutine(template, function)
     elif inspect.isgeneratorfunction(function):
         wrapper = _wrap_generator(template, function)

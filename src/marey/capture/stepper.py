@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import threading
 import time
 import weakref
@@ -12,6 +13,14 @@ from marey.capture.hooks import Undo
 from marey.capture.imports import wrap_when_imported
 from marey.capture.process_file import ProcessFile
 from marey.capture.schedule import RECORDING_ACTIONS, ProfilerAction, Schedule, action_of
+
+
+def _depth_of_optimizer_steps() -> int:
+    depth, frame = 0, sys._getframe().f_back
+    while frame is not None:
+        depth += frame.f_code.co_qualname == "Optimizer.profile_hook_step.<locals>.wrapper"
+        frame = frame.f_back
+    return depth
 
 
 class Stepper:
@@ -44,12 +53,16 @@ class Stepper:
 
     def count_optimizer_steps(self) -> Undo:
         def install(module: ModuleType) -> Undo:
-            handle = module.register_optimizer_step_post_hook(self._count_optimizer_step)
+            # Or torch.compile would compile our hook along with the optimizer.
+            hook = module.torch._disable_dynamo(lambda optimizer, *_: self._count(optimizer))
+            handle = module.register_optimizer_step_post_hook(hook)
             return lambda: handle.remove()
 
         return wrap_when_imported("torch.optim.optimizer", install)
 
-    def _count_optimizer_step(self, optimizer: object, *_: object) -> None:
+    def _count(self, optimizer: object) -> None:
+        if _depth_of_optimizer_steps() > 1:  # It is inside another's step, or its subclass's.
+            return
         with self._lock:
             if self._explicit_steps:  # The program says where its steps end.
                 return

@@ -18,7 +18,7 @@ def doctor(
         bool, typer.Option("--build", help="Compile the torch bridge now, as for an image.")
     ] = False,
 ) -> None:
-    """Show which sources work on this machine, and the fix for each that does not."""
+    """Show which sources work here, and how to fix the rest."""
     torch_works, torch_state = _check_torch(build)
     hook = "sys.monitoring" if sys.version_info >= (3, 12) else "the profile hook"
     print(f"clock   {_check_clock()}")

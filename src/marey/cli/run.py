@@ -78,7 +78,9 @@ def run(
     ring: Annotated[
         str | None, _option("SIZE", "Keep only this much of each process's newest events.")
     ] = None,
-    max_size: Annotated[str, _option("SIZE", "The most that each process writes.")] = "2GB",
+    max_size: Annotated[
+        str | None, _option("SIZE", "The most that each process writes. [default: 2GB]")
+    ] = None,
     ranks: Annotated[str | None, _option("LIST", "Record only these, as in 0,8-15.")] = None,
     job: Annotated[
         str | None,
@@ -89,7 +91,9 @@ def run(
     """Record a program and its children, and show where the time went."""
     known = find_sources()
     with usage_errors():
-        size = options.parse_size("--max-size", max_size)
+        size = options.parse_size("--max-size", "2GB" if max_size is None else max_size)
+        if ring is not None and max_size is not None:
+            raise ValueError("--ring and --max-size both set the file's size. Give one of them.")
         chosen = options.Options(
             scope="process",
             python=options.choose("--python", python, options.PYTHON_MODES),
@@ -123,6 +127,8 @@ def run(
         program.command, environment | children.environment_for(invitations, environment)
     )
     try:
+        if job is not None:
+            folder.mark_finished(path)
         _report(path, status)
     finally:  # Whatever happens to the summary, the status is the program's.
         exit_like(status)

@@ -56,7 +56,7 @@ def print_summary(
     if len(processes) > 1:
         console.print(_process_table(processes, detailed is not None))
     for process in _most_telling(processes, detailed):
-        for part in _process_parts(process, rows):
+        for part in _process_parts(process, rows, console.width):
             console.print(part)
     console.print()
     if not summary["health"]:
@@ -106,7 +106,7 @@ def _process_table(processes: list[Row], is_brief: bool) -> Table:
     return table
 
 
-def _process_parts(process: Row, rows: int) -> Iterator[RenderableType]:
+def _process_parts(process: Row, rows: int, width: int) -> Iterator[RenderableType]:
     facts = [f"pid {process['pid']}", format_duration(process["duration_ns"])]
     if process["rank"] is not None:
         facts.insert(0, f"rank {process['rank']}")
@@ -120,7 +120,7 @@ def _process_parts(process: Row, rows: int) -> Iterator[RenderableType]:
         table = _table("Self", "%", "Total", "Count", "Kind", last="Name")
         for row in timed[:rows]:
             kind = printable(_KINDS.get(row["category"], row["category"]))
-            table.add_row(*_times(row, process), f"{row['count']:,}", kind, _name(row))
+            table.add_row(*_times(row, process), f"{row['count']:,}", kind, _name(row, width - 48))
         yield table
 
     sampled = [_without_waits(row) for row in process["top"] if row["category"] == "python_sample"]
@@ -128,7 +128,7 @@ def _process_parts(process: Row, rows: int) -> Iterator[RenderableType]:
     if sampled:
         table = _table("Self", "%", "Total", last="Python, sampled at 100 Hz")
         for row in sampled[:rows]:
-            table.add_row(*_times(row, process), _name(row))
+            table.add_row(*_times(row, process), _name(row, width - 26))
         if timed:
             yield ""
         yield table
@@ -146,6 +146,7 @@ def _times(row: Row, process: Row) -> tuple[str, str, str]:
     return format_duration(row["self_ns"]), f"{share:.1f}", format_duration(row["total_ns"])
 
 
-def _name(row: Row) -> str:
-    name = printable(row["name"])
-    return name if len(name) <= 100 else f"{name[:40]}...{name[-57:]}"
+def _name(row: Row, room: int) -> str:
+    """Both ends of a long name tell more than its middle."""
+    name, room = printable(row["name"]), max(room, 30)
+    return name if len(name) <= room else f"{name[: room // 3]}...{name[room // 3 + 3 - room :]}"

@@ -26,9 +26,15 @@ _hook = SharedHook(_install)
 
 class GcSource(Source):
     event_kinds = _native.COLLECTIONS
+    _is_warm = False
 
     def set_warm(self, file: ProcessFile, is_warm: bool) -> None:
         _hook.hold(self) if is_warm else _hook.release(self)
+        self._is_warm = is_warm
 
     def stop(self, file: ProcessFile) -> None:
-        _hook.release(self)
+        if self._is_warm and _native.on_collection not in gc.callbacks:
+            file.report(
+                "source_failed", "Collections are missing: the program emptied gc.callbacks."
+            )
+        self.set_warm(file, False)

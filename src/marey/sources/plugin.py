@@ -58,5 +58,6 @@ class PluginSource(Source):
 
     def stop(self, file: ProcessFile) -> None:
         # A forked child has its own instance. The parent's may wait for threads that are gone.
-        if self._sink is not None and not file.is_inherited:
-            self._call("stop", self._sink)
+        sink, self._sink = self._sink, None
+        if sink is not None and not file.is_inherited:
+            self._call("stop", sink)

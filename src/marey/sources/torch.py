@@ -124,5 +124,6 @@ class TorchSource(Source):
     def stop(self, file: ProcessFile) -> None:
         if self._stop_waiting is not None:
             self._stop_waiting()
+        self._is_warm = True  # So that even half of a change is undone.
         self.set_warm(file, False)
         _module_names.release(self)

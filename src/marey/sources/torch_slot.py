@@ -22,6 +22,7 @@ _PROFILER = "torch.autograd.profiler"
 _wanted_by: dict[ProcessFile, threading.Thread] = {}
 _filled: set[threading.Thread] = set()
 _given_way: set[threading.Thread] = set()
+_in_gap: set[ProcessFile] = set()
 
 
 def hold(file: ProcessFile, thread: threading.Thread) -> None:
@@ -39,6 +40,7 @@ def hold(file: ProcessFile, thread: threading.Thread) -> None:
 def release(file: ProcessFile) -> None:
     if (thread := _wanted_by.pop(file, None)) is not None:
         _settle_on(thread)
+    _in_gap.discard(file)
     _hooks.release(file)
 
 
@@ -54,17 +56,23 @@ def _settle() -> None:
     files = [file for file, wanted in _wanted_by.copy().items() if wanted is thread]
     is_wanted = bool(files) and thread not in _given_way
     was_ours = bool(_filled)
-    if load_bridge("details").hold_slot(is_wanted):
-        _filled.add(thread)
-    else:
-        _filled.discard(thread)
-        for file in files:
-            file.report(
-                "torch_slot_gap",
-                "While torch.profiler ran, allocator events were not recorded, since it needs the "
-                "same slot in torch.",
-                is_warning=False,
+    # Autograd restores the slot after a backward pass, which undoes any change made inside one.
+    is_changeable = sys.modules["torch"]._C._current_graph_task_id() == -1
+    if is_changeable:
+        is_filled = load_bridge("details").hold_slot(is_wanted)
+        _filled.add(thread) if is_filled else _filled.discard(thread)
+    for file in files:
+        if thread in _filled:
+            _in_gap.discard(file)
+        elif file not in _in_gap:
+            _in_gap.add(file)
+            cause = (
+                "torch.profiler needed the same slot in torch"
+                if is_changeable
+                else "recording began inside a backward pass"
             )
+            message = f"Allocator events are missing for a time, because {cause}."
+            file.report("torch_slot_gap", message, is_warning=False)
     _filled.difference_update([each for each in list(_filled) if not each.is_alive()])
     # A slot that its own thread has yet to empty is idle, but must still give way.
     _hooks.hold(_settle) if _filled else _hooks.release(_settle)
@@ -102,10 +110,16 @@ def _take_back(original: Callable[..., Any], *args: Any, **keywords: Any) -> Any
 
 
 def _install() -> Undo:
-    profiler = sys.modules[_PROFILER]
+    profiler, autograd = sys.modules[_PROFILER], sys.modules["torch.autograd"]
     return undo_all(
-        wrap(profiler, "_prepare_profiler", _give_way),
-        wrap(profiler, "_enable_profiler", _give_way),
+        *(
+            wrap(owner, name, _give_way)
+            for owner in (profiler, autograd)
+            for name in ("_prepare_profiler", "_enable_profiler")
+        ),
+        # When torch.profiler is nested in itself, its second stop would take our state for its own.
+        wrap(profiler, "_disable_profiler", _give_way),
+        wrap(autograd, "_disable_profiler", _take_back),
         wrap(profiler, "_run_on_profiler_stop", _take_back),
         wrap_when_imported(
             "torch.autograd.profiler_legacy",

@@ -16,7 +16,7 @@ from marey.torch_profiler._events import FunctionEvent, FunctionEventAvg, Interv
 from marey.torch_profiler._inputs import parse_inputs
 from marey.torch_profiler._stacks import Stack, find_stacks
 from marey.torch_profiler._tree import link_rows, prune
-from marey.trace.export import _replacing
+from marey.trace.export import replacing
 from marey.trace.kineto_json import write_kineto_json
 from marey.trace.recording import Recording
 from marey.trace.stream import STEP_LANE, HealthEntry, Process
@@ -173,7 +173,7 @@ class Results:
         stream = _Stream(self._path, self._settings.categories)
         stream.metadata = stream.metadata | metadata
         is_special = os.path.exists(path) and not os.path.isfile(path)  # Such as /dev/null.
-        with open(path, "wb") if is_special else _replacing(Path(path)) as file:
+        with open(path, "wb") if is_special else replacing(Path(path)) as file:
             write_kineto_json(stream, stream.processes, file, trace_name=path)
         self._warn_of_losses(stream)
 

@@ -67,7 +67,7 @@ def export(
                 f"{path} already exists. Choose another name, or pass --force (force=True)."
             )
     for path, chosen in plan.items():
-        with _replacing(path) as file:
+        with replacing(path) as file:
             if plugin := _plugin_for(output):
                 _write_with_plugin(plugin, as_trace(Table(stream, chosen)), file)
             else:
@@ -85,7 +85,7 @@ def _write_with_plugin(plugin: EntryPoint, trace: object, file: BinaryIO) -> Non
 
 
 @contextlib.contextmanager
-def _replacing(path: Path) -> Iterator[BinaryIO]:
+def replacing(path: Path) -> Iterator[BinaryIO]:
     """`path` appears only when it is whole."""
     path.parent.mkdir(parents=True, exist_ok=True)
     temporary = path.with_name(f".marey-{os.urandom(6).hex()}.tmp")

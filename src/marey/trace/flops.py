@@ -1,7 +1,7 @@
 """Estimates floating-point operations from an operator's input shapes.
 
-A multiply and an add count as two. Only the operators that do the work get an estimate, not those
-that call them, so the estimates can be added up.
+A multiply and an add count as two. Of an operator and the one that it calls to do the work, only
+one gets an estimate, so the estimates can be added up.
 """
 
 from __future__ import annotations
@@ -31,20 +31,23 @@ def _per_axis(text: str, axes: int) -> list[int]:
     return values * axes if len(values) == 1 else values
 
 
-def _convolution(dims: Dims, concrete: list[str]) -> int:
+def _plain_convolution(dims: Dims, concrete: list[str]) -> int:
     inputs, (filters, depth, *kernel) = dims[:2]
     axes = len(kernel)
-    strides, dilations = _per_axis(concrete[3], axes), _per_axis(concrete[5], axes)
-    paddings = _per_axis("[0]" if concrete[4] in ("valid", "same") else concrete[4], axes)
+    settings = (_per_axis(text, axes) for text in concrete[3:6])  # Strides, paddings, dilations.
     places = [
-        size
-        if concrete[4] == "same"
-        else (size + 2 * pad - dilation * (width - 1) - 1) // stride + 1
-        for size, pad, dilation, width, stride in zip(
-            inputs[-axes:], paddings, dilations, kernel, strides, strict=True
+        (size + 2 * padding - dilation * (width - 1) - 1) // stride + 1
+        for size, width, stride, padding, dilation in zip(
+            inputs[-axes:], kernel, *settings, strict=True
         )
     ]
     return 2 * prod(inputs[: -axes - 1]) * prod(places) * filters * depth * prod(kernel)
+
+
+def _any_convolution(dims: Dims, concrete: list[str]) -> int:
+    return (_transposed_convolution if concrete[6] == "True" else _plain_convolution)(
+        dims, concrete
+    )
 
 
 def _transposed_convolution(dims: Dims, _: list[str]) -> int:
@@ -54,9 +57,7 @@ def _transposed_convolution(dims: Dims, _: list[str]) -> int:
 def _convolution_backward(dims: Dims, concrete: list[str]) -> int:
     gradient, inputs, weight = dims[:3]
     forward = 2 * prod(inputs if concrete[7] == "True" else gradient) * prod(weight[1:])
-    return forward * concrete[10].split(",")[0].count("True") + forward * concrete[10].split(",")[
-        1
-    ].count("True")
+    return forward * concrete[10].rpartition(",")[0].count("True")  # Not the bias's gradient.
 
 
 def _attention(query: int, score_products: int, value_products: int) -> Formula:
@@ -78,10 +79,14 @@ _ATTENTION_KERNELS = (
 )
 _FORMULAS: dict[str, Formula] = {
     **dict.fromkeys(("aten::mm", "aten::bmm", "aten::_scaled_mm"), _matmul(0)),
-    **dict.fromkeys(("aten::addmm", "aten::baddbmm"), _matmul(1)),
+    **dict.fromkeys(("aten::addmm", "aten::addmm_", "aten::_addmm_activation"), _matmul(1)),
+    **dict.fromkeys(("aten::baddbmm", "aten::baddbmm_"), _matmul(1)),
+    **dict.fromkeys(("aten::mv", "aten::dot"), lambda dims, _: 2 * prod(dims[0])),
+    **dict.fromkeys(("aten::addmv", "aten::addmv_"), lambda dims, _: 2 * prod(dims[1])),
     **dict.fromkeys(("aten::add", "aten::mul"), _elementwise),
-    **dict.fromkeys(("aten::conv1d", "aten::conv2d", "aten::conv3d"), _convolution),
+    **dict.fromkeys(("aten::conv1d", "aten::conv2d", "aten::conv3d"), _plain_convolution),
     **{f"aten::conv_transpose{axes}d": _transposed_convolution for axes in (1, 2, 3)},
+    "aten::convolution": _any_convolution,
     "aten::convolution_backward": _convolution_backward,
     **{f"aten::_scaled_dot_product_{kind}": _attention(0, 1, 1) for kind in _ATTENTION_KERNELS},
     # The scores are computed again, and then four gradients.
@@ -102,16 +107,40 @@ def _estimate(name: str, inputs: str) -> int | None:
     return flops if isinstance(flops, int) and 0 < flops < 2**63 else None
 
 
-def add_flops(batch: pl.DataFrame) -> pl.DataFrame:
-    """As the column `flops`, and in `args`."""
-    if "inputs" not in batch.columns:
+class FlopCounter:
+    """Takes one process's batches, in which no operator comes later than its caller."""
+
+    def __init__(self) -> None:
+        self._parents_of_counted = pl.Series(dtype=pl.Int64)
+
+    def add_flops(self, batch: pl.DataFrame) -> pl.DataFrame:
+        """As the column `flops`, and in `args`."""
+        if "inputs" not in batch.columns:
+            return batch
+        keys = ["name", "inputs"]
+        is_known = pl.col("name").is_in(list(_FORMULAS)) & (pl.col("inputs") != "")
+        distinct = batch.select(keys).filter(is_known).unique()
+        estimates = pl.Series([_estimate(*row) for row in distinct.rows()], dtype=pl.Int64)
+        batch = batch.join(
+            distinct.with_columns(flops=estimates), keys, "left", maintain_order="left"
+        )
+        if "parent_id" in batch.columns:
+            batch = self._count_once(batch)
+        with_flops = pl.concat_str(
+            pl.col("args").str.strip_suffix("}"), pl.lit(',"flops":'), "flops", pl.lit("}")
+        )
+        return batch.with_columns(args=pl.coalesce(with_flops, "args"))
+
+    def _count_once(self, batch: pl.DataFrame) -> pl.DataFrame:
+        """The caller keeps the estimate, unless an earlier batch has given it to the callee."""
+        is_counted = pl.col("id").is_in(self._parents_of_counted.implode())
+        has_caller = pl.col("parent_id").is_in(
+            pl.col("id").filter(pl.col("flops").is_not_null()).implode()
+        )
+        batch = batch.with_columns(
+            flops=pl.when(~is_counted & ~has_caller.fill_null(False)).then("flops")
+        )
+        self._parents_of_counted = batch.filter(pl.col("flops").is_not_null())[
+            "parent_id"
+        ].drop_nulls()
         return batch
-    keys = ["name", "inputs"]
-    is_known = pl.col("name").is_in(list(_FORMULAS)) & (pl.col("inputs") != "")
-    distinct = batch.select(keys).filter(is_known).unique()
-    estimates = pl.Series([_estimate(*row) for row in distinct.rows()], dtype=pl.Int64)
-    batch = batch.join(distinct.with_columns(flops=estimates), keys, "left", maintain_order="left")
-    with_flops = pl.concat_str(
-        pl.col("args").str.strip_suffix("}"), pl.lit(',"flops":'), "flops", pl.lit("}")
-    )
-    return batch.with_columns(args=pl.coalesce(with_flops, "args"))

@@ -13,7 +13,13 @@ from marey.capture import layout
 from marey.capture.folder import read_manifest
 from marey.trace.errors import TraceError
 from marey.trace.recording import health
-from marey.trace.recording.file import RecordingFile, UnreadableFileError, Window, check_version
+from marey.trace.recording.file import (
+    NeverStartedError,
+    RecordingFile,
+    UnreadableFileError,
+    Window,
+    check_version,
+)
 from marey.trace.recording.ranks import assign_ranks
 from marey.trace.stream import HealthEntry, Process, complete_batch
 
@@ -28,6 +34,7 @@ class Recording:
         self._window_ns = window_ns
         self._absences: list[HealthEntry] = []
         self._next_id = 0
+        self._is_shared = False
         paths = [
             each
             for each in self._find_files(path)
@@ -55,6 +62,7 @@ class Recording:
             return [path]
         manifest = read_manifest(str(path))
         check_version(path, manifest and manifest.get("format_version"))
+        self._is_shared = bool(manifest and manifest.get("job"))
         entries = sorted(each for each in path.iterdir() if not each.name.startswith("."))
         for skipped in (each for each in entries if each.suffix == layout.SKIPPED_SUFFIX):
             reason = skipped.read_text(errors="replace")[:1000] or "the disk was full."
@@ -81,7 +89,11 @@ class Recording:
         try:
             return RecordingFile(path)
         except UnreadableFileError as error:
-            if not layout.is_live(str(path)):  # Or else it is just being created.
+            if layout.is_live(str(path)):  # It is just being created.
+                return None
+            if isinstance(error, NeverStartedError):
+                self._note_absence("process_killed", "A process was ended before its first event.")
+            else:
                 self._note_absence("file_unreadable", f"{path.name} could not be read: {error}.")
             return None
 
@@ -109,7 +121,10 @@ class Recording:
 
     def health(self) -> list[HealthEntry]:
         by_process = {process: health.health_of(self._files[process]) for process in self.processes}
-        windows = health.health_of_windows(list(self._files.values()))
+        files = list(self._files.values())
+        windows = health.health_of_windows(files) + (
+            health.health_of_reruns(files) if self._is_shared else []
+        )
         return [*self._absences, *windows, *health.merge(by_process)]
 
 

@@ -18,7 +18,7 @@ from marey.capture import layout
 from marey.capture.layout import ClockPair, Header
 from marey.capture.staging import staged_copy_of
 from marey.trace.errors import TraceError
-from marey.trace.flops import add_flops
+from marey.trace.flops import FlopCounter
 from marey.trace.recording import chunks, timeline
 from marey.trace.recording.chunks import Chunk
 from marey.trace.recording.steps import Steps
@@ -28,6 +28,10 @@ _T = TypeVar("_T")
 
 class UnreadableFileError(Exception):
     """Nothing can be had from this file, though the others of its recording may be fine."""
+
+
+class NeverStartedError(UnreadableFileError):
+    """The file was allocated, and nothing was ever written to it."""
 
 
 class Window(NamedTuple):
@@ -119,6 +123,8 @@ class RecordingFile:
             check_version(self._path, int.from_bytes(front[8:], "little"))
         header = layout.read_header(descriptor)
         if header is None or header.chunk_size not in [1 << bits for bits in range(12, 25)]:
+            if front == bytes(12) and not any(os.pread(descriptor, 1 << 17, 0)):
+                raise NeverStartedError("its process was killed as it started")
             is_short = os.fstat(descriptor).st_size < layout.HEADER_SIZE
             raise UnreadableFileError("it is cut off" if is_short else "its header is damaged")
         if not all(0 <= number < 2**62 for number in (*header.started[1:], *header.latest[1:])):
@@ -168,11 +174,11 @@ class RecordingFile:
             decoder.survey(carried)
             for chunk in events:
                 decoder.survey(read(chunk))
-            steps = self._settle_times(decoder, outcome, *unix_window)
-            yield from _frames(steps, decoder.replay(carried, True))
+            steps, flops = self._settle_times(decoder, outcome, *unix_window), FlopCounter()
+            yield from _frames(steps, flops, decoder.replay(carried, True))
             for chunk in events:
-                yield from _frames(steps, decoder.replay(read(chunk), False))
-        yield from _frames(steps, decoder.finish(outcome.end_ns))
+                yield from _frames(steps, flops, decoder.replay(read(chunk), False))
+        yield from _frames(steps, flops, decoder.finish(outcome.end_ns))
 
         outcome.totals = decoder.totals()
         outcome.events_read = outcome.totals["next_id"] - first_id
@@ -203,12 +209,18 @@ class RecordingFile:
         if header.events_overwritten:
             outcome.overwritten_until_ns = decoder.to_unix_ns(header.overwritten_until_ticks)
 
-        marks, first_step = decoder.steps(), next(iter(self.fact("start", "steps", list)), None)
-        # Under `--steps N`, a rank records its first step before it has marked any.
-        has_lead_in = not self.fact("start", "is_scheduled", bool) or (
-            first_step == 0 and bool(marks) and marks[0][1] == 1
-        )
-        return Steps(marks, max(start_ns, outcome.overwritten_until_ns), has_lead_in=has_lead_in)
+        marks = decoder.steps()
+        known_from_ns = max(start_ns, outcome.overwritten_until_ns)
+        if not self.fact("start", "is_scheduled", bool):
+            has_lead_in = bool(marks) and marks[0][3]
+            match self.fact("start", "window_ns", list):
+                case [int(delayed_ns), _] if 0 <= delayed_ns < 2**62:
+                    known_from_ns = max(known_from_ns, delayed_ns + timeline.unix_offset_ns(header))
+        else:  # Under `--steps N`, a rank records its first step before it has marked any.
+            has_lead_in = (
+                self.fact("start", "steps", list)[:1] == [0] and bool(marks) and marks[0][1] == 1
+            )
+        return Steps(marks, known_from_ns, has_lead_in=has_lead_in)
 
 
 def _clock_pairs(
@@ -231,6 +243,8 @@ def _copy_live_chunks(descriptor: int, header: Header, listed: list[Chunk]) -> d
     return copies
 
 
-def _frames(steps: Steps, capsules: tuple[object, object] | None) -> Iterator[pl.DataFrame]:
+def _frames(
+    steps: Steps, flops: FlopCounter, capsules: tuple[object, object] | None
+) -> Iterator[pl.DataFrame]:
     if capsules is not None:
-        yield add_flops(steps.label(pl.DataFrame(_Exported(capsules))))
+        yield flops.add_flops(steps.label(pl.DataFrame(_Exported(capsules))))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator
 
+from marey.capture import layout
 from marey.trace.recording.file import Outcome, RecordingFile
 from marey.trace.stream import HealthEntry, Process
 
@@ -142,6 +143,22 @@ def health_of_windows(files: list[RecordingFile]) -> list[HealthEntry]:
         ):
             return [entry("delay_not_reached", "The program ended before the delay was over.")]
     return []
+
+
+def health_of_reruns(files: list[RecordingFile]) -> list[HealthEntry]:
+    """A job's launchers share a folder, so a second run under the same id lands in it too."""
+    ended_ns: dict[str, int] = {}
+    reruns = 0
+    for file in files:
+        if not file.fact("start", "parent_file", str):
+            ranks = (file.fact("start", "environment_ranks", dict), file.facts("process_group"))
+            place = repr(
+                (layout.host_of(file.name), ranks, file.facts("description").get("command"))
+            )
+            reruns += ended_ns.get(place, 2**63) < file.header.started.realtime_ns
+            ended_ns[place] = file.header.latest.realtime_ns
+    message = "The same command ran again on the same host and rank, so this holds several runs."
+    return [entry("several_runs", message, reruns)] if reruns else []
 
 
 def merge(by_process: dict[Process, list[HealthEntry]]) -> list[HealthEntry]:
