@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from viztracer import VizTracer
 
-from benchmarks.harness import Row, interleave, ratio_row, recording, timed
+from benchmarks.harness import Row, added_by, interleave, ratio_row, recording
 
 _CALLS = 635_621  # Of fib(27). They fit VizTracer's default buffer.
 
@@ -27,14 +27,10 @@ def _viztracer() -> Iterator[None]:
 
 def rows() -> list[Row]:
     work = functools.partial(fib, 27)
-    time = interleave(
-        {
-            "plain": timed(work),
-            "marey": timed(work, functools.partial(recording, python="calls")),
-            "peer": timed(work, _viztracer),
-        },
-        repeats=15,
+    contenders = {"marey": functools.partial(recording, python="calls"), "peer": _viztracer}
+    added = interleave(
+        {name: added_by(each, work, _CALLS) for name, each in contenders.items()}, 41
     )
-    ours, peers = ((time[name] - time["plain"]) / _CALLS for name in ("marey", "peer"))
+    ours, peers = added["marey"], added["peer"]
     title = f"Added to a Python call, {sys.version_info.major}.{sys.version_info.minor}"
     return [ratio_row(title, ours, "VizTracer", peers, 2 if sys.version_info >= (3, 12) else 1.25)]

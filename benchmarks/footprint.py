@@ -2,6 +2,7 @@
 
 import functools
 import os
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -26,7 +27,7 @@ _CPU_BOUND = """
 import argparse, ast, time
 source = open(argparse.__file__).read()
 start = time.perf_counter_ns()
-for _ in range(25):
+for _ in range(12):
     ast.unparse(ast.parse(source))
 print(time.perf_counter_ns() - start)
 """
@@ -76,18 +77,11 @@ def _default_mode_row() -> Row:
         script = Path(folder, "work.py")
         script.write_text(_CPU_BOUND)
         launcher = ("-m", "marey", "run", "--force", "-o", f"{folder}/bench.marey")
-        time = interleave(
-            {
-                "plain": functools.partial(_printed_by, str(script)),
-                "marey": functools.partial(_printed_by, *launcher, str(script)),
-            },
-            repeats=41,
-        )
-    slowdown = 100 * (time["marey"] / time["plain"] - 1)
-    ours, peer = f"{time['marey'] / 1e6:.0f} ms", f"no profiler: {time['plain'] / 1e6:.0f} ms"
-    return Row(
-        "CPU-bound script, default mode", ours, peer, f"{slowdown:+.1f}%", "under 2%", slowdown < 2
-    )
+        pairs = [(_printed_by(str(script)), _printed_by(*launcher, str(script))) for _ in range(61)]
+    plain, recorded = map(statistics.median, zip(*pairs, strict=True))
+    slowdown = 100 * (statistics.median(after / before for before, after in pairs) - 1)
+    work, peer = "CPU-bound script, default mode", f"no profiler: {duration(plain)}"
+    return Row(work, duration(recorded), peer, f"{slowdown:+.1f}%", "under 2%", slowdown < 2)
 
 
 def _fixed_cost_row() -> Row:

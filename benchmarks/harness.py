@@ -50,6 +50,19 @@ def timed(
     return measure
 
 
+def added_by(
+    inside: Callable[[], AbstractContextManager[Any]], work: Callable[[], object], count: int
+) -> Callable[[], float]:
+    """What a profiler adds to each of the `count` events of `work`, over a run just before it."""
+
+    def measure() -> float:
+        work()  # The last contender may have left the caches cold.
+        plain = timed(work)()
+        return (timed(work, inside)() - plain) / count
+
+    return measure
+
+
 @contextlib.contextmanager
 def recording(**options: Any) -> Iterator[marey.Capture]:
     """A capture with the defaults, into a fresh file on the disk that holds temporary files."""
@@ -74,7 +87,7 @@ def peak_memory_mb() -> float:
 
 
 def duration(nanoseconds: float) -> str:
-    for unit, size in (("s", 1e9), ("ms", 1e6)):
+    for unit, size in (("s", 1e9), ("ms", 1e6), ("us", 1e3)):
         if nanoseconds >= size:
             return f"{nanoseconds / size:.3g} {unit}"
     return f"{nanoseconds:,.0f} ns"

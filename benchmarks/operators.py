@@ -4,9 +4,9 @@ import functools
 
 import torch
 
-from benchmarks.harness import Row, interleave, ratio_row, recording, timed
+from benchmarks.harness import Row, added_by, interleave, ratio_row, recording
 
-_COUNT = 100_000
+_COUNT = 20_000
 
 
 def rows() -> list[Row]:
@@ -17,19 +17,15 @@ def rows() -> list[Row]:
         for _ in range(_COUNT):
             add(one, one)
 
-    time = interleave(
-        {
-            "plain": timed(work),
-            "marey": timed(work, recording),
-            "peer": timed(work, torch.profiler.profile),
-            "marey shapes": timed(work, functools.partial(recording, shapes=True)),
-            "peer shapes": timed(
-                work, functools.partial(torch.profiler.profile, record_shapes=True)
-            ),
-        },
-        repeats=31,
+    contenders = {
+        "marey": recording,
+        "peer": torch.profiler.profile,
+        "marey shapes": functools.partial(recording, shapes=True),
+        "peer shapes": functools.partial(torch.profiler.profile, record_shapes=True),
+    }
+    added = interleave(
+        {name: added_by(each, work, _COUNT) for name, each in contenders.items()}, 101
     )
-    added = {name: (each - time["plain"]) / _COUNT for name, each in time.items()}
     return [
         ratio_row("Added to a tiny operator", added["marey"], "torch.profiler", added["peer"], 1.8),
         ratio_row(

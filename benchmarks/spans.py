@@ -40,7 +40,7 @@ def rows() -> list[Row]:
             "off": _per_span(marey.span, 1_000_000),
             "null": _per_span(nullcontext, 500_000),
         },
-        repeats=11,
+        repeats=21,
     )
     return [
         ratio_row("Span, recording", cost["on"], "`_RecordFunctionFast`", cost["fast"], 6),

@@ -4,6 +4,7 @@ import polars as pl
 import pytest
 from support import REPOSITORY, health_counts, rows, run_marey, write_script
 from support.perfetto import import_cleanly, read_export
+from support.processes import TORCHRUN_ON_LOOPBACK
 from support.spans import assert_lanes_nest
 
 import marey
@@ -11,19 +12,6 @@ import marey
 pytestmark = pytest.mark.torch
 
 EXAMPLES = REPOSITORY / "examples"
-
-# torchrun's store listens on every interface whatever the address, unless it finds one to share.
-TORCHRUN_ON_LOOPBACK = """
-    import socket, sys
-    from torch.distributed import TCPStore, run
-
-    listener = socket.create_server(("127.0.0.1", 0))
-    host, port = listener.getsockname()
-    store = TCPStore(
-        host, port, is_master=True, multi_tenant=True, master_listen_fd=listener.detach()
-    )
-    run.main(["--master-addr", host, "--master-port", str(port), *sys.argv[1:]])
-"""
 
 
 def load_in_hta(folder):

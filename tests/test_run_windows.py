@@ -5,8 +5,7 @@ from pathlib import Path
 
 import pytest
 from support import health_counts, only, rows, run_marey, write_script
-from support.processes import OUTPUT, numbers_in, record
-from test_examples import TORCHRUN_ON_LOOPBACK
+from support.processes import OUTPUT, TORCHRUN_ON_LOOPBACK, numbers_in, record
 
 import marey
 

@@ -174,7 +174,8 @@ PyObject* record_interval(PyObject* self, PyObject* args) {
   std::string storage;
   const Fields all = fields.fields().after_word(end, storage);
   for_each_writer(this_thread(), capture->bit(), [&](Writer& writer, uint32_t) {
-    writer.event(RecordKind::kInterval, name_of_text<Category::kAnnotation>(name), 0, all, start);
+    Moment moment(writer.clock(), start);
+    writer.event(RecordKind::kInterval, name_of_text<Category::kAnnotation>(name), 0, all, moment);
   });
   encoder.report(capture->bit());
   Py_RETURN_NONE;

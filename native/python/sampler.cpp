@@ -88,11 +88,12 @@ bool Sampler::sample(const PythonThread& thread, Sampled& sampled, uint64_t tick
     sampled.label.name = label_thread(thread.tid, kSampledThread).name;
   }
   writer_->switch_thread(&sampled.label);
+  Moment moment(writer_->clock(), ticks);
   for (const FunctionName* function : names_) {
     const PlainName name{function->category, function->text};
     if (++sampled.next_number == 0) ++sampled.next_number;
     const bool written =
-        writer_->event(RecordKind::kBegin, name.name(), sampled.next_number, {}, ticks);
+        writer_->event(RecordKind::kBegin, name.name(), sampled.next_number, {}, moment);
     sampled.numbers.push_back(written ? sampled.next_number : 0);
   }
   sampled.stack = stack_;

@@ -26,6 +26,22 @@ inline uint64_t read_ticks(ClockKind clock) {
   return clock_ns(CLOCK_MONOTONIC);
 }
 
+// One event's time. Captures with the same clock share one reading.
+class Moment {
+ public:
+  Moment() = default;
+  Moment(ClockKind clock, uint64_t ticks) : clock_(clock), ticks_(ticks) {}
+
+  uint64_t ticks(ClockKind clock) {
+    if (ticks_ == 0 || clock_ != clock) *this = {clock, read_ticks(clock)};
+    return ticks_;
+  }
+
+ private:
+  ClockKind clock_ = ClockKind::kCounter;
+  uint64_t ticks_ = 0;
+};
+
 // Keeps the tightest of a few tries, because any one of them may be interrupted.
 inline ClockPair read_clock_pair(ClockKind clock) {
   ClockPair best{};

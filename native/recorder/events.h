@@ -37,8 +37,9 @@ MAREY_HOT Token begin_event(ThreadState& thread, Source source, RecordKind kind,
   const uint32_t captures = captures_wanting(thread, source);
   Token token{0, routing.epoch.load(std::memory_order_relaxed), thread.label.serial,
               ++thread.next_number};
+  Moment moment;
   for_each_writer(thread, captures, [&](Writer& writer, uint32_t bit) {
-    if (writer.event(kind, name, token.number, fields)) token.captures |= bit;
+    if (writer.event(kind, name, token.number, fields, moment)) token.captures |= bit;
   });
   return token;
 }
@@ -70,8 +71,9 @@ MAREY_HOT void end_event(ThreadState& thread, const Token& token, bool detached 
   if (__builtin_expect(detached || token.thread != thread.label.serial, 0)) {
     return write_on_behalf(thread, RecordKind::kEndDetached, token, fields);
   }
+  Moment moment;
   for_each_writer(thread, captures_holding(token), [&](Writer& writer, uint32_t) {
-    writer.record(RecordKind::kEnd, token.number, writer.now(), fields);
+    writer.record(RecordKind::kEnd, token.number, moment.ticks(writer.clock()), fields);
   });
 }
 

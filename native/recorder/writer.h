@@ -45,12 +45,13 @@ class Writer {
   Writer(ChunkPool& pool, ChunkKind kind, const ThreadLabel* label);
   ~Writer() { pool_.retire(lease_); }
 
+  ClockKind clock() const { return clock_; }
   uint64_t now() const { return read_ticks(clock_); }
   Counters& counters() { return pool_.counters; }
 
-  // Writes a beginning or an instant. `ticks` of 0 means now. Returns false if it was dropped.
+  // Writes a beginning or an instant. Returns false if it was dropped.
   __attribute__((always_inline)) bool event(RecordKind kind, const Name& name, uint32_t number,
-                                            Fields fields = {}, uint64_t ticks = 0) {
+                                            Fields fields, Moment& moment) {
     const uint64_t key = name.key | 1;  // 0 marks an empty slot.
     uint32_t slot = key >> 54;
     static_assert(kNameSlots == 1 << 10);
@@ -58,7 +59,7 @@ class Writer {
       slot = prepare(name, fields);
       if (slot == kNameSlots) return false;
     }
-    put(kind, slot, number, ticks != 0 ? ticks : now(), fields);
+    put(kind, slot, number, moment.ticks(clock_), fields);
     lease_.events.store(lease_.events.load(std::memory_order_relaxed) + 1,
                         std::memory_order_relaxed);
     return true;

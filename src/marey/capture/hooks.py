@@ -42,6 +42,9 @@ class SharedHook:
                 self._undo = self._install()
             self._holders.add(holder)
 
+    def is_held_by(self, holder: object) -> bool:
+        return holder in self._holders and self._undo is not None
+
     def release(self, holder: object) -> None:
         with _lock:
             self._holders.discard(holder)

@@ -26,15 +26,12 @@ _hook = SharedHook(_install)
 
 class GcSource(Source):
     event_kinds = _native.COLLECTIONS
-    _is_warm = False
 
     def set_warm(self, file: ProcessFile, is_warm: bool) -> None:
         _hook.hold(self) if is_warm else _hook.release(self)
-        self._is_warm = is_warm
 
     def stop(self, file: ProcessFile) -> None:
-        if self._is_warm and _native.on_collection not in gc.callbacks:
-            file.report(
-                "source_failed", "Collections are missing: the program emptied gc.callbacks."
-            )
-        self.set_warm(file, False)
+        if _hook.is_held_by(self) and _native.on_collection not in gc.callbacks:
+            message = "Collections are missing: the program emptied gc.callbacks."
+            file.report("source_failed", message)
+        _hook.release(self)
