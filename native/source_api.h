@@ -1,6 +1,8 @@
 // What a separately compiled source, such as the torch bridge, calls to record. No GIL is needed.
 #pragma once
 
+#include <atomic>
+
 #include "format.h"
 
 namespace marey {
@@ -19,15 +21,32 @@ struct Operator {
   const AutogradField* autograd;  // Or null.
 };
 
+// An event between its beginning and its end. The recorder lends these from a pool of the thread's,
+// since the allocator would be a fifth of an operator's cost.
+struct Pending {
+  alignas(void*) char room[sizeof(void*)];  // For the source's own use.
+  Token token;
+  void* observed;
+  void* thread;
+  bool is_pooled;
+  std::atomic<bool> is_lent;
+};
+
 struct SourceApi {
-  // Sets `observed` if observers saw the operator start. It must then go to `end_observed`.
-  Token (*begin)(const Operator& op, void** observed);
+  // These return null if nobody wants the event.
+  Pending* (*begin)(const Operator& op);
   // For the captures that want shapes. `inputs` and `args` are the payloads of those fields.
-  Token (*begin_detailed)(const Operator& op, std::string_view inputs, std::string_view args);
-  void (*end)(const Token& token, bool detached);
-  void (*end_observed)(void* observed);
+  Pending* (*begin_detailed)(const Operator& op, std::string_view inputs, std::string_view args);
+  void (*end)(Pending& pending, bool detached);
+  void (*free_unpooled)(Pending* pending);
   bool (*wants_allocations)();
   void (*allocation)(const char* name, const AllocationField& allocation);
+  void (*connect)();
+
+  void give_back(Pending* pending) const {
+    if (!pending->is_pooled) return free_unpooled(pending);
+    pending->is_lent.store(false, std::memory_order_release);
+  }
 };
 
 }  // namespace marey

@@ -37,19 +37,36 @@ void end_observed(void* observed) {
   PyGILState_Release(gil);
 }
 
-Token begin(const Operator& op, void** observed) {
-  if (!is_wanted(kOperators)) return {};
-  if (__builtin_expect(is_observed(kOperators), 0)) *observed = observe(this_thread(), op);
+MAREY_HOT Pending* lend(ThreadState& thread, const Token& token, void* observed) {
+  if (token.captures == 0 && observed == nullptr) return nullptr;
+  uint32_t& count = thread.pending_count;
+  while (count > 0 && !thread.pending[count - 1].is_lent.load(std::memory_order_acquire)) --count;
+  const bool is_pooled = count < kPooledEvents;
+  Pending* pending = is_pooled ? &thread.pending[count++] : new Pending;
+  pending->token = token;
+  pending->observed = observed;
+  pending->thread = &thread;
+  pending->is_pooled = is_pooled;
+  pending->is_lent.store(true, std::memory_order_relaxed);
+  return pending;
+}
+
+Pending* begin(const Operator& op) {
+  if (!is_wanted(kOperators)) return nullptr;
+  void* observed =
+      __builtin_expect(is_observed(kOperators), 0) ? observe(this_thread(), op) : nullptr;
   ThreadState& thread = this_thread();
   FieldBuffer fields;
   add_common_fields(thread, op, fields);
   const PlainName name{op.category, op.name};
   const WritingGuard guard(thread);
-  return begin_event(thread, kOperators, RecordKind::kBegin, name.name(), fields.fields());
+  return lend(thread,
+              begin_event(thread, kOperators, RecordKind::kBegin, name.name(), fields.fields()),
+              observed);
 }
 
-Token begin_detailed(const Operator& op, std::string_view inputs, std::string_view args) {
-  if (!is_wanted(kDetailedOperators)) return {};
+Pending* begin_detailed(const Operator& op, std::string_view inputs, std::string_view args) {
+  if (!is_wanted(kDetailedOperators)) return nullptr;
   ThreadState& thread = this_thread();
   FieldBuffer fields;
   add_common_fields(thread, op, fields);
@@ -61,14 +78,20 @@ Token begin_detailed(const Operator& op, std::string_view inputs, std::string_vi
   const Token token =
       begin_event(thread, kDetailedOperators, RecordKind::kBegin, name.name(), fields.fields());
   if (__builtin_expect(!is_whole, 0)) count_shortened(thread, token.captures);
-  return token;
+  return lend(thread, token, nullptr);
 }
 
-void end(const Token& token, bool detached) {
-  ThreadState& thread = this_thread();
-  const WritingGuard guard(thread);
-  end_event(thread, token, detached);
+void end(Pending& pending, bool detached) {
+  auto* thread = static_cast<ThreadState*>(pending.thread);
+  if (thread->owner.load(std::memory_order_relaxed) != thread_pointer()) thread = &this_thread();
+  {
+    const WritingGuard guard(*thread);
+    end_event(*thread, pending.token, detached);
+  }
+  if (__builtin_expect(pending.observed != nullptr, 0)) end_observed(pending.observed);
 }
+
+void free_unpooled(Pending* pending) { delete pending; }
 
 bool wants_allocations() {
   return is_wanted(kAllocations) && captures_wanting(this_thread(), kAllocations) != 0;
@@ -84,7 +107,8 @@ void allocation(const char* text, const AllocationField& allocation) {
   begin_event(thread, kAllocations, RecordKind::kInstant, name.name(), fields.fields());
 }
 
-SourceApi api{begin, begin_detailed, end, end_observed, wants_allocations, allocation};
+SourceApi api{begin,      begin_detailed,        end, free_unpooled, wants_allocations,
+              allocation, enable_process_barrier};
 
 }  // namespace
 

@@ -181,6 +181,7 @@ void Capture::set_state(FileState state) {
 bool Capture::retire_writers() {
   const auto deadline = Clock::now() + kClosePatience;
   bool all_retired = true;
+  process_barrier();
   for_each_thread([&](ThreadState& thread) {
     // Once seen outside a write, a thread can only find this capture detached.
     while (thread.writing && Clock::now() < deadline) std::this_thread::yield();

@@ -180,7 +180,7 @@ void ChunkPool::publish() {
 
 // A quiet process prepares little, and a ring gives up at most a sixteenth of its history.
 size_t ChunkPool::chunks_ahead() const {
-  const size_t ahead = std::min(status_.chunks_used / 4, file_.capacity() / chunk_size_ / 16);
+  const size_t ahead = std::min(status_.chunks_used, file_.capacity() / chunk_size_ / 16);
   return std::clamp<size_t>(ahead, 1, kMostChunksAhead);
 }
 
@@ -291,7 +291,11 @@ void ChunkPool::maintain() {
     ready_.insert(ready_.end(), batch.begin(), batch.end());
     lock.unlock();
   }
-  release_sealed_pages();
+  // Many at once, because each release interrupts the program's threads.
+  lock.lock();
+  const bool is_worthwhile = resident_.size() >= kMostChunksAhead;
+  lock.unlock();
+  if (is_worthwhile) release_sealed_pages();
 }
 
 void ChunkPool::release_sealed_pages() {

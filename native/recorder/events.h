@@ -85,7 +85,12 @@ inline void count_shortened(ThreadState& thread, uint32_t captures) {
 // Stands in for the GIL, which is what keeps a capture from closing under other writers.
 class WritingGuard {
  public:
-  explicit WritingGuard(ThreadState& thread) : thread_(thread) { thread_.writing.store(true); }
+  explicit WritingGuard(ThreadState& thread) : thread_(thread) {
+    thread_.writing.store(true, std::memory_order_relaxed);
+    std::atomic_signal_fence(std::memory_order_seq_cst);
+    if (!has_process_barrier.load(std::memory_order_relaxed))
+      std::atomic_thread_fence(std::memory_order_seq_cst);
+  }
   ~WritingGuard() { thread_.writing.store(false, std::memory_order_release); }
 
  private:

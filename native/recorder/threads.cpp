@@ -1,5 +1,6 @@
 #include "recorder/threads.h"
 
+#include <linux/membarrier.h>
 #include <pthread.h>
 #include <sys/prctl.h>
 #include <sys/syscall.h>
@@ -68,6 +69,16 @@ ThreadState& find_this_thread(std::atomic<ThreadState*>& cached) {
 Token last_abandoned_call() {
   std::lock_guard lock(threads.mutex);
   return threads.abandoned_call;
+}
+
+void enable_process_barrier() {
+  has_process_barrier = syscall(SYS_membarrier, MEMBARRIER_CMD_REGISTER_PRIVATE_EXPEDITED, 0) == 0;
+}
+
+void process_barrier() {
+  // Should a sandbox forbid it later, waiting does the same in practice.
+  if (has_process_barrier && syscall(SYS_membarrier, MEMBARRIER_CMD_PRIVATE_EXPEDITED, 0) != 0)
+    usleep(1000);
 }
 
 void for_each_thread(const std::function<void(ThreadState&)>& visit) {

@@ -10,7 +10,7 @@ namespace {
 namespace profiler = torch::profiler::impl;
 
 std::unique_ptr<at::ObserverContext> on_start(const at::RecordFunction& record) {
-  return start(record, [&](const marey::Operator& op, void**) {
+  return start(record, [&](const marey::Operator& op) {
     Encoder inputs, args;
     try {
       for (const c10::IValue& input : record.inputs()) inputs.put_input(input);

@@ -179,7 +179,16 @@ def _compile(compiler: list[str], torch: ModuleType, inputs: list[str], target: 
         built = Path(scratch, target.name)
         command = [
             *compiler,
-            *("-std=c++20", "-O2", "-DNDEBUG", "-w", "-shared", "-fPIC", "-fvisibility=hidden"),
+            *(
+                "-std=c++20",
+                "-O2",
+                "-DNDEBUG",
+                "-w",
+                "-shared",
+                "-fPIC",
+                "-fno-plt",
+                "-fvisibility=hidden",
+            ),
             f"-D_GLIBCXX_USE_CXX11_ABI={int(torch._C._GLIBCXX_USE_CXX11_ABI)}",
             *("-isystem", str(root / "include"), *inputs),
             # No search path is stored: torch has loaded these by the time the bridge loads.
