@@ -299,3 +299,17 @@ def test_a_child_joins_process_captures_only_and_cannot_pop_them(method):
     """
     traces = [record_itself(source, method), marey.load("second.marey"), marey.load("local.marey")]
     assert [len(rows(trace, "child")) for trace in traces] == [1, 1, 0]
+
+
+def test_captures_that_start_at_once_never_share_a_default_folder():
+    barrier = threading.Barrier(8)
+
+    def record(_):
+        barrier.wait()
+        with marey.profile(scope="thread", sources=[]) as capture:
+            marey.mark("mine")
+        return capture
+
+    with ThreadPoolExecutor(8) as pool:
+        captures = list(pool.map(record, range(40)))
+    assert [capture.trace().events.height for capture in captures] == [1] * 40

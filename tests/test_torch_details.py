@@ -273,3 +273,13 @@ def test_compiling_under_a_capture_works_and_the_region_is_recorded():
     assert any(row["name"].startswith("Torch-Compiled Region") for row in children)
     assert rows(trace, "aten::mm")[-1]["args"]["Input Dims"] == [[5, 6], [6, 5]]
     assert health_counts(trace) == {}
+
+
+@pytest.mark.torch
+def test_health_counts_threads_whose_allocations_cannot_be_seen():
+    import torch
+
+    with marey.profile("out.marey", memory=True) as capture:
+        torch.ones(100)
+        on_thread(torch.ones, 100)
+    assert health_counts(capture.trace()) == {"allocations_unseen": 1}

@@ -3,25 +3,10 @@
 #include <algorithm>
 #include <cstring>
 
+#include "decoder/arrow.h"
+
 namespace marey {
 namespace {
-
-// These two layouts are fixed by the Arrow specification.
-struct ArrowSchema {
-  const char *format, *name, *metadata;
-  int64_t flags, child_count;
-  ArrowSchema **children, *dictionary;
-  void (*release)(ArrowSchema*);
-  void* private_data;
-};
-
-struct ArrowArray {
-  int64_t length, null_count, offset, buffer_count, child_count;
-  const void** buffers;
-  ArrowArray **children, *dictionary;
-  void (*release)(ArrowArray*);
-  void* private_data;
-};
 
 constexpr int64_t kNullable = 2;
 

@@ -29,6 +29,12 @@ size_t character_length(std::string_view bytes) {
 
 void append_string(std::string& out, std::string_view bytes) {
   out += '"';
+  const auto is_plain = [](char byte) {
+    return byte >= 0x20 && byte < 0x7f && byte != '"' && byte != '\\';
+  };
+  const size_t plain = std::find_if_not(bytes.begin(), bytes.end(), is_plain) - bytes.begin();
+  out.append(bytes.data(), plain);
+  bytes.remove_prefix(plain);
   while (!bytes.empty()) {
     const size_t length = character_length(bytes);
     const auto first = static_cast<uint8_t>(bytes[0]);

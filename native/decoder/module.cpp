@@ -1,5 +1,6 @@
-// marey._decoder: turns the chunks of one recording file into columns.
+// marey._decoder: turns a recording file's chunks into columns, and columns into text.
 #include "decoder/replay.h"
+#include "decoder/row_writer.h"
 #include "python/module.h"
 
 namespace marey {
@@ -136,8 +137,9 @@ PyMethodDef methods[] = {
 
 PyMODINIT_FUNC PyInit__decoder() {
   using namespace marey;
+  static PyMethodDef functions[] = {{"write_rows", write_rows, METH_VARARGS, nullptr}, {}};
   static PyModuleDef definition{PyModuleDef_HEAD_INIT, "marey._decoder",
-                                "The per-event half of the recording reader.", -1};
+                                "The per-event half of reading and exporting.", -1, functions};
   decoder_type.tp_new = create;
   decoder_type.tp_dealloc = dealloc;
   decoder_type.tp_methods = methods;

@@ -99,7 +99,10 @@ class Capture:
 
     def stop(self) -> None:
         """End recording. Stopping again, or from another thread, is harmless."""
-        if self._end():
+        has_ended = self._end()
+        for tidy in lifecycle.thread_tidiers:
+            tidy()
+        if has_ended:
             self._hand_over_last_cycle()
 
     def pause(self, sources: str | Iterable[str] | None = None) -> None:
@@ -138,10 +141,17 @@ class Capture:
         return self._folder
 
     def _claim_folder(self) -> None:
-        name = self._folder_name()
-        # Other ranks may share the folder, but two captures of one process would be mixed up.
-        job_id = None if folder.has_own_file(name) else job.find_job()
-        folder.claim(name, job_id, force=False, remedy="Delete it, or choose another path.")
+        while True:
+            is_default, name = self._folder is None, self._folder_name()
+            # Other ranks may share the folder, but two captures of one process would be mixed up.
+            job_id = None if folder.has_own_file(name) else job.find_job()
+            try:
+                folder.claim(name, job_id, force=False, remedy="Delete it, or choose another path.")
+                return
+            except FileExistsError:
+                if not is_default:
+                    raise
+                self._folder = None  # Another process chose the same name in the same second.
 
     def _open(self, invitation: Invitation, *, is_forked: bool) -> None:
         is_owner = self._invitation is None
@@ -239,7 +249,7 @@ class Capture:
         try:
             if has_ended:
                 self._hand_over_last_cycle()
-        except Exception as error:  # It is not the fault of whoever popped.
+        except (Exception, SystemExit) as error:  # It is not the fault of whoever popped.
             warn(f"on_trace_ready of a popped capture failed: {describe(error)}")
         return has_ended
 

@@ -16,6 +16,8 @@ from marey.capture.staging import staged_copy_of
 _FINISHED = ".finished-"
 _OUR_SUFFIXES = (layout.FILE_SUFFIX, layout.SKIPPED_SUFFIX)
 
+_named: dict[str, object] = {}
+
 
 def default_path(program: str, job: str | None) -> str:
     stem = re.sub(r"[^\w.-]+", "_", os.path.basename(program).removesuffix(".py")).strip("-.")
@@ -28,7 +30,9 @@ def default_path(program: str, job: str | None) -> str:
     )
     base = os.path.abspath(f"{stem or 'python'}-{label}")
     path, attempt = f"{base}.marey", 1
-    while is_taken(path):
+    # Another capture of this process may have been given the name, and not yet have started.
+    claimant = object()
+    while is_taken(path) or _named.setdefault(path, claimant) is not claimant:
         attempt += 1
         path = f"{base}-{attempt}.marey"
     return path
@@ -64,7 +68,8 @@ def claim(folder: str, job: str | None, *, force: bool, remedy: str) -> bool:
         raise FileExistsError(
             f"{folder} holds other files, not a recording. Choose another output."
         )
-    if names and not force:
+    # With no job, creating the manifest decides between those who found the folder empty.
+    if not force and (names or (job is None and not _create_manifest(folder))):
         raise FileExistsError(f"{folder} already holds a recording. {remedy}")
     ours += [staged for path in ours if (staged := staged_copy_of(path))]
     if live := [path for path in ours if layout.is_live(path)]:
@@ -118,6 +123,14 @@ def _remove_own_earlier_run(folder: str, paths: list[str]) -> None:
 def has_own_file(folder: str) -> bool:
     prefix = f"{layout.host_name()}-{os.getpid()}-"
     return os.path.isdir(folder) and any(name.startswith(prefix) for name in os.listdir(folder))
+
+
+def _create_manifest(folder: str) -> bool:
+    try:
+        open(os.path.join(folder, layout.MANIFEST_NAME), "xb").close()
+    except FileExistsError:
+        return False
+    return True
 
 
 def _write_manifest(folder: str, job: str | None) -> None:

@@ -6,6 +6,7 @@ import importlib
 import os
 import sys
 import threading
+import time
 from collections.abc import Callable, Collection
 from typing import Any, TypedDict
 
@@ -17,10 +18,12 @@ Provider = Callable[[str], object]
 
 PROVIDER_VARIABLE = "MAREY_KNOB_PROVIDER"
 
-_DEFAULTS: dict[str, Any] = {"clock": "auto", "cupti_clock": "auto", "disable": []}
+# The kill switch comes first, in case a slow provider gets no further.
+_DEFAULTS: dict[str, Any] = {"disable": [], "clock": "auto", "cupti_clock": "auto"}
 _PATIENCE_SECONDS = 1.0
-# Each lookup that hangs leaves a thread behind. Beyond this many the provider is not asked.
+# Each lookup that hangs leaves a thread behind. Beyond this many the provider gets a rest.
 _MOST_HUNG_LOOKUPS = 4
+_REST_SECONDS = 60
 
 
 class Knob(TypedDict):
@@ -29,7 +32,7 @@ class Knob(TypedDict):
 
 
 _provider: Provider | None = None
-_hung: list[threading.Thread] = []
+_hung: list[tuple[threading.Thread, float]] = []
 
 
 def set_provider(provider: Provider | None) -> None:
@@ -105,9 +108,9 @@ def _ask(names: list[str], complain: Callable[[str], None]) -> dict[str, object]
 
     # Each capture has its own thread, so that many can start at once without queueing.
     lookup = threading.Thread(target=look_up, name="marey-knobs", daemon=True)
-    _hung[:] = [thread for thread in _hung if thread.is_alive()]
+    _hung[:] = [(thread, since) for thread, since in _hung if thread.is_alive()]
     has_answered = False
-    if len(_hung) < _MOST_HUNG_LOOKUPS:
+    if len(_hung) < _MOST_HUNG_LOOKUPS or time.monotonic() > _hung[-1][1] + _REST_SECONDS:
         try:
             lookup.start()
             lookup.join(_PATIENCE_SECONDS)
@@ -119,7 +122,7 @@ def _ask(names: list[str], complain: Callable[[str], None]) -> dict[str, object]
     elif not has_answered:
         complain(f"The knob provider gave no answer in {_PATIENCE_SECONDS:g} s. Defaults are used.")
     if lookup.is_alive():
-        _hung.append(lookup)
+        _hung.append((lookup, time.monotonic()))
     return {name: answer for name, answer in answers.copy().items() if answer is not None}
 
 

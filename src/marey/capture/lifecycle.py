@@ -25,6 +25,9 @@ _PACKAGE_FOLDER = os.path.join(os.path.dirname(os.path.dirname(__file__)), "")
 _live: dict[Capture, None] = {}
 _holding_slots: set[Capture] = set()  # Also those that are starting or stopping.
 
+# Undo what only a thread itself can, if its capture was stopped from elsewhere.
+thread_tidiers: list[Callable[[], None]] = []
+
 
 def live_captures() -> list[Capture]:
     return list(_live)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from typing import NamedTuple
 
 SCOPES = ("process", "thread")
@@ -58,7 +58,7 @@ def choose(argument: str, value: object, allowed: Collection[str]) -> str:
 def parse_sources(argument: str, names: object, known: Collection[str]) -> tuple[str, ...]:
     if isinstance(names, str):
         names = [name.strip() for name in names.split(",") if name.strip()]
-    if not isinstance(names, Iterable):
+    if not isinstance(names, Iterable) or isinstance(names, Mapping):
         names = [names]
     return tuple(dict.fromkeys(choose(argument, name, known) for name in names))
 

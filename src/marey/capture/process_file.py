@@ -39,6 +39,7 @@ class ProcessFile:
         self.name = layout.new_file_name()
         self.on_rank: Callable[[int], None] = lambda rank: None
         self.paused: frozenset[str] = frozenset()
+        self._ever_paused: frozenset[str] = frozenset()
         self._invitation = invitation
         self._pid = os.getpid()
         self._is_forked = is_forked
@@ -172,6 +173,9 @@ class ProcessFile:
     def set_paused(self, names: Collection[str], is_paused: bool) -> None:
         with self._lock:
             self.paused = self.paused.union(names) if is_paused else self.paused.difference(names)
+            if not self.paused <= self._ever_paused:
+                self._ever_paused |= self.paused
+                self.add_metadata("paused_sources", sorted(self._ever_paused))
             self._route()
 
     def _route(self) -> None:

@@ -82,7 +82,12 @@ def schedule(
 
 def action_of(function: Schedule, step: int) -> ProfilerAction:
     """Accepts our actions, torch's, and True or False for whether to record."""
-    answer = function(step)
+    try:
+        answer = function(step)
+    except TypeError as error:
+        if error.__traceback__ is not None and error.__traceback__.tb_next is None:
+            error.add_note("schedule must be a function of the step, as marey.schedule(...) gives.")
+        raise
     if type(answer).__name__ in ("bool", "bool_"):  # NumPy's too.
         return ProfilerAction.RECORD if answer else ProfilerAction.NONE
     allowed = [action for action in ProfilerAction if action is not ProfilerAction.DEVICE_STOPPED]

@@ -41,6 +41,7 @@ class Stepper:
         self._action: ProfilerAction | None = None
         self.cycle_start_ns: int | None = None
         self._explicit_steps = 0
+        self._has_recorded = False
         self._optimizer_steps: weakref.WeakKeyDictionary[object, int] = weakref.WeakKeyDictionary()
 
     def begin(self) -> None:
@@ -49,7 +50,16 @@ class Stepper:
     def count_explicit_step(self) -> None:
         with self._lock:
             self._explicit_steps += 1
+            if self._explicit_steps == 1 and self._step > 1:
+                self._count_again()
             self._advance_to(self._explicit_steps)
+
+    def _count_again(self) -> None:
+        """The program's first step held several optimizer steps, which were counted meanwhile."""
+        if self._has_recorded:
+            message = "Optimizer steps were recorded as steps until the first marey.step()."
+            self._file.report("steps_counted_again", message)
+        self._step = 0
 
     def count_optimizer_steps(self) -> Undo:
         def install(module: ModuleType) -> Undo:
@@ -95,5 +105,6 @@ class Stepper:
         if self._action is None:
             self._file.recorder.stop_following()
         self._action = action
+        self._has_recorded |= is_recording and self._step > 0
         if is_recording:
             self._file.recorder.begin_step(self._step, True)

@@ -86,6 +86,8 @@ class TorchSource(Source):
 
     def prepare(self) -> None:
         if sys.modules.get("torch") is not None:  # `start` reports any failure.
+            if threading.active_count() > 1:
+                __import__("torch")  # Waits, if another thread is in the middle of importing it.
             has_details = self._wants_details() and _why_not(DETAILS) is None
             if not (has_details and self.options.shapes):
                 _why_not(OPERATORS)

@@ -61,7 +61,8 @@ def load_bridge(library: str) -> Bridge:
         except BridgeError as error:
             _outcomes[library] = error
         except (OSError, AttributeError, TypeError) as error:
-            _outcomes[library] = BridgeError(f"the bridge to torch could not be made ({error}).")
+            # Not remembered, since another thread may be only halfway through importing torch.
+            raise BridgeError(f"the bridge to torch could not be made ({error}).") from error
     if isinstance(outcome := _outcomes[library], BridgeError):
         raise outcome
     return outcome

@@ -12,6 +12,7 @@ from collections.abc import Callable
 from typing import Any
 
 from marey import _native
+from marey.capture import lifecycle
 from marey.capture.hooks import SharedHook, Undo, undo_all, wrap
 from marey.capture.imports import wrap_when_imported
 from marey.capture.process_file import ProcessFile
@@ -23,6 +24,7 @@ _wanted_by: dict[ProcessFile, threading.Thread] = {}
 _filled: set[threading.Thread] = set()
 _given_way: set[threading.Thread] = set()
 _in_gap: set[ProcessFile] = set()
+_is_flag_ours = False
 
 
 def hold(file: ProcessFile, thread: threading.Thread) -> None:
@@ -52,10 +54,10 @@ def _settle_on(thread: threading.Thread) -> None:
 
 def _settle() -> None:
     """Make the calling thread's slot what it should be."""
+    global _is_flag_ours
     thread = threading.current_thread()
     files = [file for file, wanted in _wanted_by.copy().items() if wanted is thread]
     is_wanted = bool(files) and thread not in _given_way
-    was_ours = bool(_filled)
     # Autograd restores the slot after a backward pass, which undoes any change made inside one.
     is_changeable = sys.modules["torch"]._C._current_graph_task_id() == -1
     if is_changeable:
@@ -79,12 +81,11 @@ def _settle() -> None:
 
     # Compiled code looks at this flag, which a running torch.profiler has set for itself.
     is_needed = any(each in _filled for each in list(_wanted_by.values()))
-    if is_needed or (was_ours and not _given_way and not _is_torch_profiling()):
-        vars(sys.modules[_PROFILER])["_is_profiler_enabled"] = is_needed
-
-
-def _is_torch_profiling() -> bool:
-    return bool(sys.modules["torch"].autograd._profiler_enabled())
+    flags = vars(sys.modules[_PROFILER])
+    if is_needed and not flags["_is_profiler_enabled"]:
+        flags["_is_profiler_enabled"] = _is_flag_ours = True
+    elif not is_needed and _is_flag_ours and not _given_way:
+        flags["_is_profiler_enabled"] = _is_flag_ours = False
 
 
 def _give_way(original: Callable[..., Any], *args: Any, **keywords: Any) -> Any:
@@ -132,4 +133,10 @@ def _install() -> Undo:
     )
 
 
+def _tidy() -> None:
+    if _filled:
+        _settle()
+
+
 _hooks = SharedHook(_install)
+lifecycle.thread_tidiers.append(_tidy)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import io
 import json
 import re
 from collections.abc import Sequence
@@ -10,6 +9,7 @@ from typing import Any, BinaryIO
 
 import polars as pl
 
+from marey._decoder import write_rows
 from marey.trace.stream import SAMPLE_LANE, STEP_LANE, EventStream, Process
 
 # Above any id that Linux gives out.
@@ -76,23 +76,20 @@ def _opening(stream: EventStream, processes: Sequence[Process], base_ns: int) ->
     return "{\n" + ",\n".join(lines)
 
 
-def _microseconds(column: str) -> pl.Expr:
-    return pl.col(column).cast(pl.Decimal(38, 0)) * pl.lit("0.001").cast(pl.Decimal(38, 3))
+# In a template, <column:format> stands for a cell. native/decoder/row_writer.h lists the formats.
+_CELL = re.compile(r"<(\w+):(\w)>")
+_NAMED = '{"name":<name:s>,"cat":<category:s>,'
+_PLACE = '"pid":<pid:i>,"tid":<track:i>,"ts":<since_base:u>'
+_SLICE = _NAMED + '"ph":"X",' + _PLACE + ',"dur":<duration_ns:u>'
+_FINISHED = _SLICE + ',"args":{"External id":<number:i><args:m>}}'
+_UNFINISHED = _SLICE + ',"args":{"External id":<number:i>,"finished":false<args:m>}}'
+_COUNTER = _NAMED + '"ph":"C",' + _PLACE + ',"args":<args:r>}'
+_INSTANT = _NAMED + '"ph":"i","s":"t",' + _PLACE + ',"args":<args:r>}'
 
 
-def _flow(kind: str, phase: str, id_column: str) -> tuple[str, pl.Expr]:
+def _flow(kind: str, phase: str) -> str:
     binding = ',"bp":"e"' if phase == "f" else ""
-    return f'{{"name":"{kind}","cat":"{kind}","ph":"{phase}"{binding},"id":', pl.col(id_column) + 1
-
-
-_NAME = pl.struct("name", cat="category").struct.json_encode().str.strip_suffix("}")
-_SLICE_ARGS = (
-    ',"args":{"External id":',
-    pl.col("id") + 1,
-    pl.when("finished").then(pl.lit("")).otherwise(pl.lit(',"finished":false')),
-    pl.when(pl.col("args") == "{}").then(pl.lit("}")).otherwise("," + pl.col("args").str.slice(1)),
-    "}",
-)
+    return f'{{"name":"{kind}","cat":"{kind}","ph":"{phase}"{binding},"id":<number:i>,{_PLACE}}}'
 
 
 class _EventWriter:
@@ -131,56 +128,55 @@ class _EventWriter:
 
     def _write_batch(self, batch: pl.DataFrame, pid: int) -> None:
         category = pl.col("category")
+        events = batch.with_columns(pid=pl.lit(pid, pl.Int64), number=pl.col("id") + 1)
+        if events["stream"].null_count() < events.height:
+            events = events.with_columns(
+                pid=pl.coalesce("device", "pid"), track=pl.coalesce("stream", "track")
+            )
         # A viewer cannot draw a counter whose value is not a finite number.
         is_counter = (category == "counter") & ~pl.col("args").str.starts_with('{"value":"')
-        is_instant = category.is_in(["cpu_instant_event", "counter"])
+        is_instant = (category == "cpu_instant_event") | (category == "counter")
         is_sample = category == "python_sample"
-        place = (f',"pid":{pid},"tid":', pl.col("track"), ',"ts":', _microseconds("since_base"))
-        device_place = (',"pid":', pl.col("device"), ',"tid":', pl.col("stream"), *place[2:])
-        on_device = pl.col("stream").is_not_null()
-        slice_end = (',"dur":', _microseconds("duration_ns"), *_SLICE_ARGS)
 
-        self._write(
-            batch.filter(~(is_instant | is_sample | on_device)),
-            _NAME,
-            ',"ph":"X"',
-            *place,
-            *slice_end,
-        )
+        self._write(_UNFINISHED, events.lazy().filter(~pl.col("finished")).sort("id"))
+        finished = events.lazy().filter("finished")
+        self._write(_FINISHED, finished.filter(~is_instant, ~is_sample))
         # Sampled frames share their times, so only their order says which is outermost.
-        self._write(batch.filter(is_sample).sort("id"), _NAME, ',"ph":"X"', *place, *slice_end)
-        self._write(batch.filter(on_device), _NAME, ',"ph":"X"', *device_place, *slice_end)
-        args = (',"args":', pl.col("args"), "}")
-        self._write(batch.filter(is_counter), _NAME, ',"ph":"C"', *place, *args)
-        self._write(
-            batch.filter(is_instant & ~is_counter), _NAME, ',"ph":"i","s":"t"', *place, *args
-        )
+        self._write(_FINISHED, finished.filter(is_sample).sort("id"))
+        self._write(_COUNTER, finished.filter(is_counter))
+        self._write(_INSTANT, finished.filter(is_instant, ~is_counter))
 
-        linked = batch.filter(pl.col("flow_id").is_not_null())
-        is_forward = pl.col("flow_id") == pl.col("id")
-        self._write(linked.filter(is_forward), *_flow("fwdbwd", "s", "flow_id"), *place, "}")
-        self._write(linked.filter(~is_forward), *_flow("fwdbwd", "f", "flow_id"), *place, "}")
+        linked = (
+            events.lazy()
+            .filter(pl.col("flow_id").is_not_null())
+            .with_columns(number=pl.col("flow_id") + 1)
+        )
+        self._write(_flow("fwdbwd", "s"), linked.filter(pl.col("flow_id") == pl.col("id")))
+        self._write(_flow("fwdbwd", "f"), linked.filter(pl.col("flow_id") != pl.col("id")))
 
         # An arrow needs a slice to land on, so the ending thread gets one of no length.
-        crossed = batch.filter(pl.col("end_tid").is_not_null())
+        crossed = events.lazy().filter(pl.col("end_tid").is_not_null())
         landings = crossed.with_columns(
             name="end of " + pl.col("name"),
             category=pl.lit("span_end"),
             track="end_tid",
             since_base=pl.col("since_base") + pl.col("duration_ns"),
+            duration_ns=pl.lit(0, pl.Int64),
         )
-        self._write(crossed, *_flow("cross_thread", "s", "id"), *place, "}")
-        self._write(landings, _NAME, ',"ph":"X"', *place, ',"dur":0}')
-        self._write(landings, *_flow("cross_thread", "f", "id"), *place, "}")
+        self._write(_flow("cross_thread", "s"), crossed)
+        self._write(_SLICE + "}", landings)
+        self._write(_flow("cross_thread", "f"), landings)
 
-    def _write(self, rows: pl.DataFrame, *parts: str | pl.Expr) -> None:
-        if not rows.is_empty():
-            line = pl.concat_str(pl.lit(part) if isinstance(part, str) else part for part in parts)
-            text = io.BytesIO()
-            rows.select(line).write_csv(
-                text, include_header=False, quote_style="never", line_terminator=",\n"
+    def _write(self, template: str, rows: pl.LazyFrame) -> None:
+        parts = _CELL.split(template + ",\n")
+        cells = rows.select(parts[1::3]).collect()
+        if not cells.is_empty():
+            write_rows(
+                cells.__arrow_c_stream__(),
+                parts[::3],
+                "".join(parts[2::3]),
+                lambda text: self._file.write(_for_perfetto(text)),
             )
-            self._file.write(_for_perfetto(text.getvalue()))
 
     def _write_labels(
         self, process: Process, pid: int, index: int, tracks: dict[tuple[int, int], int]

@@ -101,6 +101,8 @@ class Recording:
         file = self._files[process]
         try:
             for batch in file.batches(self._next_id, self._window_of(file)):
+                if file.fact("start", "options", dict).get("memory"):
+                    file.note_allocating_threads(batch)
                 yield complete_batch(batch, host=process.host, rank=process.rank, pid=process.pid)
         except UnreadableFileError as error:
             self._note_absence("file_unreadable", f"{file.name} could not be read: {error}.")

@@ -95,6 +95,7 @@ class RecordingFile:
         self.name = path.name
         self._path = path
         self.outcome: Outcome | None = None
+        self.threads_of: dict[str, set[int]] = {"aten::empty": set(), "[memory]": set()}
         with self._open() as file:
             self.header = self._read_header(file.fileno())
             self.notes = chunks.parse_notes(self._read_kept(file.fileno(), self.header))
@@ -107,6 +108,10 @@ class RecordingFile:
         """The empty value of `kind` if the fact is missing or damaged."""
         found = self.facts(key).get(name)
         return found if isinstance(found, kind) else kind()
+
+    def note_allocating_threads(self, batch: pl.DataFrame) -> None:
+        for name, threads in self.threads_of.items():
+            threads.update(batch.select("name", "tid").filter(name=name)["tid"].unique())
 
     def _open(self) -> BinaryIO:
         if staged := staged_copy_of(str(self._path)):

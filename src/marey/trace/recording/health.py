@@ -26,6 +26,10 @@ def health_of(file: RecordingFile) -> list[HealthEntry]:
     ]
     is_ring = bool(file.fact("start", "options", dict).get("is_ring"))
     found = [*_ending(file.outcome), *_losses(file.outcome, is_ring), *_quality(file.outcome)]
+    unseen = file.threads_of["aten::empty"] - file.threads_of["[memory]"]
+    if not any(each["code"].startswith("torch_") for each in noted):
+        message = "Threads made tensors with no allocator events. Only the capture's own has them."
+        found.append(entry("allocations_unseen", message, len(unseen)))
     return [each for each in [*found, *noted] if each["count"] > 0]
 
 
