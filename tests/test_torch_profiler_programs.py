@@ -1,6 +1,8 @@
 """marey.torch_profiler beside other profilers, the compiler, threads and workers."""
 
+import tempfile
 import threading
+from pathlib import Path
 
 import pytest
 from support import rows, run_marey, write_script
@@ -40,7 +42,7 @@ def test_torchs_profiler_can_run_inside_and_the_gap_is_reported():
         assert top_level(outer) == ["aten::ones"]
 
 
-def test_under_marey_run_both_get_their_events_and_workers_do_no_harm(tmp_path):
+def test_under_marey_run_both_get_their_events_and_workers_do_no_harm():
     script = write_script("""
         import torch
         from marey.torch_profiler import profile, schedule
@@ -56,12 +58,13 @@ def test_under_marey_run_both_get_their_events_and_workers_do_no_harm(tmp_path):
                 torch.neg(batch)
                 run.step()
     """)
-    (tmp_path / "temporary").mkdir()
-    result = run_marey("run", "-o", "out.marey", script, env={"TMPDIR": f"{tmp_path}/temporary"})
+    # Not under tmp_path, which is too long for the socket that a worker makes there.
+    with tempfile.TemporaryDirectory() as temporary:
+        result = run_marey("run", "-o", "out.marey", script, env={"TMPDIR": temporary})
+        assert not list(Path(temporary).glob("marey-*"))
     assert result.stdout.splitlines() == ["2 2 False", "2 2 False", "1 0 False"]
     assert "Warning" not in result.stderr
     assert len(rows(marey.load("out.marey"), "aten::neg")) == 6
-    assert not list(tmp_path.glob("temporary/marey-*"))
 
 
 def test_other_threads_are_recorded():
