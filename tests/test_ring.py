@@ -221,18 +221,21 @@ def test_each_busy_thread_keeps_an_unbroken_run():
 
 
 def test_more_threads_than_chunks_drop_events_and_health_counts_them():
-    together = threading.Barrier(40, timeout=120)
+    together = threading.Barrier(41, timeout=120)
 
     def work():
         marey.mark("item")
         together.wait()
+        together.wait()  # Until the stop, or the ring may take this thread's chunk.
 
+    threads = [threading.Thread(target=work) for _ in range(40)]
     with ring("64KB") as capture:
-        threads = [threading.Thread(target=work) for _ in range(40)]
         for thread in threads:
             thread.start()
-        for thread in threads:
-            thread.join()
+        together.wait()
+    together.wait()
+    for thread in threads:
+        thread.join()
 
     trace = capture.trace()
     assert health_counts(trace) == {"events_dropped": 40 - trace.events.height}

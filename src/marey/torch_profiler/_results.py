@@ -28,6 +28,8 @@ _HARMLESS = ("unfinished_events", "wall_clock_stepped")
 _OPERATOR_SCOPE, _BACKWARD_SCOPE, _USER_SCOPE = 0, 1, 7
 _ENGINE_PREFIX = "autograd::engine::evaluate_function: "  # Of the range around a backward node.
 
+_OUR_QUESTION = "): is_dynamo_compiling"  # A call that record_function makes, not the program.
+
 _IN_ORDER = ("start_ns", "id")  # Which puts every parent before its children.
 _IS_ANNOTATION = pl.col("category") == "user_annotation"
 
@@ -43,6 +45,7 @@ class _Stream:
 
     def batches(self, process: Process) -> Iterator[pl.DataFrame]:
         is_wanted = pl.col("lane") != STEP_LANE  # Those of marey.step() would double our own.
+        is_wanted &= ~pl.col("name").str.ends_with(_OUR_QUESTION)
         if self._categories is not None:
             is_wanted &= pl.col("category").is_in(list(self._categories))
         for batch in self._recording.batches(process) if self._recording else ():
