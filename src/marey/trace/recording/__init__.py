@@ -69,7 +69,7 @@ class Recording:
             self._note_absence("process_not_recorded", f"A process was not recorded: {reason}")
         files = [each for each in entries if each.suffix == layout.FILE_SUFFIX]
         if not files and not self._absences:
-            if manifest is None:
+            if not (path / layout.MANIFEST_NAME).exists():  # It is empty for a moment at the start.
                 raise TraceError(f"{path} holds no marey recording. Give a NAME.marey folder.")
             self._note_absence(
                 "nothing_recorded",
