@@ -30,6 +30,7 @@ void Batch::reset() {
   }
   for (Texts* column : {&all.name, &all.category, &all.args}) column->reserve(expected);
   rows_ = 0;
+  last_autograd_.reset();
   ++serial_;
 }
 
@@ -62,6 +63,14 @@ void Batch::add(const Event& event, Placement placement, int64_t end_ns, bool fi
 
 void Batch::add_details(const Details& details) {
   Columns& all = *columns_;
+  if (details.flow_id >= 0) all.flow_id.set(rows_, details.flow_id);
+  // Operators in a row share a sequence number until one of them makes a node.
+  const bool is_plain = details.is_only_autograd();
+  const std::pair autograd =
+      is_plain ? std::pair(details.autograd->sequence, details.autograd->forward_thread)
+               : std::pair<int64_t, uint32_t>();
+  if (is_plain && last_autograd_ == autograd) return all.args.push(last_autograd_args_);
+
   json_.clear();
   json_.add_encoded(details.args);
   json_.add_encoded(details.late_args);
@@ -81,7 +90,6 @@ void Batch::add_details(const Details& details) {
     all.end_tid.set(rows_, details.end_tid);
     json_.add("end_tid", details.end_tid);
   }
-  if (details.flow_id >= 0) all.flow_id.set(rows_, details.flow_id);
   if (!details.module.empty()) json_.add("Module Hierarchy", details.module);
   add_memory(details);
 
@@ -92,7 +100,12 @@ void Batch::add_details(const Details& details) {
     all.inputs.fill_to(rows_);
     all.inputs.push(inputs->view);
   }
-  all.args.push(all.args.store(json_.text(inputs ? std::string_view(inputs->text) : "")));
+  const TextView args = all.args.store(json_.text(inputs ? std::string_view(inputs->text) : ""));
+  all.args.push(args);
+  if (is_plain) {
+    last_autograd_ = autograd;
+    last_autograd_args_ = args;
+  }
 }
 
 void Batch::add_memory(const Details& details) {

@@ -39,6 +39,11 @@ struct Details {
   bool is_backward = false;  // Then the operators inside it belong to its module too.
   int64_t flow_id = -1;
   int64_t end_tid = -1;
+
+  bool is_only_autograd() const {
+    return autograd && args.empty() && late_args.empty() && !device && !allocation && !memory &&
+           inputs == nullptr && module.empty() && end_tid < 0;
+  }
 };
 
 struct Event {
@@ -94,6 +99,8 @@ class Batch {
   size_t rows_ = 0;
   uint64_t serial_ = 0;
   JsonObject json_;
+  std::optional<std::pair<int64_t, uint32_t>> last_autograd_;
+  TextView last_autograd_args_{};
 };
 
 }  // namespace marey

@@ -1,5 +1,6 @@
 #include "decoder/row_writer.h"
 
+#include <algorithm>
 #include <charconv>
 
 #include "decoder/arrow.h"
@@ -29,29 +30,72 @@ std::string_view text_at(const ArrowArray& column, int64_t row) {
   return {data + load<uint32_t>(view.rest + 8), view.length};
 }
 
-void append_integer(std::string& out, int64_t number, bool is_nanoseconds) {
-  char digits[32];
-  char* end = digits;
-  if (number < 0) *end++ = '-';
-  const uint64_t size = number < 0 ? -static_cast<uint64_t>(number) : number;
-  end = std::to_chars(end, end + 20, is_nanoseconds ? size / 1000 : size).ptr;
-  if (is_nanoseconds) {
-    *end++ = '.';
-    for (const int place : {100, 10, 1}) *end++ = static_cast<char>('0' + size / place % 10);
+// Unlike std::string, appends inline.
+class Text {
+ public:
+  void append(std::string_view part) {
+    end_ = std::copy(part.begin(), part.end(), room(part.size()));
   }
-  out.append(digits, end - digits);
-}
+
+  void append_integer(int64_t number, bool is_nanoseconds) {
+    char* end = room(32);
+    if (number < 0) *end++ = '-';
+    const uint64_t size = number < 0 ? -static_cast<uint64_t>(number) : number;
+    end = std::to_chars(end, end + 20, is_nanoseconds ? size / 1000 : size).ptr;
+    if (is_nanoseconds) {
+      *end++ = '.';
+      for (const int place : {100, 10, 1}) *end++ = static_cast<char>('0' + size / place % 10);
+    }
+    end_ = end;
+  }
+
+  size_t size() const { return end_ - bytes_.data(); }
+  std::string_view take() {
+    const std::string_view all(bytes_.data(), size());
+    end_ = bytes_.data();
+    return all;
+  }
+
+ private:
+  char* room(size_t count) {
+    if (const size_t used = size(); used + count > bytes_.size()) {
+      bytes_.resize(2 * (used + count));
+      end_ = bytes_.data() + used;
+    }
+    return end_;
+  }
+
+  std::vector<char> bytes_ = std::vector<char>(1024);
+  char* end_ = bytes_.data();
+};
+
+// A column's last text and its JSON, since neighbouring rows tend to repeat a name.
+struct Quoted {
+  TextView view{};
+  std::string json;
+};
 
 bool is_integer(char format) { return format == 'i' || format == 'u'; }
 
-void append_cell(std::string& out, char format, const ArrowArray& column, int64_t row) {
+void append_cell(Text& out, char format, const ArrowArray& column, int64_t row, Quoted& last) {
   if (is_integer(format)) {
-    return append_integer(out, static_cast<const int64_t*>(column.buffers[1])[row], format == 'u');
+    return out.append_integer(static_cast<const int64_t*>(column.buffers[1])[row], format == 'u');
   }
   const std::string_view text = text_at(column, row);
-  if (format == 's') return append_json_string(out, text);
-  if (format == 'r') out += text;
-  if (format == 'm' && text.size() > 2) out.append(1, ',').append(text.substr(1, text.size() - 2));
+  if (format == 's') {
+    const TextView& view = static_cast<const TextView*>(column.buffers[1])[row];
+    if (last.json.empty() || std::memcmp(&view, &last.view, sizeof view) != 0) {
+      last.view = view;
+      last.json.clear();
+      append_json_string(last.json, text);
+    }
+    out.append(last.json);
+  } else if (format == 'r') {
+    out.append(text);
+  } else if (text.size() > 2) {
+    out.append(",");
+    out.append(text.substr(1, text.size() - 2));
+  }
 }
 
 bool matches(const ArrowSchema& schema, const ArrowArray& rows, std::string_view formats) {
@@ -64,10 +108,10 @@ bool matches(const ArrowSchema& schema, const ArrowArray& rows, std::string_view
   return true;
 }
 
-bool flush(std::string& text, PyObject* write) {
-  PyObject* result = PyObject_CallFunction(write, "y#", text.data(), text.size());
+bool flush(Text& text, PyObject* write) {
+  const std::string_view piece = text.take();
+  PyObject* result = PyObject_CallFunction(write, "y#", piece.data(), piece.size());
   Py_XDECREF(result);
-  text.clear();
   return result != nullptr;
 }
 
@@ -90,7 +134,7 @@ PyObject* write_rows(PyObject*, PyObject* args) {
     literals.emplace_back(literal);
   }
 
-  std::string text;
+  Text text;
   Owned<ArrowSchema> schema;
   for (bool is_readable = stream->get_schema(stream, &schema) == 0;;) {
     Owned<ArrowArray> rows;
@@ -99,12 +143,14 @@ PyObject* write_rows(PyObject*, PyObject* args) {
     if (!is_readable || !matches(schema, rows, formats)) {
       return PyErr_Format(PyExc_TypeError, "the columns do not fit the formats %s", letters);
     }
+    std::vector<Quoted> last(formats.size());
     for (int64_t row = rows.offset; row < rows.offset + rows.length; ++row) {
       for (size_t index = 0; index < formats.size(); ++index) {
         const ArrowArray& column = *rows.children[index];
-        append_cell(text += literals[index], formats[index], column, row + column.offset);
+        text.append(literals[index]);
+        append_cell(text, formats[index], column, row + column.offset, last[index]);
       }
-      text += literals.back();
+      text.append(literals.back());
       if (text.size() >= kPieceSize && !flush(text, write)) return nullptr;
     }
   }
