@@ -1,6 +1,6 @@
 """Trains a small model on several ranks over gloo, and marks its steps.
 
-marey run -- torchrun --nproc-per-node 2 --master-addr 127.0.0.1 examples/train_distributed.py
+marey run -- torchrun --nproc-per-node 2 examples/train_distributed.py
 """
 
 import torch
