@@ -269,6 +269,8 @@ bool ChunkPool::flush_kept() {
 bool ChunkPool::set_note(const std::string& key, std::string_view text) {
   const SupplyLock supply = lock_supply();
   const size_t budget = std::min<size_t>(file_.capacity() / 8, 1 << 30);
+  // A note that races the stop could move all the others past the end of the trimmed file.
+  if (supply && is_finished_) return true;
   return supply && kept_.set_note(key, text, budget) && stock(0);
 }
 
@@ -340,6 +342,7 @@ void ChunkPool::set_state(FileState state) {
 }
 
 void ChunkPool::finish() {
+  is_finished_ = true;
   set_state(FileState::kStopped);
   if (const SupplyLock supply = lock_supply()) file_.trim(status_.chunks_used * chunk_size_);
 }

@@ -92,6 +92,7 @@ class ChunkPool {
   // Held across disk work, so a writer takes it only when no chunk is ready. Comes first in order.
   std::timed_mutex supply_mutex_;
   std::atomic<bool> supply_stalled_{false};
+  std::atomic<bool> is_finished_{false};
   KeptLog kept_;
   std::deque<ChunkHeader*> free_;
   size_t untouched_offset_;
