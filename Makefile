@@ -15,7 +15,7 @@ BOTH_ENVIRONMENTS := .venv/.marey .venv/.group-torch .venv/.group-test \
 demo: .venv/.marey .venv/.group-torch
 	.venv/bin/marey run -o demo.marey --force examples/train_transformer.py
 
-test: $(BOTH_ENVIRONMENTS) .venv/.group-hta
+test: $(BOTH_ENVIRONMENTS) .venv/.group-hta build/vendor/.fetched
 	.venv/bin/pytest -n 2
 	.venv-new/bin/pytest -n 2 -m "not torch"
 
@@ -31,11 +31,15 @@ format: .venv/.group-lint
 	.venv/bin/ruff format .
 	.venv/bin/clang-format -i $(NATIVE)
 
-bench: $(BOTH_ENVIRONMENTS)
+bench: $(BOTH_ENVIRONMENTS) build/vendor/.fetched
 	.venv/bin/python -m benchmarks --new-python .venv-new/bin/python $(BENCH)
 
 clean:
 	rm -rf .venv .venv-new build demo.marey
+
+build/vendor/.fetched: scripts/fetch-vendor-kits | .venv/.created
+	.venv/bin/python scripts/fetch-vendor-kits $(@D)
+	touch $@
 
 .venv/.created:
 	$(or $(PYTHON),$(error Python 3.11 was not found. Install it, or set PYTHON)) -m venv .venv
