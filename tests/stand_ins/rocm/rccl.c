@@ -1,0 +1,4 @@
+int ncclGetVersion(int* version) {
+  *version = 22606;
+  return 0;
+}
