@@ -97,16 +97,17 @@ bool ChunkPool::renew(Lease& lease, ChunkKind kind) {
     std::tie(lease.chunk, lease.cursor) = part_used_.back();
     part_used_.pop_back();
   } else {
-    if (ready_.empty()) {
+    if (ready_.empty() && paging_in_.empty()) {
       lock.unlock();
       const SupplyLock supply = lock_supply();
       ChunkHeader* produced = supply ? produce() : nullptr;
       lock.lock();
       if (produced != nullptr) ready_.push_back(produced);
-      if (ready_.empty()) return false;
     }
-    lease.chunk = ready_.front();
-    ready_.pop_front();
+    auto& waiting = ready_.empty() ? paging_in_ : ready_;
+    if (waiting.empty()) return false;
+    lease.chunk = waiting.front();
+    waiting.pop_front();
     open(lease.chunk, kind);
     lease.cursor = bytes_of(lease.chunk) + sizeof(ChunkHeader);
   }
@@ -285,12 +286,17 @@ void ChunkPool::maintain() {
     std::vector<ChunkHeader*> batch;
     for (; missing > 0 && batch.size() < 16; --missing) {
       const SupplyLock supply(supply_mutex_);
-      if (ChunkHeader* chunk = produce()) batch.push_back(chunk);
+      ChunkHeader* chunk = produce();
+      if (chunk == nullptr) continue;
+      batch.push_back(chunk);
+      const Lock queue(queue_mutex_);
+      paging_in_.push_back(chunk);
     }
     for_each_run(batch, chunk_size_,
                  [&](char* start, size_t size) { file_.prefault(start, size); });
     lock.lock();
-    ready_.insert(ready_.end(), batch.begin(), batch.end());
+    ready_.insert(ready_.end(), paging_in_.begin(), paging_in_.end());
+    paging_in_.clear();
     lock.unlock();
   }
   // Many at once, because each release interrupts the program's threads.

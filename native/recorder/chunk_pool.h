@@ -100,6 +100,7 @@ class ChunkPool {
 
   std::mutex queue_mutex_;
   std::deque<ChunkHeader*> ready_;
+  std::deque<ChunkHeader*> paging_in_;  // Writers may take these too: a tiny file has no others.
   std::deque<ChunkHeader*> sealed_;
   std::vector<ChunkHeader*> resident_;
   std::vector<std::pair<ChunkHeader*, char*>> part_used_;
