@@ -9,8 +9,7 @@ set(CMAKE_C_VISIBILITY_PRESET hidden)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
 
-function(marey_module name)
-  Python_add_library(${name} MODULE WITH_SOABI ${ARGN})
+function(marey_library name)
   target_include_directories(${name} PRIVATE native)
   target_compile_definitions(${name} PRIVATE
     PY_SSIZE_T_CLEAN MAREY_VERSION="${SKBUILD_PROJECT_VERSION_FULL}")
@@ -19,13 +18,22 @@ function(marey_module name)
   # newer one that the program's own libraries bring.
   target_link_options(${name} PRIVATE
     -pthread -static-libstdc++ -Wl,--exclude-libs,ALL -Wl,--gc-sections)
+  target_link_libraries(${name} PRIVATE ${CMAKE_DL_LIBS})
   install(TARGETS ${name} DESTINATION marey)
 endfunction()
 
-file(GLOB recorder_sources CONFIGURE_DEPENDS native/recorder/*.cpp native/python/*.c*)
+file(GLOB recorder_sources CONFIGURE_DEPENDS
+  native/recorder/*.cpp native/gpu/*.cpp native/python/*.c*)
 file(GLOB decoder_sources CONFIGURE_DEPENDS native/decoder/*.cpp)
-marey_module(_native ${recorder_sources})
-marey_module(_decoder ${decoder_sources})
+file(GLOB hook_sources CONFIGURE_DEPENDS native/hooks/*.cpp)
+Python_add_library(_native MODULE WITH_SOABI ${recorder_sources})
+Python_add_library(_decoder MODULE WITH_SOABI ${decoder_sources})
+add_library(marey_hooks MODULE ${hook_sources})
+foreach(name _native _decoder marey_hooks)
+  marey_library(${name})
+endforeach()
+# Vendors keep its functions for the life of the process.
+target_link_options(marey_hooks PRIVATE -Wl,-z,nodelete)
 
 # Compiled on first use, against the user's torch.
 install(DIRECTORY native/torch/ DESTINATION marey/bridge_source)

@@ -2,13 +2,14 @@
 PYTHON ?= $(shell scripts/find-python 3.11)
 NEW_PYTHON ?= $(shell scripts/find-python 3.13 3.14 3.15)
 BENCH ?=
+GPU_PYTHON ?= python3
 
 SOURCES := $(shell find src native -type f -not -name '*.pyc') CMakeLists.txt pyproject.toml
 NATIVE := $(filter native/%,$(SOURCES))
 BOTH_ENVIRONMENTS := .venv/.marey .venv/.group-torch .venv/.group-test \
 	.venv-new/.marey .venv-new/.group-test
 
-.PHONY: demo test lint format bench clean
+.PHONY: demo gpu-check test lint format bench clean
 .SECONDARY:
 .DELETE_ON_ERROR:
 
@@ -33,6 +34,10 @@ format: .venv/.group-lint
 
 bench: $(BOTH_ENVIRONMENTS) build/vendor/.fetched
 	.venv/bin/python -m benchmarks --new-python .venv-new/bin/python $(BENCH)
+
+# Needs no network, so it uses a Python that already has torch for the GPU. See docs/gpu.md.
+gpu-check:
+	$(GPU_PYTHON) -m scripts.gpu_check
 
 clean:
 	rm -rf .venv .venv-new build demo.marey

@@ -42,7 +42,10 @@ struct Status {
   uint64_t truncations;
   uint64_t paused_sources;
   int64_t paused_ns;  // How long all of them have been paused.
-  uint64_t reserved[16];
+  uint64_t device_dropped;
+  uint64_t device_untimed;
+  uint64_t device_unknown;
+  uint64_t reserved[13];
 };
 
 struct FileHeader {
@@ -83,7 +86,8 @@ enum class RecordKind : uint8_t {
   kClock = 10,
   kNote = 11,
   kOrigin = 12,
-  kDetach = 13,  // A future will end it, so it has no children even if it never ends.
+  kDetach = 13,          // A future will end it, so it has no children even if it never ends.
+  kSystemInterval = 14,  // Its times are CLOCK_MONOTONIC, whatever the file's ticks are.
 };
 
 enum class Category : uint16_t {
@@ -99,6 +103,10 @@ enum class Category : uint16_t {
   kKernel = 9,
   kMemcpy = 10,
   kMemset = 11,
+  kRuntime = 12,
+  kDriver = 13,
+  kSync = 14,
+  kDeviceAnnotation = 15,  // Made by the reader.
 };
 
 // Every record starts with these two words.
@@ -139,6 +147,11 @@ enum class FieldTag : uint16_t {
   kInputs = 6,
   kModule = 7,
   kAllocation = 8,
+  kCall = 9,
+  kKernel = 10,
+  kTransfer = 11,
+  kWait = 12,
+  kGraph = 13,
 };
 
 struct FieldHeader {
@@ -163,6 +176,39 @@ struct DeviceField {
   int64_t stream;
   int64_t correlation;
 };
+
+#pragma pack(push, 4)
+struct CallField {
+  uint64_t correlation;
+  uint32_t id;  // The vendor's number for the function.
+};
+
+struct KernelField {
+  uint32_t grid[3];
+  uint16_t block[3];
+  uint16_t registers;  // 0 if unknown.
+  uint32_t shared_memory;
+  uint32_t context;  // 0 if the vendor has none.
+};
+
+struct TransferField {
+  uint64_t bytes;
+  uint32_t context;
+  int32_t from_device, to_device;  // -1 unless it is between two.
+};
+
+struct WaitField {
+  uint64_t recording_call;  // The correlation of the call that recorded the event, or 0.
+  uint32_t stream;          // Where that was.
+  uint32_t event;
+  uint32_t context;
+};
+
+struct GraphField {
+  uint64_t node;
+  uint32_t graph;
+};
+#pragma pack(pop)
 
 struct AllocationField {
   uint64_t address;

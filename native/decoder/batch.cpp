@@ -9,10 +9,22 @@ constexpr const char* kMemoryNames[] = {"memory_bytes", "self_memory_bytes", "de
                                         "self_device_memory_bytes"};
 
 std::string_view category_name(Category category) {
-  constexpr std::string_view kNames[] = {
-      "",           "user_annotation",   "cpu_op",  "python_function", "python_sample",
-      "gc",         "cpu_instant_event", "counter", "overhead",        "kernel",
-      "gpu_memcpy", "gpu_memset"};
+  constexpr std::string_view kNames[] = {"",
+                                         "user_annotation",
+                                         "cpu_op",
+                                         "python_function",
+                                         "python_sample",
+                                         "gc",
+                                         "cpu_instant_event",
+                                         "counter",
+                                         "overhead",
+                                         "kernel",
+                                         "gpu_memcpy",
+                                         "gpu_memset",
+                                         "cuda_runtime",
+                                         "cuda_driver",
+                                         "cuda_sync",
+                                         "gpu_user_annotation"};
   const auto index = static_cast<size_t>(category);
   return index < std::size(kNames) ? kNames[index] : "unknown";
 }
@@ -30,13 +42,13 @@ void Batch::reset() {
   }
   for (Texts* column : {&all.name, &all.category, &all.args}) column->reserve(expected);
   rows_ = 0;
+  has_launchers_ = false;
   last_autograd_.reset();
   ++serial_;
 }
 
-void Batch::add(const Event& event, Placement placement, int64_t end_ns, bool finished) {
+void Batch::add_name(EventName& name) {
   Columns& all = *columns_;
-  EventName& name = *event.name;
   if (name.batch != serial_) {
     name.batch = serial_;
     name.view = all.name.store(name.text);
@@ -44,6 +56,43 @@ void Batch::add(const Event& event, Placement placement, int64_t end_ns, bool fi
   }
   all.name.push(name.view);
   all.category.push(name.category_view);
+}
+
+void Batch::add(const DeviceRow& row, std::string_view args) {
+  Columns& all = *columns_;
+  add_name(*row.name);
+  all.id.set(rows_, row.id);
+  all.lane.set(rows_, row.lane);
+  all.start_ns.set(rows_, row.start_ns);
+  all.duration_ns.set(rows_, row.end_ns - row.start_ns);
+  const bool is_annotation = row.name->category == Category::kDeviceAnnotation;
+  all.self_ns.set(rows_, is_annotation ? 0 : row.end_ns - row.start_ns);
+  all.finished.push(true);
+  all.recursive.push(false);
+  all.args.push(all.args.store(args));
+  all.device.set(rows_, row.place.device);
+  all.stream.set(rows_, row.place.stream);
+  if (row.place.correlation != 0) all.correlation.set(rows_, row.place.correlation);
+  if (row.parent >= 0) all.parent_id.set(rows_, row.parent);
+  if (row.external_id >= 0) all.external_id.set(rows_, row.external_id);
+  if (row.launch_ns != 0) all.launch_ns.set(rows_, row.launch_ns);
+  if (EventName* launcher = row.launcher) {
+    if (std::exchange(launcher->launcher_batch, serial_) != serial_) {
+      launcher->launcher_views[0] = all.launcher.store(launcher->text);
+      launcher->launcher_views[1] = all.launcher_category.store(category_name(launcher->category));
+    }
+    for (Texts* column : {&all.launcher, &all.launcher_category}) {
+      column->fill_to(rows_);
+      column->push(launcher->launcher_views[column != &all.launcher]);
+    }
+    has_launchers_ = true;
+  }
+  ++rows_;
+}
+
+void Batch::add(const Event& event, Placement placement, int64_t end_ns, bool finished) {
+  Columns& all = *columns_;
+  add_name(*event.name);
   all.id.set(rows_, event.id);
   if (placement.parent >= 0) all.parent_id.set(rows_, placement.parent);
   all.tid.set(rows_, placement.tid);
@@ -54,14 +103,15 @@ void Batch::add(const Event& event, Placement placement, int64_t end_ns, bool fi
   all.finished.push(finished);
   all.recursive.push(event.is_recursive);
   if (event.details) {
-    add_details(*event.details);
+    add_details(event);
   } else {
     all.args.push({2, "{}"});
   }
   ++rows_;
 }
 
-void Batch::add_details(const Details& details) {
+void Batch::add_details(const Event& event) {
+  const Details& details = *event.details;
   Columns& all = *columns_;
   if (details.flow_id >= 0) all.flow_id.set(rows_, details.flow_id);
   // Operators in a row share a sequence number until one of them makes a node.
@@ -78,13 +128,12 @@ void Batch::add_details(const Details& details) {
     json_.add("Sequence number", details.autograd->sequence);
     json_.add("Fwd thread id", details.autograd->forward_thread);
   }
-  if (details.device) {
-    all.device.set(rows_, details.device->device);
-    all.stream.set(rows_, details.device->stream);
-    all.correlation.set(rows_, details.device->correlation);
-    json_.add("device", details.device->device);
-    json_.add("stream", details.device->stream);
-    json_.add("correlation", details.device->correlation);
+  if (details.call) {
+    all.correlation.set(rows_, details.call->correlation);
+    if (details.external_id >= 0) all.external_id.set(rows_, details.external_id);
+    if (details.has_device_work) all.launch_ns.set(rows_, event.start_ns);
+    json_.add(event.name->text.compare(0, 3, "hip") == 0 ? "cid" : "cbid", details.call->id);
+    json_.add("correlation", details.call->correlation);
   }
   if (details.end_tid >= 0) {
     all.end_tid.set(rows_, details.end_tid);
@@ -133,11 +182,20 @@ PyObject* Batch::take() {
   std::vector<ColumnData> columns{all.name.as_column("name"), all.category.as_column("category"),
                                   all.args.as_column("args"), all.finished.as_column("finished"),
                                   all.recursive.as_column("recursive")};
-  const std::pair<const char*, Integers*> integers[] = {
-      {"id", &all.id},           {"parent_id", &all.parent_id}, {"tid", &all.tid},
-      {"lane", &all.lane},       {"start_ns", &all.start_ns},   {"duration_ns", &all.duration_ns},
-      {"self_ns", &all.self_ns}, {"end_tid", &all.end_tid},     {"flow_id", &all.flow_id},
-      {"device", &all.device},   {"stream", &all.stream},       {"correlation", &all.correlation}};
+  const std::pair<const char*, Integers*> integers[] = {{"id", &all.id},
+                                                        {"parent_id", &all.parent_id},
+                                                        {"tid", &all.tid},
+                                                        {"lane", &all.lane},
+                                                        {"start_ns", &all.start_ns},
+                                                        {"duration_ns", &all.duration_ns},
+                                                        {"self_ns", &all.self_ns},
+                                                        {"end_tid", &all.end_tid},
+                                                        {"flow_id", &all.flow_id},
+                                                        {"device", &all.device},
+                                                        {"stream", &all.stream},
+                                                        {"correlation", &all.correlation},
+                                                        {"external_id", &all.external_id},
+                                                        {"launch_ns", &all.launch_ns}};
   for (const auto& [name, column] : integers) {
     if (!column->empty()) columns.push_back(column->as_column(name, rows_));
   }
@@ -148,6 +206,11 @@ PyObject* Batch::take() {
   if (all.inputs.bytes() != 0) {
     all.inputs.fill_to(rows_);
     columns.push_back(all.inputs.as_column("inputs"));
+  }
+  if (has_launchers_) {
+    for (Texts* column : {&all.launcher, &all.launcher_category}) column->fill_to(rows_);
+    columns.push_back(all.launcher.as_column("launcher"));
+    columns.push_back(all.launcher_category.as_column("launcher_category"));
   }
   PyObject* capsules = export_columns(std::move(columns), rows_, columns_);
   reset();

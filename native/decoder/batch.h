@@ -19,6 +19,8 @@ struct SharedText {
 struct EventName : SharedText {
   Category category;
   TextView category_view{};
+  uint64_t launcher_batch = 0;
+  TextView launcher_views[2] = {};
 };
 
 // Net bytes allocated, on the CPU and on devices.
@@ -31,7 +33,9 @@ struct Memory {
 struct Details {
   std::string args, late_args;
   std::optional<AutogradField> autograd;
-  std::optional<DeviceField> device;
+  std::optional<CallField> call;
+  int64_t external_id = -1;  // The operator or span around a call.
+  bool has_device_work = false;
   std::optional<AllocationField> allocation;
   std::optional<Memory> memory;
   SharedText* inputs = nullptr;
@@ -41,7 +45,7 @@ struct Details {
   int64_t end_tid = -1;
 
   bool is_only_autograd() const {
-    return autograd && args.empty() && late_args.empty() && !device && !allocation && !memory &&
+    return autograd && args.empty() && late_args.empty() && !call && !allocation && !memory &&
            inputs == nullptr && module.empty() && end_tid < 0;
   }
 };
@@ -70,11 +74,22 @@ struct Placement {
   int32_t lane;
 };
 
+// A row on a GPU's stream.
+struct DeviceRow {
+  int64_t id, start_ns, end_ns;
+  EventName* name;
+  DeviceField place;  // A correlation of 0 is none.
+  int32_t lane;
+  int64_t parent = -1, external_id = -1, launch_ns = 0;
+  EventName* launcher = nullptr;
+};
+
 class Batch {
  public:
   Batch() { reset(); }
 
   void add(const Event& event, Placement placement, int64_t end_ns, bool finished);
+  void add(const DeviceRow& row, std::string_view args);
   bool is_full() const { return rows_ >= kRows || columns_->args.bytes() > kTextBytes; }
   // Returns Arrow capsules, or None if there is no row, and starts the next batch.
   PyObject* take();
@@ -85,18 +100,20 @@ class Batch {
 
   struct Columns {
     Integers id, parent_id, tid, lane, start_ns, duration_ns, self_ns;
-    Integers end_tid, flow_id, device, stream, correlation;
+    Integers end_tid, flow_id, device, stream, correlation, external_id, launch_ns;
     Integers memory[4];
-    Texts name, category, args, inputs;
+    Texts name, category, args, inputs, launcher, launcher_category;
     Bits finished, recursive;
   };
 
   void reset();
-  void add_details(const Details& details);
+  void add_name(EventName& name);
+  void add_details(const Event& event);
   void add_memory(const Details& details);
 
   std::shared_ptr<Columns> columns_;
   size_t rows_ = 0;
+  bool has_launchers_ = false;
   uint64_t serial_ = 0;
   JsonObject json_;
   std::optional<std::pair<int64_t, uint32_t>> last_autograd_;

@@ -159,18 +159,39 @@ void JsonObject::add_encoded(std::string_view encoded) {
   }
 }
 
-void JsonObject::add(std::string_view plain_key, int64_t value) {
+std::string& JsonObject::new_value(std::string_view plain_key) {
   Entry& entry = next_entry();
   entry.key.append(1, '"').append(plain_key).append(1, '"');
-  append_number(entry.value, value);
   ++count_;
+  return entry.value;
+}
+
+void JsonObject::add(std::string_view plain_key, int64_t value) {
+  append_number(new_value(plain_key), value);
 }
 
 void JsonObject::add(std::string_view plain_key, std::string_view text) {
-  Entry& entry = next_entry();
-  entry.key.append(1, '"').append(plain_key).append(1, '"');
-  append_string(entry.value, text);
-  ++count_;
+  append_string(new_value(plain_key), text);
+}
+
+void JsonObject::add_float(std::string_view plain_key, double value) {
+  append_float(new_value(plain_key), value);
+}
+
+void JsonObject::add_triple(std::string_view plain_key, int64_t x, int64_t y, int64_t z) {
+  std::string& out = new_value(plain_key);
+  for (const int64_t value : {x, y, z}) append_number(out += out.empty() ? '[' : ',', value);
+  out += ']';
+}
+
+void JsonObject::remove(std::string_view plain_key) {
+  const auto end = entries_.begin() + count_;
+  const auto found = std::find_if(entries_.begin(), end, [&](const Entry& entry) {
+    return std::string_view(entry.key).substr(1, entry.key.size() - 2) == plain_key;
+  });
+  if (found == end) return;
+  std::rotate(found, found + 1, end);
+  --count_;
 }
 
 std::string_view JsonObject::text(std::string_view members) {

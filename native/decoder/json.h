@@ -19,6 +19,9 @@ class JsonObject {
   void add_encoded(std::string_view encoded);
   void add(std::string_view plain_key, int64_t value);
   void add(std::string_view plain_key, std::string_view text);
+  void add_float(std::string_view plain_key, double value);
+  void add_triple(std::string_view plain_key, int64_t x, int64_t y, int64_t z);
+  void remove(std::string_view plain_key);
   // `members` is JSON to put first. Valid until the next call.
   std::string_view text(std::string_view members);
 
@@ -28,6 +31,7 @@ class JsonObject {
   };
 
   Entry& next_entry();
+  std::string& new_value(std::string_view plain_key);
 
   std::vector<Entry> entries_;  // Reused, so that events cost no allocation.
   size_t count_ = 0;

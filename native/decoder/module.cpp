@@ -10,10 +10,13 @@ struct Passes {
   Passes(const Timeline& timeline, int64_t first_id, Window window)
       : timeline(timeline),
         survey(timeline, first_id, window),
-        replay(survey, timeline, first_id, window) {}
+        devices(survey, batch, window),
+        replay(survey, devices, batch, timeline, first_id, window) {}
 
   Timeline timeline;
   Survey survey;
+  Batch batch;
+  DeviceReplay devices;
   Replay replay;
 };
 
@@ -35,24 +38,20 @@ PyObject* guarded(Work work) {
   }
 }
 
-// Appends and releases `item`. Releases the list too on failure.
-void append(PyObject*& list, PyObject* item) {
-  if (list != nullptr && (item == nullptr || PyList_Append(list, item) != 0)) Py_CLEAR(list);
-  Py_XDECREF(item);
-}
-
 PyObject* create(PyTypeObject* type, PyObject* args, PyObject*) {
   const char* packed;
   Py_ssize_t size;
-  long long first_id, from_ns, until_ns;
-  if (!PyArg_ParseTuple(args, "y#L(LL)", &packed, &size, &first_id, &from_ns, &until_ns))
+  long long unix_offset_ns, first_id, from_ns, until_ns;
+  if (!PyArg_ParseTuple(args, "y#LL(LL)", &packed, &size, &unix_offset_ns, &first_id, &from_ns,
+                        &until_ns))
     return nullptr;
   std::vector<Timeline::Point> points(size / sizeof(Timeline::Point));
   if (points.size() < 2) return PyErr_Format(PyExc_ValueError, "a timeline needs two points");
   std::memcpy(points.data(), packed, points.size() * sizeof(Timeline::Point));
   const Window window{from_ns, until_ns};
   Decoder* decoder = PyObject_New(Decoder, type);
-  if (decoder != nullptr) decoder->passes = new Passes(Timeline(points), first_id, window);
+  if (decoder != nullptr)
+    decoder->passes = new Passes(Timeline(points, unix_offset_ns), first_id, window);
   return reinterpret_cast<PyObject*>(decoder);
 }
 
@@ -66,8 +65,31 @@ PyObject* survey(PyObject* self, PyObject* args) {
   Py_ssize_t size;
   if (!PyArg_ParseTuple(args, "y#", &body, &size)) return nullptr;
   return guarded([&] {
-    passes_of(self).survey.scan({body, static_cast<size_t>(size)});
-    Py_RETURN_NONE;
+    return PyBool_FromLong(passes_of(self).survey.scan({body, static_cast<size_t>(size)}));
+  });
+}
+
+PyObject* take_if_full(Batch& batch) { return batch.is_full() ? batch.take() : Py_NewRef(Py_None); }
+
+PyObject* describe_device(PyObject* self, PyObject* args) {
+  int id;
+  DeviceLimits limits;
+  if (!PyArg_ParseTuple(args, "iIIIIII", &id, &limits.multiprocessors, &limits.threads,
+                        &limits.registers, &limits.shared_memory, &limits.blocks,
+                        &limits.reserved_shared_memory)) {
+    return nullptr;
+  }
+  passes_of(self).devices.limits[id] = limits;
+  Py_RETURN_NONE;
+}
+
+PyObject* replay_devices(PyObject* self, PyObject* args) {
+  const char* body;
+  Py_ssize_t size;
+  if (!PyArg_ParseTuple(args, "y#", &body, &size)) return nullptr;
+  return guarded([&] {
+    passes_of(self).devices.feed({body, static_cast<size_t>(size)});
+    return take_if_full(passes_of(self).batch);
   });
 }
 
@@ -77,9 +99,8 @@ PyObject* replay(PyObject* self, PyObject* args) {
   int is_carried;
   if (!PyArg_ParseTuple(args, "y#p", &body, &size, &is_carried)) return nullptr;
   return guarded([&] {
-    Replay& replay = passes_of(self).replay;
-    replay.feed({body, static_cast<size_t>(size)}, is_carried);
-    return replay.batch.is_full() ? replay.batch.take() : Py_NewRef(Py_None);
+    passes_of(self).replay.feed({body, static_cast<size_t>(size)}, is_carried);
+    return take_if_full(passes_of(self).batch);
   });
 }
 
@@ -88,7 +109,8 @@ PyObject* finish(PyObject* self, PyObject* args) {
   if (!PyArg_ParseTuple(args, "L", &end_ns)) return nullptr;
   return guarded([&] {
     passes_of(self).replay.finish(end_ns);
-    return passes_of(self).replay.batch.take();
+    passes_of(self).devices.finish();
+    return passes_of(self).batch.take();
   });
 }
 
@@ -120,16 +142,24 @@ PyObject* threads(PyObject* self, PyObject*) {
 PyObject* totals(PyObject* self, PyObject*) {
   const Passes& passes = passes_of(self);
   const Survey& survey = passes.survey;
-  return Py_BuildValue("{sLsKsKsKsK}", "next_id", survey.next_id, "last_ticks", survey.last_ticks,
-                       "damaged_chunks", survey.damaged_chunks, "unknown_records",
-                       survey.unknown_records, "unfinished", passes.replay.unfinished);
+  return Py_BuildValue(
+      "{sLsKsKsKsKsKsK}", "next_id", survey.next_id, "last_ticks", survey.last_ticks,
+      "damaged_chunks", survey.damaged_chunks, "unknown_records", survey.unknown_records,
+      "unfinished", passes.replay.unfinished, "device_annotations",
+      passes.devices.annotation_count(), "before_launch", passes.devices.before_launch);
 }
 
 PyMethodDef methods[] = {
-    {"survey", survey, METH_VARARGS, nullptr}, {"replay", replay, METH_VARARGS, nullptr},
-    {"finish", finish, METH_VARARGS, nullptr}, {"to_unix_ns", to_unix_ns, METH_VARARGS, nullptr},
-    {"steps", steps, METH_NOARGS, nullptr},    {"threads", threads, METH_NOARGS, nullptr},
-    {"totals", totals, METH_NOARGS, nullptr},  {},
+    {"survey", survey, METH_VARARGS, nullptr},
+    {"replay", replay, METH_VARARGS, nullptr},
+    {"finish", finish, METH_VARARGS, nullptr},
+    {"to_unix_ns", to_unix_ns, METH_VARARGS, nullptr},
+    {"steps", steps, METH_NOARGS, nullptr},
+    {"threads", threads, METH_NOARGS, nullptr},
+    {"totals", totals, METH_NOARGS, nullptr},
+    {"describe_device", describe_device, METH_VARARGS, nullptr},
+    {"replay_devices", replay_devices, METH_VARARGS, nullptr},
+    {},
 };
 
 }  // namespace

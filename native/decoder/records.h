@@ -15,37 +15,55 @@ struct EventFields {
   std::optional<TaskField> task;
   std::optional<AutogradField> autograd;
   std::optional<DeviceField> device;
+  std::optional<CallField> call;
+  std::optional<KernelField> kernel;
+  std::optional<TransferField> transfer;
+  std::optional<WaitField> wait;
+  std::optional<GraphField> graph;
   uint64_t context = 0;
 };
 
+inline bool is_interval(RecordKind kind) {
+  return kind == RecordKind::kInterval || kind == RecordKind::kSystemInterval;
+}
+
 inline bool is_event(RecordKind kind) {
   return kind == RecordKind::kBegin || kind == RecordKind::kBeginLoose ||
-         kind == RecordKind::kInstant || kind == RecordKind::kInterval;
+         kind == RecordKind::kInstant || is_interval(kind);
 }
 
 // Unknown fields are skipped, and so is whatever a later version appends to a known one.
 inline EventFields parse_fields(const Record& record, std::string_view bytes) {
   const bool has_third_word =
-      record.kind() == RecordKind::kEndDetached || record.kind() == RecordKind::kInterval;
+      record.kind() == RecordKind::kEndDetached || is_interval(record.kind());
   bytes.remove_prefix(std::min(bytes.size(), sizeof(Record) + (has_third_word ? 8 : 0)));
   EventFields fields;
   while (bytes.size() >= sizeof(FieldHeader)) {
     const auto header = load<FieldHeader>(bytes.data());
     const std::string_view payload = bytes.substr(sizeof header, header.length);
     bytes.remove_prefix(sizeof header + payload.size());
-    const auto is = [&](FieldTag tag, size_t size) {
-      return header.tag == tag && payload.size() >= size;
+    const auto take = [&](auto& field) {
+      using Field = typename std::remove_reference_t<decltype(field)>::value_type;
+      if (payload.size() >= sizeof(Field)) field = load<Field>(payload.data());
     };
-    const char* data = payload.data();
-    if (is(FieldTag::kArgs, 0)) fields.args = payload;
-    if (is(FieldTag::kInputs, 0)) fields.inputs = payload;
-    if (is(FieldTag::kModule, 0)) fields.module = payload;
-    if (is(FieldTag::kAllocation, sizeof(AllocationField)))
-      fields.allocation = load<AllocationField>(data);
-    if (is(FieldTag::kTask, sizeof(TaskField))) fields.task = load<TaskField>(data);
-    if (is(FieldTag::kContext, 8)) fields.context = load<uint64_t>(data);
-    if (is(FieldTag::kAutograd, sizeof(AutogradField))) fields.autograd = load<AutogradField>(data);
-    if (is(FieldTag::kDevice, sizeof(DeviceField))) fields.device = load<DeviceField>(data);
+    // clang-format off
+    switch (header.tag) {
+      case FieldTag::kArgs: fields.args = payload; break;
+      case FieldTag::kInputs: fields.inputs = payload; break;
+      case FieldTag::kModule: fields.module = payload; break;
+      case FieldTag::kAllocation: take(fields.allocation); break;
+      case FieldTag::kTask: take(fields.task); break;
+      case FieldTag::kAutograd: take(fields.autograd); break;
+      case FieldTag::kDevice: take(fields.device); break;
+      case FieldTag::kCall: take(fields.call); break;
+      case FieldTag::kKernel: take(fields.kernel); break;
+      case FieldTag::kTransfer: take(fields.transfer); break;
+      case FieldTag::kWait: take(fields.wait); break;
+      case FieldTag::kGraph: take(fields.graph); break;
+      case FieldTag::kContext:
+        if (payload.size() >= 8) fields.context = load<uint64_t>(payload.data());
+    }
+    // clang-format on
   }
   return fields;
 }
@@ -76,7 +94,14 @@ class Timeline {
   };
 
   // Needs at least two points, with rising ticks.
-  explicit Timeline(std::vector<Point> points) : points_(std::move(points)) {}
+  Timeline(std::vector<Point> points, int64_t unix_offset_ns)
+      : points_(std::move(points)), unix_offset_ns_(unix_offset_ns) {}
+
+  // For a time in a record of this kind.
+  int64_t of(RecordKind kind, uint64_t time) {
+    if (kind != RecordKind::kSystemInterval) return (*this)(time);
+    return std::min<uint64_t>(time, 1e18) + unix_offset_ns_;
+  }
 
   int64_t operator()(uint64_t ticks) {
     if (ticks < from_ || ticks >= to_) select_line(ticks);
@@ -96,6 +121,7 @@ class Timeline {
   }
 
   std::vector<Point> points_;
+  int64_t unix_offset_ns_;
   Point anchor_{};
   double slope_ = 0;
   uint64_t from_ = 0, to_ = 0;

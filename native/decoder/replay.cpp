@@ -5,7 +5,6 @@
 namespace marey {
 namespace {
 
-constexpr int32_t kLanesBeforeReuse = 64;
 // Keeps the replay linear when thousands of spans are in flight on one thread.
 constexpr size_t kLongestSearch = 256;
 
@@ -40,6 +39,10 @@ void inherit_backward_module(Event& event, const Track& track) {
   event.details->is_backward = true;
 }
 
+bool is_gpu_call(const Event& event) {
+  return event.name->category == Category::kRuntime || event.name->category == Category::kDriver;
+}
+
 // The span around a thread's event loop. Calls are passed over: they come and go with each resume.
 int64_t innermost_span(const Track& track) {
   for (auto event = track.open.rbegin(); event != track.open.rend(); ++event) {
@@ -50,32 +53,26 @@ int64_t innermost_span(const Track& track) {
 
 }  // namespace
 
-int32_t Lanes::take(int64_t start_ns, bool prefer_new) {
-  const bool can_reuse = !free_.empty() && free_.begin()->first <= start_ns;
-  if (!can_reuse || (prefer_new && count_ < kLanesBeforeReuse)) return ++count_;
-  return free_.extract(free_.begin()).value().second;
-}
-
 void Replay::feed(std::string_view body, bool is_carried) {
-  std::fill(std::begin(slots_), std::end(slots_), nullptr);
+  names_.begin_chunk();
   ReplayedThread* thread = &threads[0];  // Only damage puts an event before any thread record.
   uint32_t serial = 0;
   for_each_record(body, [&](const Record& record, std::string_view bytes) {
     const RecordKind kind = record.kind();
     if (is_event(kind) || kind == RecordKind::kEnd) {
-      const int64_t time_ns = timeline_(record.value);
-      if (!window_.holds(time_ns)) {
+      const int64_t time_ns = timeline_.of(kind, record.value);
+      if (!window_.holds(time_ns) || (is_interval(kind) && parse_fields(record, bytes).device)) {
         next_id_ += kind != RecordKind::kEnd;
       } else if (kind == RecordKind::kEnd) {
         const auto args = bytes.size() > sizeof record ? parse_fields(record, bytes).args : "";
         end(*thread, record.number, args, advance(*thread, time_ns, is_carried));
-      } else if (kind == RecordKind::kInterval) {  // Reported after the fact, in any order.
+      } else if (is_interval(kind)) {  // Reported after the fact, in any order.
         begin(*thread, serial, record, bytes, time_ns);
       } else {
         begin(*thread, serial, record, bytes, advance(*thread, time_ns, is_carried));
       }
     } else if (kind == RecordKind::kName) {
-      define_name(record, bytes);
+      names_.define(record, bytes);
     } else if (kind == RecordKind::kThread) {
       serial = record.number;
       thread = &threads[serial];
@@ -84,15 +81,6 @@ void Replay::feed(std::string_view body, bool is_carried) {
       if (record.value >> 32 & kSampledThread) thread->own.lane = kSampleLane;
     }
   });
-}
-
-void Replay::define_name(const Record& record, std::string_view bytes) {
-  const auto category = static_cast<Category>(record.value >> 32);
-  const std::string_view text = text_of(record, bytes);
-  std::string key(reinterpret_cast<const char*>(&category), sizeof category);
-  const auto [entry, is_new] = names_.try_emplace(key.append(text));
-  if (is_new) entry->second = {{valid_utf8(text)}, category};
-  slots_[record.slot() % kNameSlots] = &entry->second;
 }
 
 int64_t Replay::advance(ReplayedThread& thread, int64_t time_ns, bool is_carried) {
@@ -111,7 +99,7 @@ int64_t Replay::advance(ReplayedThread& thread, int64_t time_ns, bool is_carried
 
 void Replay::add_details(Event& event, const EventFields& fields) {
   if (!fields.args.empty()) event.edit_details().args = fields.args;
-  if (fields.device) event.edit_details().device = fields.device;
+  if (fields.call) event.edit_details().call = fields.call;
   if (!fields.module.empty()) event.edit_details().module = fields.module;
   if (!fields.inputs.empty()) {
     const auto [entry, is_new] = inputs_.try_emplace(std::string(fields.inputs));
@@ -166,7 +154,7 @@ void Replay::occupy_lane(ReplayedThread& thread, Track& track, int64_t time_ns) 
 void Replay::begin(ReplayedThread& thread, uint32_t serial, const Record& record,
                    std::string_view bytes, int64_t time_ns) {
   const RecordKind kind = record.kind();
-  EventName* name = slots_[record.slot() % kNameSlots];
+  EventName* name = names_.of(record);
   Event event{next_id_++, time_ns, 0, -1, name, record.number, kind == RecordKind::kBeginLoose, {}};
   if (name == nullptr || name->category == Category::kHidden) {
     return thread.hidden.push_back(record.number);
@@ -184,20 +172,23 @@ void Replay::begin(ReplayedThread& thread, uint32_t serial, const Record& record
     }
   }
 
+  // A GPU call has no children, so its end was missed as the vendor's callbacks were turned off.
+  if (!track->open.empty() && is_gpu_call(track->open.back()) && !is_interval(kind)) {
+    ++unfinished;
+    end_on_track(thread, *track, track->open.size() - 1, time_ns, false);
+  }
   const int64_t parent = parent_at(*track, track->open.size(), event);
   inherit_backward_module(event, *track);
   if (kind == RecordKind::kInstant) {
     pass_memory_up(event, *track, track->open.size());
     const int32_t lane = track->open.empty() ? thread.own.lane : track->lane;
-    return batch.add(event, {parent, thread.tid, lane}, time_ns, true);
+    return batch_.add(event, {parent, thread.tid, lane}, time_ns, true);
   }
-  if (kind == RecordKind::kInterval) {
-    event.self_ns = std::max<int64_t>(timeline_(third_word(bytes)) - time_ns, 0);
-    const int64_t end_ns = time_ns + event.self_ns;
-    if (event.details && event.details->device)
-      return batch.add(event, {-1, thread.tid, 0}, end_ns, true);
-    return emit_apart(thread, event, -1, end_ns);
+  if (is_interval(kind)) {
+    event.self_ns = std::max<int64_t>(timeline_.of(kind, third_word(bytes)) - time_ns, 0);
+    return emit_apart(thread, event, -1, time_ns + event.self_ns);
   }
+  if (event.details && event.details->call) devices_.note_call(event, track->open);
   if (!survey_.detached_ends.empty()) {
     const auto found = survey_.detached_ends.find(event_key(serial, record.number));
     if (found != survey_.detached_ends.end()) {
@@ -232,7 +223,7 @@ void Replay::emit_apart(ReplayedThread& thread, Event& event, int64_t parent, in
                         bool finished) {
   const int32_t lane = thread.lanes.take(event.start_ns, false);
   thread.lanes.give_back(lane, end_ns);
-  batch.add(event, {parent, thread.tid, lane}, end_ns, finished);
+  batch_.add(event, {parent, thread.tid, lane}, end_ns, finished);
 }
 
 void Replay::end(ReplayedThread& thread, uint32_t number, std::string_view args, int64_t time_ns) {
@@ -287,7 +278,7 @@ void Replay::end_on_track(ReplayedThread& thread, Track& track, size_t index, in
   pass_memory_up(event, track, index);
   const bool is_innermost = leaves_only_spans || index + 1 == track.open.size();
   if (is_innermost && !event.is_crossing) {
-    batch.add(event, {parent, thread.tid, track.lane}, time_ns, finished);
+    batch_.add(event, {parent, thread.tid, track.lane}, time_ns, finished);
   } else {
     emit_apart(thread, event, parent, time_ns, finished);
   }
@@ -313,7 +304,7 @@ void Replay::finish(int64_t end_ns) {
       auto& [event, placement] = adrift;
       event.self_ns += time_ns;
       placement.lane = thread.lanes.take(event.start_ns, false);
-      batch.add(event, placement, time_ns, false);
+      batch_.add(event, placement, time_ns, false);
       ++unfinished;
     }
   }

@@ -3,30 +3,16 @@
 #pragma once
 
 #include <map>
-#include <set>
 
 #include "decoder/batch.h"
+#include "decoder/device_replay.h"
+#include "decoder/lanes.h"
 #include "decoder/survey.h"
 
 namespace marey {
 
 // Lane 0 is the thread's own. Within any one lane, events nest.
 constexpr int32_t kSampleLane = -1;
-
-// A thread's extra lanes.
-class Lanes {
- public:
-  // Gives a lane that is free from `start_ns`. With `prefer_new`, old ones are reused only once
-  // there are many.
-  int32_t take(int64_t start_ns, bool prefer_new);
-  void give_back(int32_t lane, int64_t free_from_ns) { free_.emplace(free_from_ns, lane); }
-  // Takes this very lane again, if nobody has had it since it was given back at `free_from_ns`.
-  bool take_again(int32_t lane, int64_t free_from_ns) { return free_.erase({free_from_ns, lane}); }
-
- private:
-  std::set<std::pair<int64_t, int32_t>> free_;
-  int32_t count_ = 0;
-};
 
 // The open events of a thread or of one asyncio task, innermost last.
 struct Track {
@@ -54,20 +40,24 @@ struct ReplayedThread {
 
 class Replay {
  public:
-  Replay(const Survey& survey, Timeline timeline, int64_t first_id, Window window)
-      : survey_(survey), timeline_(std::move(timeline)), window_(window), next_id_(first_id) {}
+  Replay(const Survey& survey, DeviceReplay& devices, Batch& batch, Timeline timeline,
+         int64_t first_id, Window window)
+      : survey_(survey),
+        devices_(devices),
+        batch_(batch),
+        timeline_(std::move(timeline)),
+        window_(window),
+        next_id_(first_id) {}
 
   // `is_carried` marks records rescued from overwritten chunks, whose neighbours are gone.
   void feed(std::string_view body, bool is_carried);
   // Ends whatever is still open, as unfinished.
   void finish(int64_t end_ns);
 
-  Batch batch;
   std::map<uint32_t, ReplayedThread> threads;
   uint64_t unfinished = 0;
 
  private:
-  void define_name(const Record& record, std::string_view bytes);
   int64_t advance(ReplayedThread& thread, int64_t time_ns, bool is_carried);
   void begin(ReplayedThread& thread, uint32_t serial, const Record& record, std::string_view bytes,
              int64_t time_ns);
@@ -81,12 +71,13 @@ class Replay {
                     bool finished);
 
   const Survey& survey_;
+  DeviceReplay& devices_;
+  Batch& batch_;
   Timeline timeline_;
   Window window_;
   int64_t next_id_;
-  std::unordered_map<std::string, EventName> names_;
+  NameTable names_;
   std::unordered_map<std::string, SharedText> inputs_;
-  EventName* slots_[kNameSlots] = {};
 };
 
 }  // namespace marey

@@ -1,6 +1,7 @@
 // The first pass over a file: finds what the second must know before it has read that far.
 #pragma once
 
+#include <deque>
 #include <string>
 #include <unordered_map>
 #include <unordered_set>
@@ -29,10 +30,18 @@ class Survey {
     const std::string* module = nullptr;  // The forward operator's.
   };
 
+  struct DeviceWork {
+    int64_t id, start_ns, end_ns, correlation;
+    int32_t device;
+    uint32_t stream;
+    Category category;
+  };
+
   Survey(Timeline timeline, int64_t first_id, Window window)
       : timeline_(std::move(timeline)), window_(window), next_id(first_id) {}
 
-  void scan(std::string_view body);
+  // Returns whether it holds device work.
+  bool scan(std::string_view body);
 
   static uint64_t flow_key(const AutogradField& autograd) {
     const uint64_t thread = autograd.forward_thread ? autograd.forward_thread : autograd.thread;
@@ -41,16 +50,21 @@ class Survey {
 
  private:
   void note_event(const Record& record, std::string_view bytes, uint32_t serial);
+  void note_device_work(const Record& record, std::string_view bytes, const EventFields& fields,
+                        int64_t id);
 
   Timeline timeline_;
   Window window_;
   std::unordered_set<std::string> modules_;
+  Category categories_[kNameSlots] = {};
 
  public:
   std::unordered_map<uint64_t, DetachedEnd> detached_ends;
   std::unordered_map<uint64_t, int64_t> task_span_ids;
   std::unordered_map<uint64_t, Flow> flows;
   std::vector<Step> steps;
+  std::deque<DeviceWork> device_work;
+  std::unordered_map<uint32_t, int32_t> device_of_context;
   int64_t next_id;
   uint64_t last_ticks = 0;
   uint64_t damaged_chunks = 0;

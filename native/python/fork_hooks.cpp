@@ -1,5 +1,6 @@
 // From 3.12, os.fork() warns if the process has other threads, so ours stand down around it.
 #include "python/module.h"
+#include "python/own_threads.h"
 #include "recorder/capture.h"
 
 #include <sys/syscall.h>
@@ -29,6 +30,7 @@ int resume_threads(void*) {
   for (Capture* capture : routing.captures) {
     if (capture != nullptr) capture->start_threads();
   }
+  OwnThread::resume_all();
   return 0;
 }
 
@@ -36,7 +38,8 @@ int resume_threads(void*) {
 bool is_main_thread() { return syscall(SYS_gettid) == getpid(); }
 
 PyObject* before_fork(PyObject*, PyObject*) {
-  if (routing.live == 0 || !is_main_thread()) Py_RETURN_NONE;
+  if ((routing.live == 0 && !OwnThread::is_any_wanted()) || !is_main_thread()) Py_RETURN_NONE;
+  OwnThread::stand_down_all();
   for (Capture* capture : routing.captures) {
     if (capture != nullptr) capture->stop_threads();
   }
@@ -46,7 +49,8 @@ PyObject* before_fork(PyObject*, PyObject*) {
 }
 
 PyObject* after_fork(PyObject*, PyObject*) {
-  if (!is_main_thread() || (routing.live == 0 && forking_frame == nullptr)) Py_RETURN_NONE;
+  const bool has_threads = routing.live != 0 || OwnThread::is_any_wanted();
+  if (!is_main_thread() || (!has_threads && forking_frame == nullptr)) Py_RETURN_NONE;
   if (Py_AddPendingCall(resume_threads, nullptr) != 0) resume_threads(nullptr);
   Py_RETURN_NONE;
 }

@@ -3,6 +3,8 @@
 
 #include <Python.h>
 
+#include <system_error>
+
 namespace marey {
 
 bool add_span(PyObject* module);
@@ -15,6 +17,9 @@ bool add_fork_hooks(PyObject* module);
 bool add_observers(PyObject* module);
 bool add_modules(PyObject* module);
 bool add_steps(PyObject* module);
+bool add_hooks(PyObject* module);
+bool add_driver_watch(PyObject* module);
+bool add_gpu_tracer(PyObject* module);
 
 bool has_open_calls(uint32_t capture_bit);
 
@@ -30,6 +35,29 @@ inline PyTypeObject blank_type(const char* name, size_t size, unsigned long flag
   type.tp_basicsize = size;
   type.tp_flags = Py_TPFLAGS_DEFAULT | flags;
   return type;
+}
+
+// Runs `work` without the GIL. Taking the GIL back can end a daemon thread by unwinding it, which
+// must not happen inside a destructor.
+template <class Work>
+int run_without_gil(Work work) {
+  int error = 0;
+  PyThreadState* state = PyEval_SaveThread();
+  try {
+    work();
+  } catch (const std::system_error& failure) {
+    error = failure.code().value();
+  } catch (const std::bad_alloc&) {
+    error = ENOMEM;
+  }
+  PyEval_RestoreThread(state);
+  return error;
+}
+
+// Appends and releases `item`. Releases the list too on failure.
+inline void append(PyObject*& list, PyObject* item) {
+  if (list != nullptr && (item == nullptr || PyList_Append(list, item) != 0)) Py_CLEAR(list);
+  Py_XDECREF(item);
 }
 
 // Sets a TypeError unless the call has `expected` positional arguments and the first is a string.

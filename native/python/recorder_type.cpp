@@ -32,23 +32,6 @@ void leak(std::shared_ptr<Capture> capture) {
   if (capture) new std::shared_ptr<Capture>(std::move(capture));
 }
 
-// Runs `work` without the GIL. Taking the GIL back can end a daemon thread by unwinding it, which
-// must not happen inside a destructor.
-template <class Work>
-int run_without_gil(Work work) {
-  int error = 0;
-  PyThreadState* state = PyEval_SaveThread();
-  try {
-    work();
-  } catch (const std::system_error& failure) {
-    error = failure.code().value();
-  } catch (const std::bad_alloc&) {
-    error = ENOMEM;
-  }
-  PyEval_RestoreThread(state);
-  return error;
-}
-
 PyObject* raise_os_error(int error) {
   errno = error;
   return PyErr_SetFromErrno(PyExc_OSError);
@@ -153,6 +136,11 @@ PyObject* holds_open_calls(PyObject* self, PyObject*) {
   return PyBool_FromLong(capture && has_open_calls(capture->bit()));
 }
 
+PyObject* bit(PyObject* self, PyObject*) {
+  const auto capture = capture_of(self);
+  return PyLong_FromUnsignedLong(capture ? capture->bit() : 0);
+}
+
 PyObject* now(PyObject* self, PyObject*) {
   const auto capture = capture_of(self);
   return PyLong_FromUnsignedLongLong(capture ? read_ticks(capture->pool().clock()) : 0);
@@ -233,6 +221,7 @@ PyMethodDef methods[] = {
     {"stop_following", stop_following, METH_NOARGS, nullptr},
     {"begin_step", begin_step, METH_VARARGS, nullptr},
     {"holds_open_calls", holds_open_calls, METH_NOARGS, nullptr},
+    {"bit", bit, METH_NOARGS, nullptr},
     {"now", now, METH_NOARGS, nullptr},
     {"record_interval", record_interval, METH_VARARGS, nullptr},
     {"close", close, METH_NOARGS, nullptr},
@@ -301,6 +290,9 @@ bool add_recorder(PyObject* module) {
                                                     {"DETAILED_OPERATORS", 1 << kDetailedOperators},
                                                     {"ALLOCATIONS", 1 << kAllocations},
                                                     {"PLUGINS", 1 << kPlugins},
+                                                    {"CUDA", 1 << kCuda},
+                                                    {"ROCM", 1 << kRocm},
+                                                    {"NVTX", 1 << kNvtx},
                                                     {"ALL_SOURCES", kAllSources}};
   for (const auto& [name, value] : constants) {
     if (PyModule_AddIntConstant(module, name, value) != 0) return false;

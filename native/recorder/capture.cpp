@@ -30,7 +30,7 @@ std::optional<Status> read_status(std::optional<File>& file) {
 
 void forget_captures_in_child() {
   for (auto& mask : routing.wanted) mask &= kObserved;
-  routing.live = 0;
+  routing.live = routing.open = 0;
   for (Capture*& capture : routing.captures) {
     // Leaked, because its threads are gone and may have held its locks.
     if (capture != nullptr) capture->close_in_child();
@@ -76,6 +76,7 @@ bool Capture::attach() {
     only_tid_ = this_thread().label.tid;
   }
   routing.live |= bit_;
+  routing.open |= bit_;
   look_outside();
   return true;
 }
@@ -87,6 +88,21 @@ void Capture::route() {
     set_bit(routing.wanted[source], bit_, sources >> source & 1);
   }
   pool_.set_paused(paused, paused == kAllSources);
+
+  const uint32_t count = change_count_;
+  if ((changes_[(count - 1) % std::size(changes_)] & kAllSources) == sources) return;
+  const uint64_t now_us = clock_ns(CLOCK_MONOTONIC) / 1000;
+  changes_[count % std::size(changes_)] = now_us << kSourceCount | sources;
+  ++change_count_;
+}
+
+bool Capture::wanted_at(Source source, int64_t time_ns) const {
+  const uint32_t count = change_count_;
+  for (uint32_t age = 1; age <= std::min<uint32_t>(count, std::size(changes_)); ++age) {
+    const uint64_t change = changes_[(count - age) % std::size(changes_)];
+    if (static_cast<int64_t>(change >> kSourceCount) * 1000 <= time_ns) return change >> source & 1;
+  }
+  return false;
 }
 
 void Capture::set_sources(uint32_t sources, uint32_t paused) {
@@ -196,6 +212,7 @@ bool Capture::retire_writers() {
 }
 
 bool Capture::close() {
+  routing.open &= ~bit_;
   bool idle = !worker_ || worker_->stop(kClosePatience);
   if (idle && finish_worker_) finish_worker_();
   idle &= retire_writers();

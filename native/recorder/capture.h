@@ -17,6 +17,9 @@ enum Source {
   kDetailedOperators,
   kAllocations,
   kPlugins,
+  kCuda,
+  kRocm,
+  kNvtx,
   kSourceCount,
 };
 
@@ -30,6 +33,7 @@ class Capture;
 struct Routing {
   std::atomic<uint32_t> wanted[kSourceCount];
   std::atomic<uint32_t> live;  // A paused capture still gets the ends of what it saw begin.
+  std::atomic<uint32_t> open;  // One whose window has passed still gets its GPU's last records.
   std::atomic<uint32_t> process_wide;
   std::atomic<uint32_t> epoch;
   uint32_t start_epoch[kMaxCaptures];
@@ -73,6 +77,8 @@ class Capture {
   // Whether its owner has stopped, or its window has passed.
   bool is_over() const { return is_over_; }
   bool wants(Source source) const { return routing.wanted[source] & routing.live & bit_; }
+  // The same for a recent moment on the monotonic clock. Any thread may ask.
+  bool wanted_at(Source source, int64_t time_ns) const;
   // 0 for a process-wide capture.
   uint32_t only_tid() const { return only_tid_; }
   uint32_t bit() const { return bit_; }
@@ -109,6 +115,9 @@ class Capture {
   uint32_t paused_ = 0;
   uint32_t paused_outside_ = 0;
   bool is_following_ = true;
+  // The latest changes of routing: microseconds on the monotonic clock, above the sources.
+  std::atomic<uint64_t> changes_[256] = {};
+  std::atomic<uint32_t> change_count_{0};
   int slot_ = -1;
   uint32_t bit_ = 0;
   uint32_t only_tid_ = 0;

@@ -174,6 +174,9 @@ void ChunkPool::publish() {
   status_.values_shortened = counters.values_shortened;
   status_.ticks_missed = counters.ticks_missed;
   status_.stacks_unread = counters.stacks_unread;
+  status_.device_dropped = counters.device_dropped;
+  status_.device_untimed = counters.device_untimed;
+  status_.device_unknown = counters.device_unknown;
   auto* header = reinterpret_cast<FileHeader*>(file_.base());
   header->status[++fixed_.status_serial % 2] = status_;
   __atomic_store_n(&header->status_serial, fixed_.status_serial, __ATOMIC_RELEASE);

@@ -25,6 +25,9 @@ struct Counters {
   std::atomic<uint64_t> values_shortened{0};
   std::atomic<uint64_t> ticks_missed{0};
   std::atomic<uint64_t> stacks_unread{0};
+  std::atomic<uint64_t> device_dropped{0};
+  std::atomic<uint64_t> device_untimed{0};
+  std::atomic<uint64_t> device_unknown{0};
 };
 
 class ChunkPool {

@@ -44,16 +44,18 @@ MAREY_HOT Token begin_event(ThreadState& thread, Source source, RecordKind kind,
   return token;
 }
 
-MAREY_HOT uint32_t captures_holding(const Token& token) {
-  uint32_t captures = token.captures & routing.live.load();
-  if (__builtin_expect(token.epoch == routing.epoch.load(std::memory_order_relaxed), 1)) {
-    return captures;
-  }
+// Those of `captures` that had their slots at that epoch already.
+MAREY_HOT uint32_t started_by(uint32_t epoch, uint32_t captures) {
+  if (__builtin_expect(epoch == routing.epoch.load(std::memory_order_relaxed), 1)) return captures;
   for (uint32_t rest = captures; rest != 0; rest &= rest - 1) {
     const int slot = __builtin_ctz(rest);
-    if (routing.start_epoch[slot] > token.epoch) captures &= ~(1u << slot);
+    if (routing.start_epoch[slot] > epoch) captures &= ~(1u << slot);
   }
   return captures;
+}
+
+MAREY_HOT uint32_t captures_holding(const Token& token) {
+  return started_by(token.epoch, token.captures & routing.live.load());
 }
 
 // Writes a record about an event that any thread may have begun.

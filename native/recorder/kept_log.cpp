@@ -92,6 +92,9 @@ KeptLog::Overwritten KeptLog::rescue(uint64_t sequence, std::string_view body, s
       case RecordKind::kInterval:
         ++overwritten.events;
         break;
+      case RecordKind::kSystemInterval:
+        ++overwritten.events;
+        return;
       case RecordKind::kStep:
         break;
       default:

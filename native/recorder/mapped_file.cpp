@@ -126,7 +126,7 @@ void MappedFile::trim(size_t size) {
 
 void MappedFile::prefault(char* start, size_t size) const {
   if (madvise(start, size, MADV_POPULATE_WRITE) == 0) return;
-  for (size_t offset = 0; offset < size; offset += 4096) {  // Before Linux 5.14.
+  for (size_t offset = 0; offset < size; offset += 4096) {   // Before Linux 5.14.
     __atomic_fetch_or(start + offset, 0, __ATOMIC_RELAXED);  // A writer may have the chunk by now.
   }
 }

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterable
 from typing import Any
 
 import polars as pl
 
-from marey.trace.stream import STEP_LANE, EventStream, Process
+from marey.analysis.gpu import device_work, totals
+from marey.trace.stream import DEVICE_WORK, STEP_LANE, EventStream, Process
 
 DEFAULT_LIMIT = 1000
 
 _KEYS = ("name", "category")
-_SUMS = ("count", "total_ns", "self_ns", "background_wait_ns")
+_SUMS = ("count", "total_ns", "self_ns", "background_wait_ns", "device_ns")
 _EMPTY = pl.DataFrame(schema={**dict.fromkeys(_KEYS, pl.String), **dict.fromkeys(_SUMS, pl.Int64)})
 # Where threads of the standard library sit when they have nothing to do.
 _WAITING = (
@@ -26,15 +28,19 @@ _WAITING = (
 
 
 def summarise(stream: EventStream, limit: int = DEFAULT_LIMIT) -> dict[str, Any]:
-    """Each list of names has up to `limit` sampled frames, and as many other events."""
-    processes, whole = [], _EMPTY
-    for process in stream.processes:
-        names, steps = _reduce(process, stream.batches(process))
-        processes.append(_describe(process, names, steps, limit))
-        whole = _add_up([whole, names])
-    ranks = sorted({process.rank for process in stream.processes if process.rank is not None})
+    """Each list of names has up to `limit` sampled frames, kinds of GPU work, and other events."""
+    processes, whole, gpus = [], _EMPTY, {}
+    for rank, members in itertools.groupby(stream.processes, lambda process: process.rank):
+        work = []
+        for process in members:
+            names, steps, own_work = _reduce(process, stream.batches(process))
+            processes.append({**_describe(process, names, steps, limit), "gpu": totals(own_work)})
+            whole = _add_up([whole, names])
+            work += own_work
+        if rank is not None:
+            gpus[rank] = totals(work)
     return {
-        "ranks": [{"rank": rank, "gpu": None} for rank in ranks],
+        "ranks": [{"rank": rank, "gpu": gpus[rank]} for rank in sorted(gpus)],
         "top": _top(whole, limit),
         "processes": processes,
         "findings": [],
@@ -48,8 +54,8 @@ def _add_up(tables: list[pl.DataFrame]) -> pl.DataFrame:
 
 def _reduce(
     process: Process, batches: Iterable[pl.DataFrame]
-) -> tuple[pl.DataFrame, list[tuple[int, int]]]:
-    tables, steps = [_EMPTY], []
+) -> tuple[pl.DataFrame, list[tuple[int, int]], list[pl.DataFrame]]:
+    tables, steps, work = [_EMPTY], [], []
     is_step = pl.col("lane") == STEP_LANE
     for batch in batches:
         times = batch.select("start_ns", "duration_ns", "lane").filter(is_step)
@@ -63,16 +69,33 @@ def _reduce(
                 total_ns=(pl.col("duration_ns") * ~pl.col("recursive")).sum(),
                 self_ns=pl.col("self_ns").sum(),
                 background_wait_ns=(pl.col("self_ns") * (pl.col("tid") != process.pid)).sum(),
+                device_ns=pl.lit(0, pl.Int64),
             )
             .collect()
         )
+        if batch["device"].null_count() < batch.height:
+            work.append(device_work(batch))
+        if "launcher" in batch.columns:
+            tables.append(_launched(batch))
     is_waiting = (pl.col("category") == "python_sample") & pl.col("name").str.contains(_WAITING)
-    return _add_up(tables).with_columns(pl.col("background_wait_ns") * is_waiting), steps
+    return _add_up(tables).with_columns(pl.col("background_wait_ns") * is_waiting), steps, work
+
+
+def _launched(batch: pl.DataFrame) -> pl.DataFrame:
+    """The GPU time that each name launched itself, and not through an event inside it."""
+    launched = batch.filter(pl.col("launcher") != "").group_by(
+        name="launcher", category="launcher_category"
+    )
+    zeros = (pl.lit(0, pl.Int64).alias(name) for name in _SUMS[:-1])
+    return launched.agg(*zeros, device_ns=pl.col("duration_ns").sum())
 
 
 def _top(names: pl.DataFrame, limit: int) -> list[dict[str, Any]]:
     ordered = names.sort("self_ns", "total_ns", "name", descending=[True, True, False])
-    place = pl.int_range(pl.len()).over(pl.col("category") == "python_sample")
+    place = pl.int_range(pl.len()).over(
+        pl.col("category") == "python_sample",
+        pl.col("category").is_in(DEVICE_WORK).alias("is_work"),
+    )
     return ordered.filter(place < limit).to_dicts()
 
 

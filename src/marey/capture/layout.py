@@ -15,7 +15,7 @@ SKIPPED_SUFFIX = ".skipped"
 MANIFEST_NAME = "recording.json"
 
 _FIXED = struct.Struct("<8sIIIIQqqQQ")
-_STATUS = struct.Struct("<IiQqq11Qq")
+_STATUS = struct.Struct("<IiQqq11Qq3Q")
 _STATUS_SIZE = 256
 HEADER_SIZE = _FIXED.size + 2 * _STATUS_SIZE
 _STOPPED_STATES = (2, 3)
@@ -50,6 +50,9 @@ class Header(NamedTuple):
     truncations: int
     paused_sources: int
     paused_ns: int
+    device_dropped: int
+    device_untimed: int
+    device_unknown: int
 
 
 def read_header(descriptor: int) -> Header | None:

@@ -27,6 +27,7 @@ _holding_slots: set[Capture] = set()  # Also those that are starting or stopping
 
 # Undo what only a thread itself can, if its capture was stopped from elsewhere.
 thread_tidiers: list[Callable[[], None]] = []
+before_continuing_in_child: list[Callable[[], None]] = []
 
 
 def live_captures() -> list[Capture]:
@@ -158,6 +159,8 @@ def _install_process_hooks() -> Undo:
 
 def _after_fork_in_child() -> None:
     _holding_slots.intersection_update(_live)
+    for forget_parent in before_continuing_in_child:
+        forget_parent()
     if not _live:
         return
     caller = sys._getframe().f_back

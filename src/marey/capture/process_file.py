@@ -163,12 +163,19 @@ class ProcessFile:
             if self._is_stopped:
                 return
             sources = list(self._sources)
+            if not self._is_recording:  # First, since a source may take a while to cool down.
+                self._route()
             for source in sources:
                 self._call(source, lambda source: source.set_warm(self, self._is_warm))
             self._route()
             if self._is_stopped:  # By a signal handler, in the middle of the loop above.
                 self._sources = sources
                 self.stop()
+
+    def flush(self) -> None:
+        with self._lock:
+            for source in list(self._sources):
+                self._call(source, lambda source: source.flush(self))
 
     def set_paused(self, names: Collection[str], is_paused: bool) -> None:
         with self._lock:
@@ -195,6 +202,9 @@ class ProcessFile:
         self._note("process", "process_group", info)
         if isinstance(rank := info.get("rank"), int):
             self.on_rank(rank)
+
+    def note_gpu_tracing(self) -> None:
+        self._note("process", "gpu", {"is_traced": True})
 
     def _note_version(self, framework: str, module: ModuleType) -> None:
         if (version := getattr(module, "__version__", None)) is not None:

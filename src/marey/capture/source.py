@@ -37,5 +37,8 @@ class Source:
     def set_warm(self, file: ProcessFile, is_warm: bool) -> None:
         """Put in or take out the hooks that cost time. Called after `start`, and at each step."""
 
+    def flush(self, file: ProcessFile) -> None:
+        """Write the events that are still on their way, since the file is about to be read."""
+
     def stop(self, file: ProcessFile) -> None:
         """Leave no hook behind. Also called if `start` failed."""

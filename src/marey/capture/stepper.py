@@ -94,6 +94,7 @@ class Stepper:
         if has_cycle_ended and (start_ns := self.cycle_start_ns) is not None:
             self.cycle_start_ns = None
             self._file.set_phase(is_recording=False, is_warm=action is not ProfilerAction.NONE)
+            self._file.flush()
             self._on_cycle(start_ns)
         self._enter(action)
 

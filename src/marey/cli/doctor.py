@@ -8,8 +8,10 @@ from typing import Annotated
 import typer
 
 from marey.capture import clock, knobs
+from marey.capture.notices import printable
 from marey.cli.errors import BAD_INPUT
-from marey.sources import find_sources
+from marey.cli.gpu_probe import check_gpu
+from marey.sources import find_sources, hook_library, nvtx
 from marey.sources.torch import DETAILS, OPERATORS
 
 
@@ -25,6 +27,12 @@ def doctor(
     print(f"python  works: {sys.version.split()[0]}, with calls through {hook}")
     print("gc      works")
     print(f"torch   {'works' if torch_works else 'unavailable'}: {torch_state}")
+    for name in ("cuda", "rocm"):
+        print(f"{name}    {printable(check_gpu(name))}")
+    taken = nvtx.why_taken()
+    print(
+        f"nvtx    {printable(f'unavailable: {taken}' if taken else f'works: {hook_library.PATH}')}"
+    )
     if build and not torch_works:
         raise typer.Exit(BAD_INPUT)
 

@@ -13,6 +13,7 @@ from rich.table import Table
 from rich.text import Text
 
 from marey.capture.notices import printable
+from marey.trace.stream import DEVICE_WORK
 
 Row = Mapping[str, Any]
 
@@ -23,7 +24,10 @@ _KINDS = {
     "user_annotation": "span",
     "python_function": "call",
     "cpu_instant_event": "mark",
+    "cuda_runtime": "GPU call",
+    "cuda_driver": "GPU call",
 }
+_ON_THE_GPU = (*DEVICE_WORK, "cuda_sync", "gpu_user_annotation")
 
 
 def format_duration(nanoseconds: float) -> str:
@@ -115,13 +119,13 @@ def _process_parts(process: Row, rows: int, width: int) -> Iterator[RenderableTy
     yield ""
     yield Text.assemble((printable(process["program"]), "bold"), (f"  {', '.join(facts)}", "dim"))
 
-    timed = [row for row in process["top"] if row["category"] != "python_sample"]
+    timed = [
+        row for row in process["top"] if row["category"] not in ("python_sample", *_ON_THE_GPU)
+    ]
     if timed:
-        table = _table("Self", "%", "Total", "Count", "Kind", last="Name")
-        for row in timed[:rows]:
-            kind = printable(_KINDS.get(row["category"], row["category"]))
-            table.add_row(*_times(row, process), f"{row['count']:,}", kind, _name(row, width - 48))
-        yield table
+        yield _host_table(timed, process, rows, width)
+    if process["gpu"]:
+        yield from _gpu_parts(process, rows, width)
 
     sampled = [_without_waits(row) for row in process["top"] if row["category"] == "python_sample"]
     sampled = sorted((row for row in sampled if row["self_ns"]), key=lambda row: -row["self_ns"])
@@ -132,8 +136,41 @@ def _process_parts(process: Row, rows: int, width: int) -> Iterator[RenderableTy
         if timed:
             yield ""
         yield table
-    if not timed and not sampled:
+    if not timed and not sampled and not process["gpu"]:
         yield Text("No events.", "dim")
+
+
+def _host_table(timed: list[Row], process: Row, rows: int, width: int) -> Table:
+    has_gpu = any(row["device_ns"] for row in timed)
+    if has_gpu:  # An operator that only launches takes little time on the host.
+        timed = sorted(timed, key=lambda row: -max(row["self_ns"], row["device_ns"]))
+    table = _table("Self", "%", "Total", *["GPU"] * has_gpu, "Count", "Kind", last="Name")
+    for row in timed[:rows]:
+        launched = [format_duration(row["device_ns"]) if row["device_ns"] else "-"] * has_gpu
+        kind = printable(_KINDS.get(row["category"]) or row["category"])
+        name = _name(row, width - 48 - 9 * has_gpu)
+        table.add_row(*_times(row, process), *launched, f"{row['count']:,}", kind, name)
+    return table
+
+
+def _gpu_parts(process: Row, rows: int, width: int) -> Iterator[RenderableType]:
+    gpu = process["gpu"]
+    span_ns = max(gpu["span_ns"], 1)
+    facts = [f"{format_duration(gpu['span_ns'])} from first to last"]
+    for part in ("idle", "compute", "communication", "overlap")[
+        : 4 if gpu["communication_ns"] else 2
+    ]:
+        facts.append(f"{part} {gpu[f'{part}_ns'] / span_ns:.1%}")
+    yield ""
+    yield Text.assemble(("GPU", "bold"), (f"  {', '.join(facts)}", "dim"))
+    table = _table("Time", "%", "Mean", "Count", last="Kernels, copies and sets")
+    for row in [row for row in process["top"] if row["category"] in DEVICE_WORK][:rows]:
+        time_ns = row["total_ns"]
+        share, mean = f"{100 * time_ns / span_ns:.1f}", format_duration(time_ns / row["count"])
+        table.add_row(
+            format_duration(time_ns), share, mean, f"{row['count']:,}", _name(row, width - 38)
+        )
+    yield table
 
 
 def _without_waits(row: Row) -> Row:

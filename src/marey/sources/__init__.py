@@ -3,25 +3,29 @@
 from marey.capture.plugins import find_plugins
 from marey.capture.process_file import SPANS
 from marey.capture.source import Source
+from marey.sources import nvtx
 from marey.sources.gc import GcSource
+from marey.sources.gpu import CudaSource, RocmSource, locate
 from marey.sources.plugin import GROUP, PluginSource
 from marey.sources.python import PythonSource
 from marey.sources.torch import TorchSource
-
-
-class _AbsentSource(Source):
-    def why_unavailable(self) -> str:
-        return "This version of marey records no GPU activity."
-
 
 _BUILT_IN: dict[str, type[Source]] = {
     "python": PythonSource,
     "gc": GcSource,
     "torch": TorchSource,
-    **dict.fromkeys(("cuda", "rocm", "nvtx"), _AbsentSource),
+    "cuda": CudaSource,
+    "rocm": RocmSource,
+    "nvtx": nvtx.NvtxSource,
 }
 
 
 def find_sources() -> dict[str, type[Source]]:
     plugins = [name for name in find_plugins(GROUP) if name not in (*_BUILT_IN, "all", SPANS)]
     return {**_BUILT_IN, **dict.fromkeys(plugins, PluginSource)}
+
+
+def register_early() -> None:
+    """Sign up with the libraries that look for tools only once, for the sake of later captures."""
+    nvtx.register_early()
+    locate.register_with_rocprofiler()

@@ -27,6 +27,10 @@ _in_gap: set[ProcessFile] = set()
 _is_flag_ours = False
 
 
+def is_flag_ours() -> bool:
+    return _is_flag_ours
+
+
 def hold(file: ProcessFile, thread: threading.Thread) -> None:
     _wanted_by[file] = thread
     _hooks.hold(file)

@@ -10,6 +10,9 @@ import polars as pl
 
 SAMPLE_LANE = -1
 STEP_LANE = -2
+WAIT_LANE = -3  # And below, on a GPU's stream.
+
+DEVICE_WORK = ("kernel", "gpu_memcpy", "gpu_memset")
 
 EVENT_COLUMNS: dict[str, type[pl.DataType]] = {
     "id": pl.Int64,
@@ -44,6 +47,10 @@ BATCH_COLUMNS: dict[str, type[pl.DataType]] = {
 DETAIL_COLUMNS: dict[str, type[pl.DataType]] = {
     "inputs": pl.String,  # The members of `args` that describe an operator's inputs, or "".
     "flops": pl.Int64,
+    "launch_ns": pl.Int64,  # On a GPU's rows and on the calls behind them: when the call began.
+    "external_id": pl.Int64,  # On those rows and all GPU calls: the operator or span around it.
+    "launcher": pl.String,  # On GPU work: the name of that operator or span, or "".
+    "launcher_category": pl.String,
     # Net bytes allocated. On an allocator event, its own.
     "memory_bytes": pl.Int64,
     "self_memory_bytes": pl.Int64,

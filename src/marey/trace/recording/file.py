@@ -25,6 +25,15 @@ from marey.trace.recording.steps import Steps
 
 _T = TypeVar("_T")
 
+_DEVICE_LIMITS = (
+    "numSms",
+    "maxThreadsPerMultiprocessor",
+    "regsPerMultiprocessor",
+    "sharedMemPerMultiprocessor",
+    "maxBlocksPerMultiprocessor",
+    "reservedSharedMemPerBlock",
+)
+
 
 class UnreadableFileError(Exception):
     """Nothing can be had from this file, though the others of its recording may be fine."""
@@ -175,27 +184,36 @@ class RecordingFile:
             pairs = _clock_pairs(header, listed, read)
             outcome.wall_clock_step_ns = timeline.wall_clock_step_ns(header, pairs)
             unix_window = window.in_unix_time(header)
-            decoder = Decoder(timeline.pack_points(header, pairs), first_id, unix_window)
+            points, offset_ns = timeline.pack_points(header, pairs), timeline.unix_offset_ns(header)
+            decoder = Decoder(points, offset_ns, first_id, unix_window)
+            self._describe_devices(decoder)
             decoder.survey(carried)
-            for chunk in events:
-                decoder.survey(read(chunk))
+            with_device_work = [chunk for chunk in events if decoder.survey(read(chunk))]
             steps, flops = self._settle_times(decoder, outcome, *unix_window), FlopCounter()
             yield from _frames(steps, flops, decoder.replay(carried, True))
             for chunk in events:
                 yield from _frames(steps, flops, decoder.replay(read(chunk), False))
+            for chunk in with_device_work:
+                yield from _frames(steps, flops, decoder.replay_devices(read(chunk)))
         yield from _frames(steps, flops, decoder.finish(outcome.end_ns))
 
         outcome.totals = decoder.totals()
         outcome.events_read = outcome.totals["next_id"] - first_id
         outcome.thread_names = {tid: name for tid, name in decoder.threads() if name}
-        ranges = steps.ranges(
-            outcome.totals["next_id"], outcome.end_ns, is_last_finished=outcome.has_stopped
-        )
-        outcome.next_id = outcome.totals["next_id"] + ranges.height
+        free_id = outcome.totals["next_id"] + outcome.totals["device_annotations"]
+        ranges = steps.ranges(free_id, outcome.end_ns, is_last_finished=outcome.has_stopped)
+        outcome.next_id = free_id + ranges.height
         outcome.last_step = max((mark[1] for mark in decoder.steps()), default=0)
         if not ranges.is_empty():
             yield ranges
         self.outcome = outcome
+
+    def _describe_devices(self, decoder: Decoder) -> None:
+        devices = self.notes.get("metadata", {}).get("deviceProperties")
+        for device in devices if isinstance(devices, list) else ():
+            # AMD's GPUs lack these keys, and get no occupancy.
+            with contextlib.suppress(KeyError, TypeError, OverflowError):
+                decoder.describe_device(device["id"], *(device[key] for key in _DEVICE_LIMITS))
 
     def _settle_times(
         self, decoder: Decoder, outcome: Outcome, from_ns: int, until_ns: int

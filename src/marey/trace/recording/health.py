@@ -26,6 +26,7 @@ def health_of(file: RecordingFile) -> list[HealthEntry]:
     ]
     is_ring = bool(file.fact("start", "options", dict).get("is_ring"))
     found = [*_ending(file.outcome), *_losses(file.outcome, is_ring), *_quality(file.outcome)]
+    found += _device_losses(file.outcome, is_traced=bool(file.facts("gpu")))
     unseen = file.threads_of["aten::empty"] - file.threads_of["[memory]"]
     if not any(each["code"].startswith("torch_") for each in noted):
         message = "Threads made tensors with no allocator events. Only the capture's own has them."
@@ -96,6 +97,37 @@ def _losses(outcome: Outcome, is_ring: bool) -> Iterator[HealthEntry]:
         yield entry(
             "file_damaged", "Parts of the file are damaged and were skipped.", max(missing, 1)
         )
+
+
+def _device_losses(outcome: Outcome, *, is_traced: bool) -> Iterator[HealthEntry]:
+    header = outcome.header
+    if is_traced and not outcome.has_stopped and not outcome.is_live:
+        yield entry(
+            "gpu_unflushed",
+            "The process ended without a stop, so the GPU work of its last moments is missing.",
+        )
+    yield entry(
+        "gpu_dropped",
+        "About this many GPU records were dropped, because the buffers for them were full.",
+        header.device_dropped,
+    )
+    yield entry(
+        "gpu_untimed",
+        "GPU records came with no valid times, and are left out. They had not finished at the "
+        "end, or CUPTI failed to time them: see the cupti_clock knob.",
+        header.device_untimed,
+    )
+    yield entry(
+        "gpu_unknown_records",
+        "The GPU library gave records of kinds that this marey does not know. Upgrade marey.",
+        header.device_unknown,
+    )
+    yield entry(
+        "gpu_before_launch",
+        "GPU work seems to start before its launch, so the GPU's clock is off by at least that "
+        "much. Durations are not affected.",
+        outcome.totals["before_launch"],
+    )
 
 
 def _quality(outcome: Outcome) -> Iterator[HealthEntry]:

@@ -30,7 +30,10 @@ class Steps:
     def label(self, batch: pl.DataFrame) -> pl.DataFrame:
         if self._marks.is_empty():
             return batch
-        index = self._marks["start_ns"].search_sorted(batch["start_ns"], side="right")
+        times = batch["start_ns"]
+        if "launch_ns" in batch.columns:  # The GPU may still be at one step's work in the next.
+            times = batch["launch_ns"].fill_null(times)
+        index = self._marks["start_ns"].search_sorted(times, side="right")
         return batch.with_columns(step=self._numbers.gather(index))
 
     def ranges(self, first_id: int, end_ns: int, *, is_last_finished: bool) -> pl.DataFrame:

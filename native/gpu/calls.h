@@ -1,0 +1,30 @@
+// Records the program's calls to a GPU runtime as they are made, and notes what they launch.
+#pragma once
+
+#include "gpu/tracer.h"
+
+namespace marey {
+
+struct CallSite {
+  const VendorCall& call;
+  uint32_t id;
+  uint64_t correlation;
+  const char* arguments;
+
+  uint64_t stream() const;
+  uint64_t operand() const;
+};
+
+// Null if the call is not recorded, or is marey's own.
+const VendorCall* find_call(const VendorCalls& calls, uint32_t id);
+void mute_calls_of_this_thread();
+
+void enter_call(Tracer& tracer, const CallSite& site);
+void leave_call(Tracer& tracer, const CallSite& site, bool has_failed);
+
+// The call that this thread is in has put one dispatch or copy on a queue.
+void expect_record(Tracer& tracer, uint64_t correlation, Role role);
+// A wait's record says which call recorded its event, and on which stream.
+void note_wait(Tracer& tracer, const CallSite& site, uint64_t recording_call, uint64_t stream_id);
+
+}  // namespace marey

@@ -1,0 +1,113 @@
+#include "gpu/delivery.h"
+
+namespace marey {
+
+Delivery::Delivery(Tracer& tracer)
+    : tracer_(tracer), thread_(this_thread()), fits_(tracer.clock.fits()) {
+  ++tracer_.deliveries_begun;
+}
+
+Delivery::~Delivery() {
+  // Before 13.1, CUPTI gives graphs' kernels wrong ids from the second session on.
+  if (has_stray_graph_work_) tracer_.launches.cancel_role(static_cast<uint32_t>(Role::kGraph));
+  tracer_.count(&Counters::device_unknown, unknown_);
+  ++tracer_.deliveries_ended;
+}
+
+const LaunchFacts* Delivery::launch_of(uint64_t correlation) {
+  if (std::exchange(found_id_, correlation) != correlation) {
+    is_found_ = tracer_.launches.find(correlation, found_);
+  }
+  return is_found_ ? &found_ : nullptr;
+}
+
+Name Delivery::name_of(Category category, const char* text) {
+  if (text == nullptr || *text == '\0') text = "unnamed kernel";
+  KnownName& known = known_names_[reinterpret_cast<uintptr_t>(text) * 0x9e3779b97f4a7c15 >> 56];
+  if (known.text != text) known = {text, hash_bytes(text, static_cast<uint64_t>(category))};
+  named_ = {category, text};
+  const auto describe = [](const void* source, std::string& out) {
+    const auto* named = static_cast<const decltype(named_)*>(source);
+    out = named->second;
+    return named->first;
+  };
+  return {known.key, describe, &named_};
+}
+
+Token Delivery::token_of(const Work& work, const LaunchFacts* launch) {
+  if (launch != nullptr) return {launch->captures, launch->epoch};
+  if (work.graph.graph == 0) return {};
+  has_stray_graph_work_ = true;
+  const uint64_t packed = tracer_.last_graph_token;
+  return {static_cast<uint32_t>(packed), static_cast<uint32_t>(packed >> 32)};
+}
+
+void Delivery::add(Work work, FieldBuffer& fields) {
+  const uint64_t id = work.place.correlation;
+  const LaunchFacts* launch = launch_of(id);
+  // Work that a forced flush cuts short is counted with the launches that never reported.
+  if (work.end == 0 && tracer_.is_forcing && tracer_.launches.is_pending(id)) return;
+  if (launch != nullptr) work.place.correlation = launch->call;
+  fields.add(FieldTag::kDevice, work.place);
+  if (work.graph.graph != 0) fields.add(FieldTag::kGraph, work.graph);
+  write(work, token_of(work, launch), launch, fields.fields());
+  // Last, since a stop that sees this goes on to close the file.
+  if (work.is_launched) tracer_.launches.count_record(id);
+}
+
+void Delivery::write(const Work& work, const Token& token, const LaunchFacts* launch,
+                     Fields fields) {
+  const ClockFit* fit = nullptr;
+  for (const ClockFit* each : {&fits_.system, &fits_.counter, &fits_.vendor}) {
+    if (each->is_plausible(work.start) && each->is_plausible(work.end)) fit = each;
+  }
+  const WritingGuard guard(thread_);
+  const uint32_t open = routing.open;
+  const uint32_t process_wide = tracer_.holders & open & routing.process_wide;
+  uint32_t captures = started_by(token.epoch, token.captures & open);
+
+  if (fit == nullptr || work.end < work.start) {
+    if (launch == nullptr) captures |= process_wide;
+    for (; captures != 0; captures &= captures - 1) {
+      ++routing.captures[__builtin_ctz(captures)]->pool().counters.device_untimed;
+    }
+    return;
+  }
+  const auto [start_ns, end_ns] = fit->to_ns(work.start, work.end);
+  for (uint32_t rest = process_wide & ~captures; rest != 0; rest &= rest - 1) {
+    const Capture& capture = *routing.captures[__builtin_ctz(rest)];
+    if (capture.wanted_at(tracer_.source, start_ns)) captures |= capture.bit();
+  }
+
+  char bytes[128];
+  std::memcpy(bytes + 8, fields.data, fields.size);
+  const auto put = [&](Writer& writer, RecordKind kind, uint64_t start, uint64_t end) {
+    std::memcpy(bytes, &end, 8);
+    Moment moment(writer.clock(), start);
+    writer.event(kind, work.name, 0, {bytes, fields.size + 8, fields.size + 8}, moment);
+  };
+  for_each_writer(thread_, captures, [&, from = start_ns, to = end_ns](Writer& writer, uint32_t) {
+    if (fit == &fits_.counter && writer.clock() == ClockKind::kCounter) {
+      put(writer, RecordKind::kInterval, work.start, work.end);
+    } else {
+      put(writer, RecordKind::kSystemInterval, from, to);
+    }
+  });
+}
+
+const char* host_or_device_copy_name(Direction direction) {
+  switch (direction) {
+    case Direction::kHostToDevice:
+      return "Memcpy HtoD (Host -> Device)";
+    case Direction::kDeviceToHost:
+      return "Memcpy DtoH (Device -> Host)";
+    case Direction::kDeviceToDevice:
+      return "Memcpy DtoD (Device -> Device)";
+    case Direction::kHostToHost:
+      return "Memcpy HtoH (Host -> Host)";
+    default:
+      return "Memcpy (Unknown)";
+  }
+}
+
+}  // namespace marey

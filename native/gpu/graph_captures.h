@@ -1,0 +1,35 @@
+// Which streams are being captured into graphs. Their launches run nothing, and synchronising
+// meanwhile would destroy the graph. It is all learnt by watching calls, since asking the vendor
+// from inside a callback would change the program's last error.
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <mutex>
+#include <unordered_map>
+
+namespace marey {
+
+class GraphCaptures {
+ public:
+  void forget_all();
+  // Called before the vendor begins. Returns false if the stream was in a capture already.
+  bool begin(uint64_t stream);
+  // Returns false if the beginning was never seen.
+  bool end(uint64_t stream);
+  // A stream joins a capture by waiting for an event that was recorded in it.
+  void pass_on(uint64_t from, uint64_t to, bool is_to_event);
+  bool holds(uint64_t stream);
+
+  // Returns false if a capture is in progress. Otherwise a new one waits briefly for `end_sync`.
+  bool begin_sync();
+  void end_sync() { sync_until_ns_ = 0; }
+
+ private:
+  std::atomic<bool> is_any_{false};
+  std::atomic<int64_t> sync_until_ns_{0};
+  std::mutex mutex_;                                // Taken only while a graph is being captured.
+  std::unordered_map<uint64_t, uint64_t> origins_;  // Of streams and events.
+};
+
+}  // namespace marey

@@ -1,0 +1,74 @@
+// The launches that the program has made, and which of them have yet to report. Launching threads
+// and the vendor's callback thread keep it up all the time, with no lock, so a stop never waits
+// for a record that has already gone by.
+#pragma once
+
+#include <atomic>
+#include <memory>
+#include <vector>
+
+#include "source_api.h"
+
+namespace marey {
+
+// What is known of a launch when it is made.
+struct LaunchFacts {
+  uint64_t call;  // The correlation id of the call that the program made.
+  uint64_t stream;
+  uint64_t detail;  // A copy's bytes, or for a wait the call that recorded its event.
+  uint32_t captures, epoch;
+  int32_t device;
+  uint32_t role;
+};
+
+class Launches {
+ public:
+  struct Awaited {
+    uint32_t role;
+    int32_t device;
+    uint64_t stream;
+    uint64_t silent;  // How many have not reported at all.
+  };
+
+  void allocate();
+  void add(uint64_t id, const LaunchFacts& facts, int32_t records);
+  // Returns false if there is no such launch.
+  bool expect_another(uint64_t id);
+  void cancel(uint64_t id);
+  void cancel_on_stream(uint64_t stream);
+  void cancel_role(uint32_t role);
+  // Returns false if it was never seen, or long ago.
+  bool find(uint64_t id, LaunchFacts& facts) const;
+  bool is_pending(uint64_t id) const;
+  void count_record(uint64_t id);
+
+  // Launches from now on are not among those that `awaited` gives for the result.
+  uint32_t mark() { return round_++; }
+  // By role, device and stream. Those of `open_ended_role` are listed even once they have reported.
+  std::vector<Awaited> awaited(uint32_t capture, uint32_t mark, uint32_t open_ended_role) const;
+  void stop_awaiting(uint32_t capture, uint32_t mark);
+
+ private:
+  static constexpr size_t kWords = sizeof(LaunchFacts) / 8;
+  static constexpr size_t kEntries = 1 << 17;
+  static constexpr size_t kProbes = 4;
+
+  struct alignas(64) Entry {
+    std::atomic<uint64_t> id;  // 0 while it is being filled.
+    std::atomic<int32_t> pending;
+    std::atomic<uint32_t> awaited_by;
+    std::atomic<uint32_t> round;
+    std::atomic<uint64_t> words[kWords];
+
+    LaunchFacts facts() const;
+  };
+
+  Entry* entry_of(uint64_t id) const;
+  template <class Visit>
+  void for_each_awaited(Visit visit) const;
+
+  Entry* entries_ = nullptr;
+  std::atomic<uint32_t> round_{0};
+};
+
+}  // namespace marey

@@ -1,0 +1,17 @@
+// Finds the vendors' libraries that the program has loaded, and asks them whether it uses them.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "recorder/capture.h"
+
+namespace marey {
+
+std::vector<std::string> loaded_libraries();
+// Whether the loader would find it. It is not loaded.
+bool can_load(const char* name);
+// Whether the program has initialised the driver of kCuda or kRocm. Never initialises it.
+bool is_driver_ready(Source source);
+
+}  // namespace marey

@@ -1,0 +1,75 @@
+// Tells Python when the program has initialised a GPU driver, and which libraries it has loaded.
+#include "gpu/libraries.h"
+#include "python/module.h"
+#include "python/own_threads.h"
+
+namespace marey {
+namespace {
+
+using namespace std::chrono_literals;
+
+std::atomic<uint32_t> watched{0};
+PyObject* on_ready = nullptr;
+
+BackgroundThread::Clock::time_point look() {
+  for (const Source source : {kCuda, kRocm}) {
+    const uint32_t bit = 1u << source;
+    if (!(watched & bit) || !is_driver_ready(source)) continue;
+    watched &= ~bit;
+    const PyGILState_STATE gil = PyGILState_Ensure();
+    PyObject* result = PyObject_CallFunction(on_ready, "I", bit);
+    if (result == nullptr) PyErr_WriteUnraisable(on_ready);
+    Py_XDECREF(result);
+    PyGILState_Release(gil);
+  }
+  return BackgroundThread::Clock::now() + 20ms;
+}
+
+OwnThread watcher([] { return new BackgroundThread("marey-drivers", look); });
+
+PyObject* watch_drivers(PyObject*, PyObject* args) {
+  unsigned int sources;
+  PyObject* callback;
+  if (!PyArg_ParseTuple(args, "IO", &sources, &callback)) return nullptr;
+  Py_XSETREF(on_ready, Py_NewRef(callback));
+  watched = sources;
+  if (sources != 0) return PyBool_FromLong(watcher.start());
+  watcher.stop();
+  Py_RETURN_TRUE;
+}
+
+PyObject* is_ready(PyObject*, PyObject* args) {
+  unsigned int bit;
+  if (!PyArg_ParseTuple(args, "I", &bit)) return nullptr;
+  bool answer = false;
+  run_without_gil([&] { answer = is_driver_ready(bit == 1u << kCuda ? kCuda : kRocm); });
+  return PyBool_FromLong(answer);
+}
+
+PyObject* list_libraries(PyObject*, PyObject*) {
+  std::vector<std::string> paths;
+  run_without_gil([&] { paths = loaded_libraries(); });
+  PyObject* list = PyList_New(0);
+  for (const std::string& path : paths) append(list, PyUnicode_DecodeFSDefault(path.c_str()));
+  return list;
+}
+
+PyObject* is_loadable(PyObject*, PyObject* args) {
+  const char* name;
+  if (!PyArg_ParseTuple(args, "s", &name)) return nullptr;
+  bool answer = false;
+  run_without_gil([&] { answer = can_load(name); });
+  return PyBool_FromLong(answer);
+}
+
+PyMethodDef functions[] = {{"watch_drivers", watch_drivers, METH_VARARGS, nullptr},
+                           {"is_driver_ready", is_ready, METH_VARARGS, nullptr},
+                           {"loaded_libraries", list_libraries, METH_NOARGS, nullptr},
+                           {"can_load", is_loadable, METH_VARARGS, nullptr},
+                           {}};
+
+}  // namespace
+
+bool add_driver_watch(PyObject* module) { return PyModule_AddFunctions(module, functions) == 0; }
+
+}  // namespace marey

@@ -1,0 +1,227 @@
+// marey._native.GpuTracer: Python's handle on one vendor's callbacks.
+#include "gpu/back_ends.h"
+#include "gpu/calls.h"
+#include "python/module.h"
+#include "python/names.h"
+
+namespace marey {
+namespace {
+
+using namespace std::chrono_literals;
+
+struct Handle {
+  PyObject ob_base;
+  Tracer* tracer;
+};
+
+PyTypeObject handle_type = blank_type("marey._native.GpuTracer", sizeof(Handle), 0);
+
+Tracer& tracer_of(PyObject* self) { return *reinterpret_cast<Handle*>(self)->tracer; }
+
+PyObject* create(PyTypeObject* type, PyObject* args, PyObject*) {
+  unsigned int bit;
+  if (!PyArg_ParseTuple(args, "I", &bit)) return nullptr;
+  Handle* handle = PyObject_New(Handle, type);
+  if (handle != nullptr) handle->tracer = bit == 1u << kCuda ? &cuda_tracer : &rocm_tracer;
+  return reinterpret_cast<PyObject*>(handle);
+}
+
+PyObject* set_calls(PyObject* self, PyObject* args) {
+  int is_driver;
+  PyObject* list;
+  if (!PyArg_ParseTuple(args, "pO!", &is_driver, &PyList_Type, &list)) return nullptr;
+  auto calls = std::make_unique<std::vector<VendorCall>>(PyList_GET_SIZE(list));
+  for (size_t id = 0; id < calls->size(); ++id) {
+    VendorCall& call = (*calls)[id];
+    const char* name;
+    int is_per_thread;
+    if (!PyArg_ParseTuple(PyList_GET_ITEM(list, id), "sIiiiIp", &name, &call.role, &call.stream,
+                          &call.operand, &call.stream_in_config, &call.unit_bytes,
+                          &is_per_thread)) {
+      return nullptr;
+    }
+    call.name = name;
+    call.is_per_thread = is_per_thread;
+    call.category = is_driver ? Category::kDriver : Category::kRuntime;
+    call.name_key = hash_bytes(call.name, static_cast<uint64_t>(call.category));
+  }
+  (is_driver ? tracer_of(self).driver_calls : tracer_of(self).runtime_calls) = calls.release();
+  Py_RETURN_NONE;
+}
+
+PyObject* set_holders(PyObject* self, PyObject* args) {
+  unsigned int captures;
+  if (!PyArg_ParseTuple(args, "I", &captures)) return nullptr;
+  tracer_of(self).holders = captures;
+  Py_RETURN_NONE;
+}
+
+PyObject* set_pumping(PyObject* self, PyObject* is_on) {
+  BackgroundThread& pump = tracer_of(self).pump;
+  bool has_worked = false;
+  run_without_gil([&] { has_worked = is_on == Py_True ? pump.start() : pump.stop(1h); });
+  return PyBool_FromLong(has_worked);
+}
+
+PyObject* flush(PyObject* self, PyObject* is_forced) {
+  Tracer& tracer = tracer_of(self);
+  run_without_gil([&] {
+    if (is_forced == Py_True) tracer.is_forcing = true;
+    tracer.flush.load()(is_forced == Py_True);
+    if (is_forced == Py_True) tracer.is_forcing = false;
+  });
+  Py_RETURN_NONE;
+}
+
+PyObject* mark(PyObject* self, PyObject*) {
+  return PyLong_FromUnsignedLong(tracer_of(self).launches.mark());
+}
+
+PyObject* awaited(PyObject* self, PyObject* args) {
+  unsigned int capture, mark;
+  if (!PyArg_ParseTuple(args, "II", &capture, &mark)) return nullptr;
+  std::vector<Launches::Awaited> groups;
+  run_without_gil([&] {
+    groups = tracer_of(self).launches.awaited(capture, mark, static_cast<uint32_t>(Role::kGraph));
+  });
+  PyObject* list = PyList_New(0);
+  for (const auto& each : groups) {
+    append(list, Py_BuildValue("(IiKK)", each.role, each.device, each.stream, each.silent));
+  }
+  return list;
+}
+
+PyObject* stop_awaiting(PyObject* self, PyObject* args) {
+  unsigned int capture, mark;
+  if (!PyArg_ParseTuple(args, "II", &capture, &mark)) return nullptr;
+  run_without_gil([&] { tracer_of(self).launches.stop_awaiting(capture, mark); });
+  Py_RETURN_NONE;
+}
+
+PyObject* note_graph_capture(PyObject* self, PyObject* args) {
+  unsigned long long stream;
+  if (!PyArg_ParseTuple(args, "K", &stream)) return nullptr;
+  tracer_of(self).graph_captures.begin(stream);
+  tracer_of(self).launches.cancel_on_stream(stream);
+  Py_RETURN_NONE;
+}
+
+PyObject* deliveries(PyObject* self, PyObject*) {
+  const uint32_t ended = tracer_of(self).deliveries_ended;
+  return Py_BuildValue("(II)", tracer_of(self).deliveries_begun.load(), ended);
+}
+
+PyObject* begin_sync(PyObject* self, PyObject*) {
+  return PyBool_FromLong(tracer_of(self).graph_captures.begin_sync());
+}
+
+PyObject* end_sync(PyObject* self, PyObject*) {
+  tracer_of(self).graph_captures.end_sync();
+  Py_RETURN_NONE;
+}
+
+PyMethodDef methods[] = {{"set_calls", set_calls, METH_VARARGS, nullptr},
+                         {"set_holders", set_holders, METH_VARARGS, nullptr},
+                         {"set_pumping", set_pumping, METH_O, nullptr},
+                         {"flush", flush, METH_O, nullptr},
+                         {"mark", mark, METH_NOARGS, nullptr},
+                         {"awaited", awaited, METH_VARARGS, nullptr},
+                         {"stop_awaiting", stop_awaiting, METH_VARARGS, nullptr},
+                         {"note_graph_capture", note_graph_capture, METH_VARARGS, nullptr},
+                         {"deliveries", deliveries, METH_NOARGS, nullptr},
+                         {"begin_sync", begin_sync, METH_NOARGS, nullptr},
+                         {"end_sync", end_sync, METH_NOARGS, nullptr},
+                         {}};
+
+template <class Work>
+bool call_vendor(Work work) {
+  std::string failure;
+  const int error = run_without_gil([&] {
+    try {
+      work();
+    } catch (const std::runtime_error& thrown) {
+      failure = thrown.what();
+    }
+  });
+  if (error != 0) PyErr_NoMemory();
+  if (!failure.empty()) PyErr_SetString(PyExc_OSError, failure.c_str());
+  return error == 0 && failure.empty();
+}
+
+template <class Function>
+unsigned long long address_of(Function* function) {
+  return reinterpret_cast<uintptr_t>(function);
+}
+
+PyObject* connect_cupti(PyObject*, PyObject* args) {
+  using namespace cupti;
+  unsigned long long library;
+  unsigned int version;
+  if (!PyArg_ParseTuple(args, "KI", &library, &version)) return nullptr;
+  if (!call_vendor([&] { connect(reinterpret_cast<void*>(library), version); })) return nullptr;
+  Py_RETURN_NONE;
+}
+
+PyObject* last_cupti_loan(PyObject*, PyObject*) {
+  return PyLong_FromUnsignedLongLong(cupti::buffers.last_loan());
+}
+
+PyObject* has_cupti_loans(PyObject*, PyObject* args) {
+  unsigned long long after, until;
+  if (!PyArg_ParseTuple(args, "KK", &after, &until)) return nullptr;
+  return PyBool_FromLong(cupti::buffers.is_any_out(after, until));
+}
+
+PyObject* connect_roctracer(PyObject*, PyObject* args) {
+  unsigned long long library;
+  void* pool = nullptr;
+  if (!PyArg_ParseTuple(args, "K", &library)) return nullptr;
+  const auto work = [&] { pool = roctracer::connect(reinterpret_cast<void*>(library)); };
+  return call_vendor(work) ? PyLong_FromVoidPtr(pool) : nullptr;
+}
+
+PyObject* rocprofiler_registration(PyObject*, PyObject*) {
+  const auto [version, context, path, failure] = rocprofiler::registration();
+  return Py_BuildValue("(IKyz)", version, context, path, failure);
+}
+
+PyObject* connect_rocprofiler(PyObject*, PyObject*) {
+  if (!call_vendor(rocprofiler::connect)) return nullptr;
+  Py_RETURN_NONE;
+}
+
+PyObject* mute_gpu_calls(PyObject*, PyObject*) {
+  mute_calls_of_this_thread();
+  Py_RETURN_NONE;
+}
+
+PyMethodDef functions[] = {
+    {"connect_cupti", connect_cupti, METH_VARARGS, nullptr},
+    {"last_cupti_loan", last_cupti_loan, METH_NOARGS, nullptr},
+    {"has_cupti_loans", has_cupti_loans, METH_VARARGS, nullptr},
+    {"connect_roctracer", connect_roctracer, METH_VARARGS, nullptr},
+    {"rocprofiler_registration", rocprofiler_registration, METH_NOARGS, nullptr},
+    {"connect_rocprofiler", connect_rocprofiler, METH_NOARGS, nullptr},
+    {"mute_gpu_calls", mute_gpu_calls, METH_NOARGS, nullptr},
+    {}};
+
+}  // namespace
+
+bool add_gpu_tracer(PyObject* module) {
+  handle_type.tp_new = create;
+  handle_type.tp_methods = methods;
+  const std::pair<const char*, unsigned long long> callbacks[] = {
+      {"CUPTI_ON_CALL", address_of(cupti::on_call)},
+      {"CUPTI_ON_BUFFER_REQUESTED", address_of(cupti::on_buffer_requested)},
+      {"CUPTI_ON_BUFFER_COMPLETED", address_of(cupti::on_buffer_completed)},
+      {"CUPTI_ON_TIMESTAMP", address_of(cupti::on_timestamp)},
+      {"ROCTRACER_ON_CALL", address_of(roctracer::on_call)},
+      {"ROCPROFILER_CONFIGURE", address_of(rocprofiler::configure)}};
+  for (const auto& [name, address] : callbacks) {
+    if (PyModule_AddIntConstant(module, name, address) != 0) return false;
+  }
+  return PyModule_AddType(module, &handle_type) == 0 &&
+         PyModule_AddFunctions(module, functions) == 0;
+}
+
+}  // namespace marey

@@ -1,0 +1,52 @@
+"""GPU work and runtime calls. Nothing here touches a GPU until the program itself has."""
+
+from __future__ import annotations
+
+from marey import _native
+from marey.capture.process_file import ProcessFile
+from marey.capture.source import Source
+from marey.sources.gpu import locate
+from marey.sources.gpu.session import SESSIONS
+
+
+def why_no_driver(name: str) -> str | None:
+    if name == "cuda" and not locate.has_nvidia_driver():
+        return (
+            "No NVIDIA driver (libcuda.so.1) was found. Install it, or start the container with "
+            "--gpus all."
+        )
+    if name == "rocm" and locate.hip_folder() is None:
+        return "No ROCm (libamdhip64.so) was found. Install it, or set ROCM_PATH."
+    return None
+
+
+def present_sources() -> tuple[str, ...]:
+    """Those whose driver is on this machine."""
+    return tuple(name for name in SESSIONS if why_no_driver(name) is None)
+
+
+class _GpuSource(Source):
+    def why_unavailable(self) -> str | None:
+        # By default it just waits, since a program may load its driver from anywhere.
+        return None if self.options.sources is None else why_no_driver(self.name)
+
+    def set_warm(self, file: ProcessFile, is_warm: bool) -> None:
+        session = SESSIONS[self.name]
+        session.hold(file) if is_warm else session.release(file)
+
+    def flush(self, file: ProcessFile) -> None:
+        SESSIONS[self.name].drain(file)
+
+    def stop(self, file: ProcessFile) -> None:
+        SESSIONS[self.name].release(file)
+
+
+class CudaSource(_GpuSource):
+    event_kinds = _native.CUDA
+
+
+class RocmSource(_GpuSource):
+    event_kinds = _native.ROCM
+
+    def prepare(self) -> None:
+        locate.register_with_rocprofiler()

@@ -1,0 +1,42 @@
+"""Calls into a vendor's library on another thread, since with a hung GPU it may never return."""
+
+from __future__ import annotations
+
+import _thread
+from collections.abc import Callable
+
+from marey import _native
+
+
+class Errand:
+    """Starts at once. It is no threading.Thread, which the program could see or wait for."""
+
+    def __init__(self, work: Callable[[], object]) -> None:
+        self._work = work
+        self._error: BaseException | None = None
+        self._running = _thread.allocate_lock()
+        self._running.acquire()
+        self._is_done = False
+        try:
+            _thread.start_new_thread(self._run, (True,))
+        except RuntimeError:  # There is no thread to be had, as at exit on early Python 3.12.
+            self._run(False)
+
+    def _run(self, has_own_thread: bool) -> None:
+        try:
+            if has_own_thread:
+                _native.mute_gpu_calls()
+            self._work()
+        except BaseException as error:
+            self._error = error
+        finally:
+            self._is_done = True
+            self._running.release()
+
+    def wait(self, seconds: float) -> bool:
+        """Returns whether it is done, or raises what it raised."""
+        if not self._is_done and not self._running.acquire(timeout=seconds):
+            return False
+        if self._error is not None:
+            raise self._error
+        return True

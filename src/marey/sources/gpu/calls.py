@@ -1,0 +1,37 @@
+"""What marey needs to know about each function of a GPU runtime."""
+
+from __future__ import annotations
+
+import enum
+from typing import NamedTuple
+
+
+class Role(enum.IntEnum):
+    """native/gpu/tracer.h has the same numbers."""
+
+    PLAIN = 0
+    KERNEL = 1
+    TRANSFER = 2
+    GRAPH = 3
+    BEGIN_CAPTURE = 4
+    END_CAPTURE = 5
+    RECORD_EVENT = 6
+    WAIT = 7
+    SET_DEVICE = 8
+    GET_DEVICE = 9
+
+
+class Call(NamedTuple):
+    """The numbers are byte offsets in the arguments that a callback gets, or -1."""
+
+    role: Role = Role.PLAIN
+    stream: int = -1
+    operand: int = -1  # A transfer's size, an event, or a device.
+    stream_in_config: int = -1  # If set, `stream` points to a struct with the stream there.
+    unit_bytes: int = 1
+
+
+# The name, which is empty if it is not recorded, a Call, and whether it uses per-thread streams.
+Entry = tuple[str, int, int, int, int, int, bool]
+
+UNRECORDED: Entry = ("", *Call(), False)

@@ -1,0 +1,52 @@
+"""What HIP says about itself and its GPUs. Any call would start it, so the program goes first."""
+
+from __future__ import annotations
+
+import ctypes
+import struct
+
+from marey.sources.gpu import locate
+from marey.sources.gpu.library import Library, describe_nccl
+
+PROPERTIES_SIZE = 1472
+# Kineto's keys, with their offsets and types in the properties of ROCm 6.0 and later.
+PROPERTIES = {
+    "totalGlobalMem": (288, "Q"),
+    "computeMajor": (360, "i"),
+    "computeMinor": (364, "i"),
+    "maxThreadsPerBlock": (320, "i"),
+    "maxThreadsPerMultiprocessor": (624, "i"),
+    "regsPerBlock": (304, "i"),
+    "warpSize": (308, "i"),
+    "sharedMemPerBlock": (296, "Q"),
+    "numSms": (388, "i"),
+    "maxSharedMemoryPerMultiProcessor": (1416, "Q"),
+}
+
+
+class Hip(Library):
+    def __init__(self) -> None:
+        if (path := locate.loaded(locate.HIP)) is None:
+            raise OSError("the program uses the GPU without HIP, and marey traces only HIP.")
+        super().__init__(path)
+        self._facts: dict[str, object] = {
+            "hip_runtime_version": self.read("hipRuntimeGetVersion"),
+            "hip_driver_version": self.read("hipDriverGetVersion"),
+        }
+        try:
+            count = self.read("hipGetDeviceCount")
+            self._facts["deviceProperties"] = [self._properties_of(each) for each in range(count)]
+        except OSError:  # Before ROCm 6. Tracing does not need them.
+            self._facts["deviceProperties"] = []
+
+    def describe(self) -> dict[str, object]:
+        return self._facts | describe_nccl()
+
+    def _properties_of(self, index: int) -> dict[str, object]:
+        raw = ctypes.create_string_buffer(PROPERTIES_SIZE)
+        self.call("hipGetDevicePropertiesR0600", raw, index)
+        numbers = {
+            key: struct.unpack_from(kind, raw, offset)[0]
+            for key, (offset, kind) in PROPERTIES.items()
+        }
+        return {"id": index, "name": raw.value.decode(errors="replace"), **numbers}

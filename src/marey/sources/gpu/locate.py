@@ -1,0 +1,110 @@
+"""Finds the vendors' libraries without loading them."""
+
+from __future__ import annotations
+
+import functools
+import os
+import re
+import sys
+from collections.abc import Iterable, Iterator
+
+from marey import _native
+from marey.sources import hook_library
+
+CUPTI_VARIABLE = "MAREY_CUPTI_LIBRARY"
+ROCPROFILER_VARIABLE = "ROCP_TOOL_LIBRARIES"
+HIP, ROCTRACER, ROCPROFILER = "libamdhip64", "libroctracer64", "librocprofiler-sdk"
+
+_CUPTI_WHEELS = {13: "nvidia/cu13/lib", 12: "nvidia/cuda_cupti/lib"}
+_HIP_WHEELS = ("torch/lib", "_rocm_sdk_core/lib")
+
+
+def _is_named(path: str, name: str) -> bool:
+    # Wheels add a hash to the libraries that they carry.
+    pattern = r"(-[0-9a-f]{8})?\.so(\.[\d.]+)?"
+    file = os.path.basename(path)
+    return file.startswith(name) and re.fullmatch(pattern, file[len(name) :]) is not None
+
+
+def loaded(name: str) -> str | None:
+    return next((path for path in _native.loaded_libraries() if _is_named(path, name)), None)
+
+
+def inside(folder: str, name: str) -> str | None:
+    try:
+        files = sorted(file for file in os.listdir(folder) if _is_named(file, name))
+    except OSError:
+        return None
+    return os.path.join(folder, files[0]) if files else None
+
+
+def _in_packages(folders: Iterable[str]) -> Iterator[str]:
+    roots = [root for root in sys.path if isinstance(root, str)]
+    return (os.path.join(root, folder) for folder in folders for root in roots)
+
+
+def has_nvidia_driver() -> bool:
+    return loaded("libcuda") is not None or _native.can_load("libcuda.so.1")
+
+
+def find_cupti(majors: list[int]) -> str | None:
+    """Another path than the loaded one's would bring in a second copy."""
+    if chosen := os.environ.get(CUPTI_VARIABLE) or loaded("libcupti"):
+        return chosen
+    homes = [os.environ.get("CUDA_HOME"), os.environ.get("CUDA_PATH"), "/usr/local/cuda"]
+    toolkits = [
+        os.path.join(home, folder)
+        for home in filter(None, [*homes, sys.prefix])
+        for folder in ("extras/CUPTI/lib64", "lib64", "lib")
+    ]
+    for major in (major for major in majors if major in _CUPTI_WHEELS):
+        name = f"libcupti.so.{major}"
+        for folder in (*_in_packages([_CUPTI_WHEELS[major]]), *toolkits):
+            if os.path.exists(path := os.path.join(folder, name)):
+                return path
+        if _native.can_load(name):
+            return name
+    return None
+
+
+def hip_folder() -> str | None:
+    """Where the HIP is that the program has loaded, or else the one that it is likely to load."""
+    if path := loaded(HIP):
+        return os.path.dirname(path)
+    homes = filter(None, [os.environ.get("ROCM_PATH"), "/opt/rocm"])
+    folders = [
+        *_in_packages(_HIP_WHEELS),
+        *filter(None, os.environ.get("LD_LIBRARY_PATH", "").split(":")),
+        *(os.path.join(home, "lib") for home in homes),
+    ]
+    names = [f"{HIP}.so{version}" for version in ("", ".7", ".6")]
+    for folder in filter(os.path.isdir, folders):
+        if any(os.path.exists(os.path.join(folder, name)) for name in names):
+            return folder
+    return None
+
+
+def find_roctracer() -> str | None:
+    folder, name = hip_folder(), f"{ROCTRACER}.so.4"
+    found = loaded(ROCTRACER) or (folder and inside(folder, ROCTRACER))
+    return found or (name if _native.can_load(name) else None)
+
+
+def find_rocprofiler() -> str | None:
+    """Only one beside HIP will do: ROCm aborts if a tool is named and it cannot load the sdk."""
+    folder = hip_folder()
+    path = loaded(ROCPROFILER) or (folder and inside(folder, ROCPROFILER))
+    is_before_1_0 = path and ".so.0" in os.path.basename(os.path.realpath(path))
+    return None if not path or is_before_1_0 else path
+
+
+@functools.cache
+def register_with_rocprofiler() -> None:
+    """The sdk looks for tools once, as HIP starts."""
+    tools = [tool for tool in os.environ.get(ROCPROFILER_VARIABLE, "").split(":") if tool]
+    ours = next(filter(hook_library.is_ours, tools), None)
+    if ours is None and find_rocprofiler() is not None:
+        ours = hook_library.PATH
+        os.environ[ROCPROFILER_VARIABLE] = ":".join([*tools, ours])
+    if ours is not None:
+        hook_library.connect(ours)

@@ -1,0 +1,77 @@
+"""AMD's tracer for ROCm 7: rocprofiler-sdk. native/gpu/rocprofiler.cpp answers its one call."""
+
+from __future__ import annotations
+
+import os
+from ctypes import byref, c_char_p, c_uint64, c_void_p
+
+from marey import _native
+from marey.sources.gpu import hip_calls
+from marey.sources.gpu.hip import Hip
+from marey.sources.gpu.library import Library
+from marey.sources.gpu.tracer import Knobs, Tracer
+
+HIP_CALLS = 5
+TOO_LATE = (
+    "rocprofiler-sdk takes tools only before HIP starts, and this capture came too late. Run the "
+    "program with `marey run` or MAREY_LISTEN=1, or start the capture before importing torch."
+)
+
+_MOST_CALL_IDS = 1000
+
+
+def is_registered() -> bool:
+    return _native.rocprofiler_registration()[2] is not None
+
+
+def register_late(path: str) -> None:
+    """Newer releases allow it. Only their call to us shows that it worked."""
+    if version := _native.rocprofiler_registration()[0]:
+        raise OSError(
+            f"rocprofiler-sdk {version // 10000}.{version // 100 % 100} is in use, and marey needs "
+            "1.0 or later. Use ROCm 7, or run without the tool that loaded it."
+        )
+    configure = c_void_p(_native.ROCPROFILER_CONFIGURE)
+    Library(path).status_of("rocprofiler_force_configure", configure)
+    if not is_registered():
+        raise OSError(TOO_LATE)
+
+
+class Rocprofiler(Tracer):
+    is_exclusive = False
+
+    def __init__(self, hip: Hip) -> None:
+        super().__init__(_native.ROCM)
+        self._version, context, path, failure = _native.rocprofiler_registration()
+        if failure is not None or path is None:
+            raise OSError(
+                f"rocprofiler-sdk could not be set up: {failure}. Run without other tools."
+            )
+        self._hip = hip
+        self._context = c_uint64(context)
+        self._library = Library(os.fsdecode(path))
+        name_of = self._library.function("rocprofiler_query_callback_tracing_kind_operation_name")
+        entries = []
+        for number in range(_MOST_CALL_IDS):
+            name = c_char_p()
+            if name_of(HIP_CALLS, number, byref(name), None) != 0 and number > 0:
+                break
+            symbol = (name.value or b"").decode(errors="replace")
+            entries.append(hip_calls.entry_for(symbol, hip_calls.ROCPROFILER_CALLS))
+        self.native.set_calls(False, entries)
+
+    def describe(self) -> dict[str, object]:
+        return {
+            "rocprofiler-sdk_version": float(
+                f"{self._version // 10000}.{self._version // 100 % 100}"
+            ),
+            "rocprofiler-sdk_path": self._library.path,
+            **self._hip.describe(),
+        }
+
+    def _enable(self, knobs: Knobs) -> None:
+        _native.connect_rocprofiler()
+        self._library.call("rocprofiler_start_context", self._context)
+        self._undos.append(
+            lambda: self._library.status_of("rocprofiler_stop_context", self._context)
+        )

@@ -1,0 +1,49 @@
+"""Tells the GPU sources when torch starts a GPU, and when torch.profiler needs their library."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+from marey.capture.hooks import Undo, undo_all, wrap
+from marey.capture.imports import wrap_when_imported
+
+
+def is_profiler_running() -> bool:
+    profiler = sys.modules.get("torch.autograd.profiler")
+    slot = sys.modules.get("marey.sources.torch_slot")
+    is_ours = slot is not None and slot.is_flag_ours()
+    return bool(getattr(profiler, "_is_profiler_enabled", False)) and not is_ours
+
+
+def install(on_gpu_started: Callable[[], None], set_yielding: Callable[[bool], None]) -> Undo:
+    def after_init(original: Callable[..., Any], *args: Any, **keywords: Any) -> Any:
+        result = original(*args, **keywords)
+        on_gpu_started()
+        return result
+
+    def give_way(original: Callable[..., Any], *args: Any, **keywords: Any) -> Any:
+        set_yielding(True)
+        try:
+            return original(*args, **keywords)
+        except BaseException:
+            set_yielding(False)
+            raise
+
+    def take_back(original: Callable[..., Any], *args: Any, **keywords: Any) -> Any:
+        try:
+            return original(*args, **keywords)
+        finally:
+            set_yielding(False)
+
+    def install_in(torch: ModuleType) -> Undo:
+        profiler = sys.modules.get("torch.autograd.profiler")
+        return undo_all(
+            wrap(getattr(torch, "_C", None), "_cuda_init", after_init),
+            wrap(profiler, "_prepare_profiler", give_way),
+            wrap(profiler, "_disable_profiler", take_back),
+        )
+
+    return wrap_when_imported("torch", install_in)

@@ -1,0 +1,96 @@
+"""What the vendors' tracers have in common, above all a stop that neither loses work nor hangs."""
+
+from __future__ import annotations
+
+import abc
+import time
+from collections.abc import Callable, Iterator, Mapping
+from typing import NamedTuple
+
+from marey import _native
+from marey.capture.knobs import Knob
+
+Knobs = Mapping[str, Knob]
+
+
+class Awaited(NamedTuple):
+    """Launches of one role on one stream. Graphs are listed even once they have reported."""
+
+    role: int
+    device: int
+    stream: int
+    silent: int  # How many have not reported at all.
+
+
+def rounds(deadline: float) -> Iterator[None]:
+    """At least one, and then with growing pauses until the deadline."""
+    pause = 0.0005
+    yield
+    while (left := deadline - time.monotonic()) > 0:
+        time.sleep(min(pause, left))
+        pause = min(pause * 1.5, 0.02)
+        yield
+
+
+class Tracer(abc.ABC):
+    """Methods that call the vendor raise OSError, with a message that says what to do."""
+
+    is_exclusive = True  # It cannot serve torch.profiler at the same time.
+
+    def __init__(self, kind: int) -> None:
+        self.native = _native.GpuTracer(kind)
+        self.cautions: list[tuple[str, str]] = []  # For the health of each capture that it serves.
+        self._undos: list[Callable[[], object]] = []
+
+    @abc.abstractmethod
+    def describe(self) -> dict[str, object]:
+        """Metadata, under Kineto's keys."""
+
+    @abc.abstractmethod
+    def _enable(self, knobs: Knobs) -> None:
+        """Adds to `_undos` as it goes."""
+
+    def turn_on(self, knobs: Knobs) -> None:
+        try:
+            self._enable(knobs)
+            if not self.native.set_pumping(True):
+                raise OSError("no thread could be started. Raise ulimit -u.")
+        except BaseException:
+            self._disable()
+            raise
+
+    def turn_off(self) -> None:
+        try:
+            self.native.set_pumping(False)
+            self.native.flush(True)
+        finally:
+            self._disable()
+
+    def _disable(self) -> None:
+        while self._undos:
+            self._undos.pop()()
+
+    def awaited(self, captures: int, mark: int) -> list[Awaited]:
+        return [Awaited(*group) for group in self.native.awaited(captures, mark)]
+
+    def drain(self, captures: int, mark: int, deadline: float) -> None:
+        """Flush until all that these captures saw launched before `mark` is in their files."""
+        check = self._completion_check()
+        for _ in rounds(deadline):
+            self.native.flush(False)
+            if check(self.awaited(captures, mark)):
+                return
+
+    def _completion_check(self) -> Callable[[list[Awaited]], bool]:
+        """A new one for each drain, which asks it after each flush."""
+        return lambda awaited: not any(group.silent for group in awaited)
+
+    def count_missing(self, capture: int, mark: int) -> int:
+        """After a drain. Does not call the vendor."""
+        return sum(group.silent for group in self.awaited(capture, mark))
+
+    def describe_missing(self, variable: str) -> str:
+        return (
+            "GPU work had not finished when the capture ended, and is missing. Synchronise before "
+            f"the end, or wait longer with {variable}=60s. If neither helps, the GPU is hung."
+        )

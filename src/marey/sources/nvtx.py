@@ -1,0 +1,62 @@
+"""NVTX ranges and marks, from any library in the process."""
+
+from __future__ import annotations
+
+import os
+
+from marey import _native
+from marey.capture.hooks import SharedHook, Undo
+from marey.capture.process_file import ProcessFile
+from marey.capture.source import Source
+from marey.sources import hook_library
+
+VARIABLE = "NVTX_INJECTION64_PATH"
+
+
+def why_taken() -> str | None:
+    path = os.environ.get(VARIABLE)
+    if not path or hook_library.is_ours(path):
+        return None
+    return f"{VARIABLE} gives NVTX to another tool ({path}). Unset it to record NVTX ranges."
+
+
+def _install() -> Undo:
+    earlier = os.environ.get(VARIABLE)
+    hook_library.connect(earlier or hook_library.PATH)
+    if earlier:
+        return lambda: None
+    os.environ[VARIABLE] = hook_library.PATH
+
+    def undo() -> None:
+        if os.environ.get(VARIABLE) == hook_library.PATH:
+            os.environ.pop(VARIABLE) if earlier is None else os.environ.update({VARIABLE: ""})
+
+    return undo
+
+
+_injection = SharedHook(_install)
+
+
+def register_early() -> None:
+    """A library looks for a tool only at its first NVTX call, so a later capture needs this."""
+    if why_taken() is None:
+        _injection.hold(register_early)
+
+
+class NvtxSource(Source):
+    event_kinds = _native.NVTX
+
+    def why_unavailable(self) -> str | None:
+        return None if self.options.sources is None else why_taken()
+
+    def start(self, file: ProcessFile) -> None:
+        try:
+            if (reason := why_taken()) is None:
+                _injection.hold(self)
+        except OSError as error:
+            reason = f"{error}. Unset {VARIABLE}, or install marey again."
+        if reason is not None:
+            file.report("nvtx_unavailable", f"NVTX is not recorded: {reason}", is_warning=False)
+
+    def stop(self, file: ProcessFile) -> None:
+        _injection.release(self)
