@@ -3,8 +3,14 @@
 import functools
 import os
 import textwrap
+from pathlib import Path
 
-from . import run_python
+import polars as pl
+import pytest
+
+import marey
+
+from . import run, run_python
 from .native_build import STAND_INS, build_library, vendor_kit
 
 SOURCES = STAND_INS / "cuda"
@@ -12,6 +18,8 @@ RELEASES = ("12.9", "13.0")
 CUPTI_VERSIONS = {"12.9": 28, "13.0": 130001}
 # From here on a timestamp callback loses no kernels.
 FIXED_CUPTI_VERSION = 130101
+
+WORK_CATEGORIES = ("kernel", "gpu_memcpy", "gpu_memset")
 
 PRELUDE = """
 import json, os, sys, threading, time
@@ -29,6 +37,13 @@ def cupti_name(release):
 
 def real_cupti(release):
     return vendor_kit(f"cupti-{release}") / "lib" / cupti_name(release)
+
+
+def skip_if_cupti_12_is_installed():
+    """For tests of the search for a library, which would find the machine's own."""
+    installed = run("/sbin/ldconfig", "--print-cache").stdout
+    if "libcupti.so.12" in installed or any(Path("/usr/local/cuda").glob("**/libcupti.so.12")):
+        pytest.skip("this machine has CUPTI 12")
 
 
 @functools.cache
@@ -70,5 +85,34 @@ def program(source, is_initialised=True):
     return PRELUDE + ("gpu.initialise()\n" if is_initialised else "") + textwrap.dedent(source)
 
 
-def run_on_gpu(source, release="13.0", *, is_initialised=True, **variables):
-    return run_python(program(source, is_initialised), env=environment(release, **variables))
+def run_on_gpu(source, release="13.0", *, is_initialised=True, status=0, **variables):
+    # So long that a stop which waits for something that cannot come fails the test.
+    env = environment(release, **{"MAREY_GPU_WAIT": "600s", **variables})
+    return run_python(program(source, is_initialised), env=env, status=status)
+
+
+def record_on_gpu(source, release="13.0", **keywords):
+    """The trace of the program's `capture()`."""
+    run_on_gpu(source, release, **keywords)
+    return marey.load("out.marey")
+
+
+def work_names(trace):
+    """Of kernels, copies and fills, in order of launch."""
+    work = trace.events.filter(pl.col("category").is_in(WORK_CATEGORIES))
+    return work.sort("correlation", "start_ns")["name"].to_list()
+
+
+def ancestry(trace, row):
+    """The names of a row's parent, of its parent, and so on."""
+    parents = {id_: rest for id_, *rest in trace.events["id", "parent_id", "name"].iter_rows()}
+    names, parent = [], row["parent_id"]
+    while parent is not None:
+        parent, name = parents[parent]
+        names.append(name)
+    return names
+
+
+def message_of(trace, code):
+    [message] = [entry["message"] for entry in trace.health if entry["code"] == code]
+    return message

@@ -141,8 +141,6 @@ class Activity {
     if (reinterpret_cast<uintptr_t>(buffer.memory) % 8) misuse("a misaligned buffer");
     if (buffer.size < least_size) misuse("a buffer too small for one record");
     if (variables.records_per_buffer) buffer.most_records = variables.records_per_buffer;
-    bytes_on_loan_ += buffer.size;
-    variables.most_bytes_on_loan = std::max(+variables.most_bytes_on_loan, bytes_on_loan_);
     ++variables.buffers_on_loan;
     return &buffers_.emplace_front(std::move(buffer));
   }
@@ -178,7 +176,6 @@ class Activity {
     complete_(nullptr, 0, buffer.memory, buffer.size, buffer.used);
     variables.delivery_ns += now_ns() - before;
     is_in_buffer_callback_ = false;
-    bytes_on_loan_ -= buffer.size;
     --variables.buffers_on_loan;
     variables.delivered_records += buffer.slots.size();
   }
@@ -194,7 +191,6 @@ class Activity {
   Flush asked_ = Flush::kNone;
   uint64_t rounds_ = 0;
   size_t dropped_ = 0;
-  int64_t bytes_on_loan_ = 0;
   bool is_first_kernel_ = false, is_in_buffer_callback_ = false;
 };
 

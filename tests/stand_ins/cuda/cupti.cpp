@@ -80,10 +80,6 @@ Cupti& cupti() {
   return instance;
 }
 
-void block_while(const std::atomic<int64_t>& condition) {
-  while (condition) usleep(1000);
-}
-
 }  // namespace
 
 extern "C" {
@@ -196,13 +192,12 @@ CUptiResult cuptiActivityEnable(CUpti_ActivityKind kind) {
 
 CUptiResult cuptiActivityDisable(CUpti_ActivityKind kind) {
   if (kind >= CUPTI_ACTIVITY_KIND_COUNT) return CUPTI_ERROR_INVALID_KIND;
-  block_while(variables.blocks_in_disable);
   cupti().activity.set_enabled(kind, false);
   return CUPTI_SUCCESS;
 }
 
 CUptiResult cuptiActivityFlushAll(uint32_t flags) {
-  block_while(variables.blocks_in_flush);
+  while (variables.blocks_in_flush) usleep(1000);
   return cupti().activity.flush(flags & CUPTI_ACTIVITY_FLAG_FLUSH_FORCED);
 }
 

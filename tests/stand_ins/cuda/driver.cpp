@@ -64,7 +64,6 @@ int attribute_value(CUdevice_attribute attribute) {
 
 CUresult synchronize_for_profiler(uint32_t stream) {
   if (streams::is_capturing(streams::kEveryStream)) misuse("synchronised during a graph capture");
-  ++variables.profiler_synchronizations;
   streams::wait_until_idle(stream);
   return CUDA_SUCCESS;
 }

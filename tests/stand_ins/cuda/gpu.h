@@ -29,15 +29,14 @@
   X(records_per_buffer, 0)                                                   \
   X(records_to_drop, 0)                                                      \
   X(records_to_leave_untimed, 0)                                             \
+  X(misnumbers_graph_work, 0)                                                \
   X(blocks_in_flush, 0)                                                      \
-  X(blocks_in_disable, 0)                                                    \
   X(skips_call_callbacks, 0)                                                 \
   X(clock_offset_ns, 0)                                                      \
   X(clock_drift_ppm, 0)                                                      \
   X(timestamp_follows_callback, 1)                                           \
   /* What has happened. */                                                   \
   X(device_count_queries, 0)                                                 \
-  X(profiler_synchronizations, 0)                                            \
   X(cupti_calls, 0)                                                          \
   X(enabled_kinds, 0)                                                        \
   X(subscribers, 0)                                                          \
@@ -45,7 +44,6 @@
   X(flushes, 0)                                                              \
   X(forced_flushes, 0)                                                       \
   X(buffers_on_loan, 0)                                                      \
-  X(most_bytes_on_loan, 0)                                                   \
   X(delivered_records, 0)                                                    \
   X(delivery_ns, 0)
 

@@ -35,7 +35,7 @@ class Work(ctypes.Structure):
 
 
 def _work(kind, **fields):
-    defaults = {"stream": DEFAULT_STREAM, "duration_ns": 2000, "delay_ns": 20_000}
+    defaults = {"stream": DEFAULT_STREAM, "duration_ns": 200_000, "delay_ns": 100_000}
     return Work(kind=_KINDS.index(kind), **defaults | fields)
 
 
@@ -61,6 +61,11 @@ def wait_until(condition):
     while not condition():
         assert time.monotonic() < deadline, "the condition never came true"
         time.sleep(0.0005)
+
+
+def wait_until_traced():
+    """A profiler that attaches from another thread is ready once it first flushes."""
+    wait_until(lambda: read("enabled_kinds") and read("flushes"))
 
 
 def initialise():

@@ -12,6 +12,8 @@
 namespace simulated::streams {
 namespace {
 
+constexpr int64_t kGapNs = 100;  // Between one piece of a stream's work and the next.
+
 struct Stream {
   int64_t free_at = 0;
   bool is_held = false;
@@ -32,7 +34,7 @@ auto& graphs = *new std::vector<std::vector<Work>>(1);
 void schedule(Stream& stream, Operation& operation) {
   const Work& work = operation.work;
   const int64_t start =
-      work.start_ns ? work.start_ns : std::max(now_ns() + work.delay_ns, stream.free_at);
+      work.start_ns ? work.start_ns : std::max(now_ns() + work.delay_ns, stream.free_at + kGapNs);
   operation.end_ns = start + work.duration_ns;
   stream.free_at = std::max(stream.free_at, start + work.duration_ns);
 }
@@ -144,6 +146,8 @@ CUresult launch_graph(uint32_t graph, uint32_t stream) {
   for (const Work& work : nodes) {
     const auto operation = operation_of(work);
     operation->work.stream = stream;
+    // NVIDIA's known issue before CUDA 13.1 Update 1, from a process's second session on.
+    if (variables.misnumbers_graph_work) operation->correlation += 1'000'000;
     operation->graph = graph;
     operation->graph_node = node++;
     run(operation);
