@@ -5,7 +5,7 @@ import sys
 
 from benchmarks.harness import Row, in_fresh_process
 
-GROUPS = ("spans", "calls", "operators", "afterwards", "drop_in", "footprint", "clock")
+GROUPS = ("spans", "calls", "operators", "afterwards", "drop_in", "footprint", "clock", "gpu")
 
 
 def main() -> None:
