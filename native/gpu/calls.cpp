@@ -105,6 +105,10 @@ void enter_call(Tracer& tracer, const CallSite& site) {
     note_launch(tracer, own, site);
   } else if (call.role == Role::kBeginCapture) {
     own.has_begun_capture = tracer.graph_captures.begin(site.stream());
+    tracer.sync_gate.wait_to_capture();
+  } else if (call.role == Role::kDestroyStream && !tracer.is_told_of_work) {
+    tracer.launches.forget_stream(site.stream());
+    tracer.sync_gate.wait_to_destroy(site.stream());
   } else if (call.role == Role::kRecordEvent) {
     tracer.graph_captures.pass_on(site.stream(), site.operand(), true);
   } else if (call.role == Role::kWait && call.stream >= 0 && call.operand >= 0) {

@@ -1,16 +1,6 @@
 #include "gpu/graph_captures.h"
 
-#include <unistd.h>
-
-#include "recorder/clock.h"
-
 namespace marey {
-namespace {
-
-// A synchronise looks for captures as it starts, so one that hangs need not hold the program up.
-constexpr int64_t kLongestHoldUpNs = 200'000'000;
-
-}  // namespace
 
 void GraphCaptures::forget_all() {
   std::lock_guard lock(mutex_);
@@ -19,12 +9,9 @@ void GraphCaptures::forget_all() {
 }
 
 bool GraphCaptures::begin(uint64_t stream) {
-  std::unique_lock lock(mutex_);
-  const bool is_new = origins_.emplace(stream, stream).second;
+  std::lock_guard lock(mutex_);
   is_any_ = true;
-  lock.unlock();
-  while (clock_ns(CLOCK_MONOTONIC) < sync_until_ns_) usleep(100);
-  return is_new;
+  return origins_.emplace(stream, stream).second;
 }
 
 bool GraphCaptures::end(uint64_t stream) {
@@ -52,13 +39,6 @@ bool GraphCaptures::holds(uint64_t stream) {
   if (!is_any_) return false;
   std::lock_guard lock(mutex_);
   return origins_.count(stream) != 0;
-}
-
-bool GraphCaptures::begin_sync() {
-  sync_until_ns_ = clock_ns(CLOCK_MONOTONIC) + kLongestHoldUpNs;
-  if (!is_any_) return true;
-  end_sync();
-  return false;
 }
 
 }  // namespace marey

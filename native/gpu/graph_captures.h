@@ -20,14 +20,10 @@ class GraphCaptures {
   // A stream joins a capture by waiting for an event that was recorded in it.
   void pass_on(uint64_t from, uint64_t to, bool is_to_event);
   bool holds(uint64_t stream);
-
-  // Returns false if a capture is in progress. Otherwise a new one waits briefly for `end_sync`.
-  bool begin_sync();
-  void end_sync() { sync_until_ns_ = 0; }
+  bool is_any() const { return is_any_; }
 
  private:
   std::atomic<bool> is_any_{false};
-  std::atomic<int64_t> sync_until_ns_{0};
   std::mutex mutex_;                                // Taken only while a graph is being captured.
   std::unordered_map<uint64_t, uint64_t> origins_;  // Of streams and events.
 };

@@ -83,6 +83,14 @@ void Launches::cancel_on_stream(uint64_t stream) {
   });
 }
 
+void Launches::forget_stream(uint64_t stream) {
+  for_each_awaited([&](Entry& entry) {
+    uint64_t expected = stream;
+    entry.words[offsetof(LaunchFacts, stream) / 8].compare_exchange_strong(expected,
+                                                                           kDestroyedStream);
+  });
+}
+
 void Launches::cancel_role(uint32_t role) {
   for_each_awaited([&](Entry& entry) {
     if (entry.facts().role == role) entry.pending = 0;

@@ -11,6 +11,8 @@
 
 namespace marey {
 
+constexpr uint64_t kDestroyedStream = 3;
+
 // What is known of a launch when it is made.
 struct LaunchFacts {
   uint64_t call;  // The correlation id of the call that the program made.
@@ -36,6 +38,8 @@ class Launches {
   bool expect_another(uint64_t id);
   void cancel(uint64_t id);
   void cancel_on_stream(uint64_t stream);
+  // Its launches are still awaited, but on kDestroyedStream.
+  void forget_stream(uint64_t stream);
   void cancel_role(uint32_t role);
   // Returns false if it was never seen, or long ago.
   bool find(uint64_t id, LaunchFacts& facts) const;

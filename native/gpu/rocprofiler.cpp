@@ -56,7 +56,9 @@ void on_work(CallbackRecord record, uint64_t*, void*) {
 class Lookups {
  public:
   const char* kernel(uint64_t id) { return find(kernels_, tables.kernels, id, nullptr); }
-  int32_t gpu(uint64_t agent) { return find(gpus_, tables.gpus, agent, -1); }
+  int32_t gpu(uint64_t agent) {
+    return rocm_tracer.ordinal_of(find(gpus_, tables.gpus, agent, -1));
+  }
 
   // Streams share hardware queues, so only the launching call knows the stream.
   int64_t stream(const LaunchFacts* launch) {
@@ -132,7 +134,9 @@ void add_copy(Delivery& delivery, Lookups& lookups, const CopyRecord& record) {
 
 void on_buffer(uint64_t, uint64_t, RecordHeader** headers, size_t count, void*, uint64_t dropped) {
   without_exceptions(rocm_tracer, [&] {
-    rocm_tracer.count(&Counters::device_dropped, dropped);
+    static std::atomic<uint64_t> dropped_before{0};  // The sdk gives the total so far.
+    rocm_tracer.count(&Counters::device_dropped,
+                      dropped - std::min(dropped, dropped_before.exchange(dropped)));
     Delivery delivery(rocm_tracer);
     Lookups lookups;
     for (size_t index = 0; index < count; ++index) {

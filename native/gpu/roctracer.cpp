@@ -35,7 +35,7 @@ void add_record(Delivery& delivery, const Record& record) {
     fields.add(FieldTag::kTransfer, TransferField{bytes, 0, -1, -1});
   }
   // HIP gives each stream a queue of its own here, whichever hardware queue serves it.
-  const DeviceField place{record.device, static_cast<int64_t>(record.queue),
+  const DeviceField place{rocm_tracer.ordinal_of(record.device), static_cast<int64_t>(record.queue),
                           static_cast<int64_t>(record.correlation)};
   delivery.add({name, record.start, record.end, place}, fields);
 }

@@ -5,6 +5,7 @@
 
 #include "gpu/graph_captures.h"
 #include "gpu/launches.h"
+#include "gpu/sync_gate.h"
 #include "gpu/vendor_clock.h"
 #include "recorder/events.h"
 
@@ -22,6 +23,7 @@ enum class Role : uint32_t {
   kWait,
   kSetDevice,
   kGetDevice,
+  kDestroyStream,
 };
 
 struct VendorCall {
@@ -48,16 +50,24 @@ struct Tracer {
   void begin_session(VendorClock::Read read, clockid_t system, bool may_use_counter);
   void count(std::atomic<uint64_t> Counters::* counter, uint64_t amount) const;
   BackgroundThread::Clock::time_point pump_once();
+  // AMD's tracers number GPUs by the machine, where the program knows only those that it can see.
+  int32_t ordinal_of(int32_t number) const {
+    const int32_t known =
+        static_cast<uint32_t>(number) < std::size(ordinals) ? ordinals[number] + 0 : 0;
+    return known == 0 ? number : known - 1;
+  }
 
   const Source source;
   VendorCalls runtime_calls{nullptr}, driver_calls{nullptr};
   Launches launches;
   GraphCaptures graph_captures;
+  SyncGate sync_gate;
   VendorClock clock;
   // Flushes all the time, so that a job that is killed or holds the GIL keeps its GPU events.
   BackgroundThread pump;
   std::atomic<void (*)(bool is_forced)> flush{nullptr};
 
+  std::atomic<int32_t> ordinals[1024] = {};  // Each is 1 more, or 0 if unknown.
   std::atomic<uint32_t> session{0};
   std::atomic<uint32_t> holders{0};  // The captures that it is on for.
   std::atomic<uint64_t> last_graph_token{0};

@@ -111,12 +111,30 @@ PyObject* deliveries(PyObject* self, PyObject*) {
   return Py_BuildValue("(II)", tracer_of(self).deliveries_begun.load(), ended);
 }
 
-PyObject* begin_sync(PyObject* self, PyObject*) {
-  return PyBool_FromLong(tracer_of(self).graph_captures.begin_sync());
+PyObject* destroyed_streams(PyObject* self, PyObject*) {
+  return PyLong_FromUnsignedLong(tracer_of(self).sync_gate.destroyed());
+}
+
+PyObject* begin_sync(PyObject* self, PyObject* args) {
+  unsigned long long stream;
+  unsigned int destroyed_before;
+  if (!PyArg_ParseTuple(args, "KI", &stream, &destroyed_before)) return nullptr;
+  Tracer& tracer = tracer_of(self);
+  if (!tracer.sync_gate.enter(stream, destroyed_before)) Py_RETURN_FALSE;
+  if (!tracer.graph_captures.is_any()) Py_RETURN_TRUE;
+  tracer.sync_gate.leave();
+  Py_RETURN_FALSE;
 }
 
 PyObject* end_sync(PyObject* self, PyObject*) {
-  tracer_of(self).graph_captures.end_sync();
+  tracer_of(self).sync_gate.leave();
+  Py_RETURN_NONE;
+}
+
+PyObject* set_ordinal(PyObject* self, PyObject* args) {
+  unsigned int number, ordinal;
+  if (!PyArg_ParseTuple(args, "II", &number, &ordinal)) return nullptr;
+  if (number < std::size(tracer_of(self).ordinals)) tracer_of(self).ordinals[number] = ordinal + 1;
   Py_RETURN_NONE;
 }
 
@@ -129,7 +147,9 @@ PyMethodDef methods[] = {{"set_calls", set_calls, METH_VARARGS, nullptr},
                          {"stop_awaiting", stop_awaiting, METH_VARARGS, nullptr},
                          {"note_graph_capture", note_graph_capture, METH_VARARGS, nullptr},
                          {"deliveries", deliveries, METH_NOARGS, nullptr},
-                         {"begin_sync", begin_sync, METH_NOARGS, nullptr},
+                         {"destroyed_streams", destroyed_streams, METH_NOARGS, nullptr},
+                         {"set_ordinal", set_ordinal, METH_VARARGS, nullptr},
+                         {"begin_sync", begin_sync, METH_VARARGS, nullptr},
                          {"end_sync", end_sync, METH_NOARGS, nullptr},
                          {}};
 
@@ -215,8 +235,7 @@ bool add_gpu_tracer(PyObject* module) {
       {"CUPTI_ON_BUFFER_REQUESTED", address_of(cupti::on_buffer_requested)},
       {"CUPTI_ON_BUFFER_COMPLETED", address_of(cupti::on_buffer_completed)},
       {"CUPTI_ON_TIMESTAMP", address_of(cupti::on_timestamp)},
-      {"ROCTRACER_ON_CALL", address_of(roctracer::on_call)},
-      {"ROCPROFILER_CONFIGURE", address_of(rocprofiler::configure)}};
+      {"ROCTRACER_ON_CALL", address_of(roctracer::on_call)}};
   for (const auto& [name, address] : callbacks) {
     if (PyModule_AddIntConstant(module, name, address) != 0) return false;
   }

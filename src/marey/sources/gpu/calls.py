@@ -19,6 +19,7 @@ class Role(enum.IntEnum):
     WAIT = 7
     SET_DEVICE = 8
     GET_DEVICE = 9
+    DESTROY_STREAM = 10
 
 
 class Call(NamedTuple):

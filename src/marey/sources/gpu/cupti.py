@@ -162,7 +162,7 @@ class Cupti(Tracer):
         )
         self.cautions = [("cupti_clock_risky", message)] if self._has_our_clock and is_risky else []
 
-    def _completion_check(self) -> Callable[[list[Awaited]], bool]:
+    def _completion_check(self, captures: int, mark: int) -> Callable[[list[Awaited]], bool]:
         # Nobody says how many records a graph makes. But each takes its place in a buffer at the
         # launch, and CUPTI keeps a buffer until all of its records are complete.
         loans = (self._loans_before_session, _native.last_cupti_loan())

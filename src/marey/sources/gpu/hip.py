@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import ctypes
+import os
 import struct
+from collections.abc import Sequence
 
 from marey.sources.gpu import locate
 from marey.sources.gpu.library import Library, describe_nccl
@@ -22,6 +24,39 @@ PROPERTIES = {
     "numSms": (388, "i"),
     "maxSharedMemoryPerMultiProcessor": (1416, "Q"),
 }
+
+
+HSA_VISIBILITY = ("ROCR_VISIBLE_DEVICES",)
+HIP_VISIBILITY = ("HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES")
+HSA_AGENT_KIND, HSA_AGENT_NODE, HSA_GPU = 17, 0xA004, 1
+
+
+def visible(gpus: Sequence[int], variables: Sequence[str]) -> Sequence[int]:
+    """Those that the first variable that is set picks by number, in its order."""
+    picks = next(filter(None, map(os.environ.get, variables)), "").replace(" ", "").split(",")
+    if not all(pick.isdecimal() for pick in picks):
+        return gpus
+    return [gpus[int(pick)] for pick in picks if int(pick) < len(gpus)]
+
+
+def hsa_gpu_nodes() -> list[int]:
+    """The kernel driver's numbers for the GPUs that HSA offers, in order."""
+    agents: list[int] = []
+
+    @ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_uint64, ctypes.c_void_p)  # type: ignore[untyped-decorator]
+    def note(agent: int, _: object) -> int:
+        agents.append(agent)
+        return 0
+
+    hsa = Library(locate.loaded("libhsa-runtime64") or "libhsa-runtime64.so.1")
+    hsa.status_of("hsa_iterate_agents", note, None)
+
+    def read(agent: int, attribute: int) -> int:
+        value = ctypes.c_int(-1)
+        hsa.status_of("hsa_agent_get_info", ctypes.c_uint64(agent), attribute, ctypes.byref(value))
+        return value.value
+
+    return [read(each, HSA_AGENT_NODE) for each in agents if read(each, HSA_AGENT_KIND) == HSA_GPU]
 
 
 class Hip(Library):

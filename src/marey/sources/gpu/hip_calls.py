@@ -53,6 +53,7 @@ ROCPROFILER_CALLS = {
     "hipEventRecord": Call(Role.RECORD_EVENT, 16, 8),
     "hipEventRecordWithFlags": Call(Role.RECORD_EVENT, 16, 8),
     "hipStreamWaitEvent": Call(Role.WAIT, 8, 16),
+    "hipStreamDestroy": Call(Role.DESTROY_STREAM, 8),
     "hipSetDevice": Call(Role.SET_DEVICE, operand=8),
     "hipGetDevice": Call(Role.GET_DEVICE, operand=8),
 }

@@ -102,9 +102,13 @@ def find_rocprofiler() -> str | None:
 def register_with_rocprofiler() -> None:
     """The sdk looks for tools once, as HIP starts."""
     tools = [tool for tool in os.environ.get(ROCPROFILER_VARIABLE, "").split(":") if tool]
-    ours = next(filter(hook_library.is_ours, tools), None)
-    if ours is None and find_rocprofiler() is not None:
-        ours = hook_library.PATH
-        os.environ[ROCPROFILER_VARIABLE] = ":".join([*tools, ours])
-    if ours is not None:
-        hook_library.connect(ours)
+    others = [tool for tool in tools if not hook_library.is_ours(tool)]
+    # A parent process may have named us for the sake of another ROCm than this one's.
+    wanted = [*others, hook_library.PATH] if find_rocprofiler() else others
+    if wanted != others:
+        hook_library.connect(hook_library.PATH)
+    if wanted and wanted != tools:
+        # The sdk drops whatever follows the last colon.
+        os.environ[ROCPROFILER_VARIABLE] = ":".join(wanted) + ":" * (len(wanted) > 1)
+    elif wanted != tools:
+        del os.environ[ROCPROFILER_VARIABLE]

@@ -12,10 +12,8 @@ def open_rocm_tracer() -> Tracer:
     hip = Hip()  # This waits for HIP's start, which is when the sdk calls its tools.
     if rocprofiler.is_registered():
         return rocprofiler.Rocprofiler(hip)
-    if locate.loaded(locate.ROCPROFILER) and (sdk := locate.find_rocprofiler()):
-        # roctracer gets no GPU records while the sdk is in use.
-        rocprofiler.register_late(sdk)
-        return rocprofiler.Rocprofiler(hip)
+    if (sdk := locate.loaded(locate.ROCPROFILER)) and (why := rocprofiler.why_not_registered(sdk)):
+        raise OSError(why)
     if path := locate.find_roctracer():
         return Roctracer(path, hip)
     if locate.find_rocprofiler():

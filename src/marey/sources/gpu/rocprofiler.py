@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import os
-from ctypes import byref, c_char_p, c_uint64, c_void_p
+from ctypes import byref, c_char_p, c_uint64
 
 from marey import _native
 from marey.sources.gpu import hip_calls
-from marey.sources.gpu.hip import Hip
+from marey.sources.gpu.hip import HIP_VISIBILITY, HSA_VISIBILITY, Hip, visible
 from marey.sources.gpu.library import Library
 from marey.sources.gpu.tracer import Knobs, Tracer
 
@@ -18,23 +18,28 @@ TOO_LATE = (
 )
 
 _MOST_CALL_IDS = 1000
+_MOST_GPUS = 256
 
 
 def is_registered() -> bool:
     return _native.rocprofiler_registration()[2] is not None
 
 
-def register_late(path: str) -> None:
-    """Newer releases allow it. Only their call to us shows that it worked."""
+def why_not_registered(path: str) -> str | None:
+    """None if the sdk is idle, and so leaves the GPU to roctracer.
+
+    Registering now is not tried: the sdk can accept a tool after HIP's start, and trace nothing.
+    """
     if version := _native.rocprofiler_registration()[0]:
-        raise OSError(
-            f"rocprofiler-sdk {version // 10000}.{version // 100 % 100} is in use, and marey needs "
-            "1.0 or later. Use ROCm 7, or run without the tool that loaded it."
+        return (
+            f"rocprofiler-sdk {_short(version)} is in use, and marey needs 1.0 or later. "
+            "Use ROCm 7, or run without the tool that loaded it."
         )
-    configure = c_void_p(_native.ROCPROFILER_CONFIGURE)
-    Library(path).status_of("rocprofiler_force_configure", configure)
-    if not is_registered():
-        raise OSError(TOO_LATE)
+    return TOO_LATE if Library(path).read("rocprofiler_is_initialized") else None
+
+
+def _short(version: int) -> str:
+    return f"{version // 10000}.{version // 100 % 100}"
 
 
 class Rocprofiler(Tracer):
@@ -59,12 +64,13 @@ class Rocprofiler(Tracer):
             symbol = (name.value or b"").decode(errors="replace")
             entries.append(hip_calls.entry_for(symbol, hip_calls.ROCPROFILER_CALLS))
         self.native.set_calls(False, entries)
+        offered = visible(range(_MOST_GPUS), HSA_VISIBILITY)
+        for ordinal, number in enumerate(visible(offered, HIP_VISIBILITY)):
+            self.native.set_ordinal(number, ordinal)
 
     def describe(self) -> dict[str, object]:
         return {
-            "rocprofiler-sdk_version": float(
-                f"{self._version // 10000}.{self._version // 100 % 100}"
-            ),
+            "rocprofiler-sdk_version": float(_short(self._version)),
             "rocprofiler-sdk_path": self._library.path,
             **self._hip.describe(),
         }

@@ -10,7 +10,7 @@ from marey import _native
 from marey.sources.gpu import hip_calls
 from marey.sources.gpu.bounded import Errand
 from marey.sources.gpu.calls import Role
-from marey.sources.gpu.hip import Hip
+from marey.sources.gpu.hip import HIP_VISIBILITY, Hip, hsa_gpu_nodes, visible
 from marey.sources.gpu.library import Library
 from marey.sources.gpu.tracer import Awaited, Knobs, Tracer
 
@@ -20,6 +20,8 @@ RELAXED_CAPTURE_MODE = 2
 
 _MOST_CALL_IDS = 1000
 _PER_THREAD_STREAM = 2  # In the low bits. No other thread can wait for it.
+_DESTROYED_STREAM = 3  # Destroying it has synchronised it.
+_OUT_OF_REACH = (_PER_THREAD_STREAM, _DESTROYED_STREAM)
 # A flush may return while an earlier buffer is still on its way, and nothing says when that lands.
 _QUIET_SECONDS = 0.15
 
@@ -42,6 +44,8 @@ class Roctracer(Tracer):
         known = hip_calls.ROCTRACER_CALLS
         entries = [hip_calls.entry_for(each.decode(errors="replace"), known) for each in symbols]
         self.native.set_calls(False, entries)
+        for ordinal, node in enumerate(visible(hsa_gpu_nodes(), HIP_VISIBILITY)):
+            self.native.set_ordinal(node, ordinal)
         self._has_synchronised = False
 
     def describe(self) -> dict[str, object]:
@@ -64,7 +68,7 @@ class Roctracer(Tracer):
             lambda: library.status_of("roctracer_disable_domain_callback", CALL_DOMAIN)
         )
 
-    def _completion_check(self) -> Callable[[list[Awaited]], bool]:
+    def _completion_check(self, captures: int, mark: int) -> Callable[[list[Awaited]], bool]:
         """HIP holds records back until a synchronise, which is also all that ends a graph."""
         self._has_synchronised = False
         sync: Errand | None = None
@@ -76,7 +80,7 @@ class Roctracer(Tracer):
                 return True
             if not self._has_synchronised:
                 if sync is None or sync.wait(0):
-                    sync = Errand(lambda: self._synchronise(awaited))
+                    sync = Errand(lambda: self._synchronise(captures, mark))
                 quiet_since = 0
                 return False
             begun, ended = now = self.native.deliveries()
@@ -86,28 +90,35 @@ class Roctracer(Tracer):
 
         return is_complete
 
-    def _synchronise(self, awaited: list[Awaited]) -> None:
+    def _synchronise(self, captures: int, mark: int) -> None:
         """Does nothing while a graph is being captured, which a synchronise would destroy."""
-        hip, wanted = self._hip, {(group.device, group.stream) for group in awaited}
-        places = sorted(place for place in wanted if place[1] & 7 != _PER_THREAD_STREAM)
-        hip.status_of("hipThreadExchangeStreamCaptureMode", byref(c_int(RELAXED_CAPTURE_MODE)))
-        for _, stream in places:  # A capture may have begun before tracing did.
-            if stream and self._is_capturing(stream):
-                self.native.note_graph_capture(stream)
-        for device, stream in places:
-            if not self.native.begin_sync():
-                return
-            try:
-                hip.status_of("hipSetDevice", device)
-                hip.status_of("hipStreamSynchronize", c_void_p(stream))
-            finally:
-                self.native.end_sync()
-        self._has_synchronised = len(places) == len(wanted)
+        destroyed = self.native.destroyed_streams()
+        wanted = {(group.device, group.stream) for group in self.awaited(captures, mark)}
+        places = sorted(each for each in wanted if each[1] & 7 not in _OUT_OF_REACH)
+        relaxed = byref(c_int(RELAXED_CAPTURE_MODE))
+        self._hip.status_of("hipThreadExchangeStreamCaptureMode", relaxed)
+        # A capture may have begun before tracing did, so all are asked before any is waited for.
+        for action in (self._is_outside_capture, self._wait_for):
+            for device, stream in places:
+                if not self.native.begin_sync(stream, destroyed):
+                    return
+                try:
+                    self._hip.status_of("hipSetDevice", device)
+                    if not action(stream):
+                        return
+                finally:
+                    self.native.end_sync()
+        self._has_synchronised = all(stream & 7 != _PER_THREAD_STREAM for _, stream in wanted)
 
-    def _is_capturing(self, stream: int) -> bool:
+    def _is_outside_capture(self, stream: int) -> bool:
         state = c_int()
         status = self._hip.status_of("hipStreamIsCapturing", c_void_p(stream), byref(state))
-        return status == 0 and state.value != 0
+        if status == 0 and state.value != 0:
+            self.native.note_graph_capture(stream)
+        return status == 0 and state.value == 0
+
+    def _wait_for(self, stream: int) -> bool:
+        return self._hip.status_of("hipStreamSynchronize", c_void_p(stream)) == 0
 
     def count_missing(self, capture: int, mark: int) -> int:
         awaited = self.awaited(capture, mark)

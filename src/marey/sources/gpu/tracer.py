@@ -75,13 +75,13 @@ class Tracer(abc.ABC):
 
     def drain(self, captures: int, mark: int, deadline: float) -> None:
         """Flush until all that these captures saw launched before `mark` is in their files."""
-        check = self._completion_check()
+        check = self._completion_check(captures, mark)
         for _ in rounds(deadline):
             self.native.flush(False)
             if check(self.awaited(captures, mark)):
                 return
 
-    def _completion_check(self) -> Callable[[list[Awaited]], bool]:
+    def _completion_check(self, captures: int, mark: int) -> Callable[[list[Awaited]], bool]:
         """A new one for each drain, which asks it after each flush."""
         return lambda awaited: not any(group.silent for group in awaited)
 
