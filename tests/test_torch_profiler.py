@@ -87,6 +87,7 @@ def test_a_dropped_profile_stops_recording():
         ({"activities": [CPU, {CPU: []}]}, ValueError, "CPU more than once"),
         ({"activities": ["cpu"]}, TypeError, "cannot hold 'cpu'"),
         ({"activities": [{CPU: ["KERNELS"]}]}, RuntimeError, "no type 'KERNELS'.*CPU_OP"),
+        ({"activities": [{CUDA: ["CPU_OP"]}]}, RuntimeError, "CUDA.*no type 'CPU_OP'.*GPU_MEMCPY"),
         ({"schedule": 3}, TypeError, "schedule cannot be 3"),
         ({"on_trace_ready": "logs"}, TypeError, "on_trace_ready cannot be 'logs'"),
         ({"schedule": lambda _: ProfilerAction.DEVICE_STOPPED}, ValueError, "DEVICE_STOPPED"),

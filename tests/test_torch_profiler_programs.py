@@ -99,7 +99,12 @@ def test_torchs_experimental_config_is_read_by_name(recwarn):
         value = ["x"] if name in ("profiler_metrics", "performance_events") else value
         recwarn.clear()
         profile(experimental_config=torch._C._profiler._ExperimentalConfig(**{name: value}))
-        is_honoured = name in ("verbose", "profile_all_threads", "trace_only")
+        is_honoured = name in (
+            "verbose",
+            "profile_all_threads",
+            "trace_only",
+            "enable_cuda_sync_events",
+        )
         assert [name in str(each.message) for each in recwarn] == [True] * (not is_honoured)
 
 

@@ -5,12 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 
 from marey.capture.schedule import NamedLikeTorch
+from marey.sources.gpu import present_sources
 from marey.torch_profiler._errors import UsageError
-
-# In lower case, they are marey's categories.
-_CPU_TYPES = ("CPU_OP", "USER_ANNOTATION", "CPU_INSTANT_EVENT", "PYTHON_FUNCTION")
-# torch files these under CPU too, though only a device produces them.
-_HOST_SIDE_DEVICE_TYPES = ("CUDA_DRIVER", "CUDA_RUNTIME", "EXTERNAL_CORRELATION", "XPU_RUNTIME")
 
 
 class _NumberedLikeTorch(NamedLikeTorch):
@@ -51,13 +47,35 @@ class DeviceType(_NumberedLikeTorch):
     PrivateUse1 = 20
 
 
+# torch's activity types, and marey's category for each. It files API calls under both activities.
+_CALL_TYPES = {"CUDA_RUNTIME": "cuda_runtime", "CUDA_DRIVER": "cuda_driver"}
+_TYPES = {
+    ProfilerActivity.CPU: {
+        "CPU_OP": "cpu_op",
+        "USER_ANNOTATION": "user_annotation",
+        "CPU_INSTANT_EVENT": "cpu_instant_event",
+        "PYTHON_FUNCTION": "python_function",
+        **_CALL_TYPES,
+        "EXTERNAL_CORRELATION": "external_correlation",
+        "XPU_RUNTIME": "xpu_runtime",
+    },
+    ProfilerActivity.CUDA: {
+        "CONCURRENT_KERNEL": "kernel",
+        "GPU_MEMCPY": "gpu_memcpy",
+        "GPU_MEMSET": "gpu_memset",
+        "GPU_USER_ANNOTATION": "gpu_user_annotation",
+        **_CALL_TYPES,
+        "OVERHEAD": "overhead",
+    },
+}
+
 # The categories to keep for each activity. None is all.
 Selection = dict[ProfilerActivity, frozenset[str] | None]
 
 
 def supported_activities() -> set[ProfilerActivity]:
-    """What marey can record."""
-    return {ProfilerActivity.CPU}
+    """What marey can record here. As in torch, CUDA stands for AMD's GPUs too."""
+    return {ProfilerActivity.CPU, *[ProfilerActivity.CUDA] * bool(present_sources())}
 
 
 def kineto_available() -> bool:
@@ -82,16 +100,32 @@ def parse_activities(entries: Iterable[object] | None) -> Selection:
             activity = activity_of(value)
             if activity in selection:
                 raise UsageError(f"activities has {activity} more than once. Give each one once.")
-            is_filtered = types is not None and activity is ProfilerActivity.CPU
-            selection[activity] = _categories_of(types or ()) if is_filtered else None
+            is_filtered = types is not None and activity in _TYPES
+            selection[activity] = _categories_of(activity, types or ()) if is_filtered else None
     return selection
 
 
-def _categories_of(types: Iterable[str]) -> frozenset[str]:
-    names = [types] if isinstance(types, str) else list(types)
+def _categories_of(activity: ProfilerActivity, types: Iterable[str]) -> frozenset[str]:
+    names, known = [types] if isinstance(types, str) else list(types), _TYPES[activity]
     for name in names:
-        if name not in _CPU_TYPES + _HOST_SIDE_DEVICE_TYPES:
+        if name not in known:
             raise UsageError(
-                f"the CPU activity has no type {name!r}. Choose from: {', '.join(_CPU_TYPES)}."
+                f"the {activity.name} activity has no type {name!r}. "
+                f"Choose from: {', '.join(known)}."
             )
-    return frozenset(name.lower() for name in names)
+    return frozenset(known[name] for name in names)
+
+
+def categories_with_device(selection: Selection, has_sync_events: bool) -> frozenset[str]:
+    """All the categories to keep, for a selection that has CUDA."""
+    host, device = (
+        selection.get(ProfilerActivity.CPU, frozenset()),
+        selection[ProfilerActivity.CUDA],
+    )
+    if host is None:
+        host = frozenset({*_TYPES[ProfilerActivity.CPU].values(), "counter"})
+    if device is None:
+        device = frozenset(_TYPES[ProfilerActivity.CUDA].values())
+    if ProfilerActivity.CPU not in selection:
+        device -= {"gpu_user_annotation"}
+    return host | device | ({"cuda_sync"} if has_sync_events else set())

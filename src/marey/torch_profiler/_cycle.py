@@ -6,13 +6,16 @@ import os
 import sys
 import tempfile
 import threading
+from collections.abc import Iterable
 from types import CodeType, FrameType
 from typing import TYPE_CHECKING, NamedTuple
 
 from marey._profile import Capture
 from marey.capture.notices import warn
 from marey.capture.options import Options
+from marey.capture.process_file import SPANS
 from marey.sources import find_sources
+from marey.torch_profiler._activities import ProfilerActivity
 from marey.torch_profiler._cleanup import delete_with
 
 if TYPE_CHECKING:
@@ -20,10 +23,16 @@ if TYPE_CHECKING:
 
 _MAX_SIZE = 64 << 30
 _PACKAGE_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_SOURCES_OF = {
+    ProfilerActivity.CPU: (SPANS, "torch", "python"),
+    ProfilerActivity.CUDA: ("cuda", "rocm"),
+}
 
 
 class Settings(NamedTuple):
     categories: frozenset[str] | None  # None is all.
+    has_cpu: bool
+    gpu_sources: tuple[str, ...]
     shapes: bool
     memory: bool
     stack: bool
@@ -38,7 +47,7 @@ class Cycle:
         self.metadata: dict[str, object] = {"trace_id": trace_id}
         self.has_started = False
         self.has_ended = False
-        self._is_paused = False
+        self._paused: set[str] = set()
         self._capture: Capture | None = None
         self._results: Results | None = None
         self._tid = 0
@@ -54,11 +63,12 @@ class Cycle:
 
     def _start_capture(self) -> None:
         settings = self.settings
+        # Naming torch where it is not installed would warn, though spans work without it.
+        cpu_sources = ("torch", "python") if _has_torch() else ("python",)
         options = Options(
             scope="process",
             python="calls" if settings.stack else "off",
-            # Naming torch where it is not installed would warn, though spans work without it.
-            sources=("torch", "python") if _has_torch() else ("python",),
+            sources=(cpu_sources if settings.has_cpu else ()) + settings.gpu_sources,
             max_size=_MAX_SIZE,
             is_ring=False,
             shapes=settings.shapes or settings.modules,
@@ -71,13 +81,14 @@ class Cycle:
         capture = Capture(folder, options, find_sources(), invites_children=False)
         delete_with(self, capture, folder)
         self._capture = capture.start()
-        if self._is_paused:
-            capture.pause()
+        if self._paused:
+            capture.pause(self._paused)
 
-    def set_paused(self, is_paused: bool) -> None:
-        self._is_paused = is_paused
+    def set_paused(self, activities: Iterable[ProfilerActivity], is_paused: bool) -> None:
+        sources = {name for each in activities for name in _SOURCES_OF.get(each, ())}
+        self._paused = self._paused | sources if is_paused else self._paused - sources
         if self._capture is not None:
-            self._capture.pause() if is_paused else self._capture.resume()
+            self._capture.pause(sources) if is_paused else self._capture.resume(sources)
 
     def end(self) -> None:
         self.has_ended = True

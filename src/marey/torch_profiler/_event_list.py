@@ -65,7 +65,11 @@ class EventList(list[_ItemT]):
         return total
 
     def export_stacks(self, path: str | os.PathLike[str], metric: str) -> None:
-        write_stacks(path, metric, ((item.stack, item.self_cpu_time_total) for item in self))
+        if is_device_metric(metric):
+            times = ((item.stack, item.device_time_total) for item in self if item._is_device_work)
+        else:
+            times = ((item.stack, item.self_cpu_time_total) for item in self)
+        write_stacks(path, times)
 
 
 def merge_averages(
@@ -76,12 +80,14 @@ def merge_averages(
     for item in items:
         shapes = item.input_shapes if by_shapes else ""
         stack = item.stack[: max(stack_depth, 0)]
-        group = (item.key, item.is_user_annotation, str(shapes), *stack)
+        group = (item.key, item.device_type, item.is_user_annotation, str(shapes), *stack)
         if group not in groups:
             groups[group] = FunctionEventAvg(
                 key=item.key,
                 input_shapes=shapes,
                 stack=stack,
+                device_type=item.device_type,
+                use_device=item.use_device,
                 is_async=item.is_async,
                 is_user_annotation=item.is_user_annotation,
                 _is_top_level=item._is_top_level,
@@ -90,14 +96,18 @@ def merge_averages(
     return list(groups.values())
 
 
-def write_stacks(
-    path: str | os.PathLike[str], metric: str, self_times: Iterable[tuple[Sequence[str], float]]
-) -> None:
+def is_device_metric(metric: str) -> bool:
     if metric not in _STACK_METRICS:
         raise ValueError(f"metric cannot be {metric!r}. Choose from: {', '.join(_STACK_METRICS)}.")
+    return metric != "self_cpu_time_total"
+
+
+def write_stacks(
+    path: str | os.PathLike[str], self_times: Iterable[tuple[Sequence[str], float]]
+) -> None:
     folded: dict[tuple[str, ...], str] = {}
     with open(path, "w", encoding="utf-8") as file:
-        for stack, microseconds in self_times if metric == "self_cpu_time_total" else ():
+        for stack, microseconds in self_times:
             if stack and microseconds >= 1:
                 if (frames := tuple(stack)) not in folded:
                     names = (printable(re.sub(r"[\s;]", "_", frame)) for frame in reversed(frames))

@@ -12,6 +12,8 @@ ADDITIVE = (
     "count",
     "cpu_time_total",
     "self_cpu_time_total",
+    "device_time_total",
+    "self_device_time_total",
     "cpu_memory_usage",
     "self_cpu_memory_usage",
     "device_memory_usage",
@@ -34,6 +36,12 @@ class Interval(NamedTuple):
         return self.end - self.start
 
 
+class Kernel(NamedTuple):
+    name: str
+    device: int
+    duration: float
+
+
 @dataclass(eq=False, repr=False, kw_only=True)
 class Measures:
     """What an event and a total of events both have."""
@@ -42,6 +50,8 @@ class Measures:
     count: int = 0
     cpu_time_total: float = 0
     self_cpu_time_total: float = 0
+    device_time_total: float = 0
+    self_device_time_total: float = 0
     cpu_memory_usage: int = 0
     self_cpu_memory_usage: int = 0
     device_memory_usage: int = 0
@@ -49,20 +59,28 @@ class Measures:
     flops: int = 0
     input_shapes: list[list[int]] | str = ""
     stack: list[str] = field(default_factory=list)  # Innermost first.
+    device_type: DeviceType = DeviceType.CPU
+    use_device: str | None = None
     is_async: bool = False
     is_user_annotation: bool = False
     _is_top_level: bool = True
 
-    device_type = DeviceType.CPU
-    device_time = device_time_total = self_device_time_total = 0
     is_legacy = is_remote = False
     node_id = -1
     overload_name = ""
-    use_device = None
 
     @property
     def cpu_time(self) -> float:
         return self.cpu_time_total / self.count if self.count else 0.0
+
+    @property
+    def device_time(self) -> float:
+        return self.device_time_total / self.count if self.count else 0.0
+
+    @property
+    def _is_device_work(self) -> bool:
+        """Operators and annotations repeat the time of these, so only these add up to the whole."""
+        return self.device_type is DeviceType.CUDA and not self.is_user_annotation
 
     if not TYPE_CHECKING:  # Or mypy would accept every attribute.
 
@@ -75,10 +93,11 @@ class Measures:
             raise AttributeError(f"marey's {type(self).__name__} has no attribute {name!r}")
 
     def __repr__(self) -> str:
+        device = f" device_time_total={format_time(self.device_time_total)}" * bool(self.use_device)
         return (
             f"<{type(self).__name__} {self.key!r} count={self.count} "
             f"cpu_time_total={format_time(self.cpu_time_total)} "
-            f"self_cpu_time_total={format_time(self.self_cpu_time_total)}>"
+            f"self_cpu_time_total={format_time(self.self_cpu_time_total)}{device}>"
         )
 
 
@@ -92,6 +111,7 @@ class FunctionEvent(Measures):
     scope: int
     sequence_nr: int
     device_index: int
+    device_resource_id: int
     is_python_function: bool
     concrete_inputs: list[Any]
     input_dtypes: list[str]
@@ -99,18 +119,11 @@ class FunctionEvent(Measures):
     structured_input_strides: list[Any]
     cpu_parent: FunctionEvent | None = None
     cpu_children: list[FunctionEvent] = field(default_factory=list)
+    kernels: list[Kernel] = field(default_factory=list)
 
     @property
     def name(self) -> str:
         return self.key
-
-    @property
-    def device_resource_id(self) -> int:
-        return self.thread
-
-    @property
-    def kernels(self) -> list[Any]:
-        return []
 
 
 class FunctionEventAvg(Measures):

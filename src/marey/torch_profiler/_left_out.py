@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 # marey always does what these two turn on.
 _ALWAYS_ON = ("verbose", "profile_all_threads")
+_HONOURED = ("trace_only", "enable_cuda_sync_events")
 
 
 class ExecutionTraceObserver:
@@ -44,13 +45,19 @@ def ignored_options(config: Any, observer: object, timeout: float | None) -> Ite
         yield "ENABLE_PYTORCH_EXECUTION_TRACE"
     if timeout is not None:
         yield "post_processing_timeout_s"
+    if (options := experimental_options(config)) is None:
+        yield "experimental_config"
+    for name, value in (options or {}).items():
+        if value and name not in _ALWAYS_ON + _HONOURED:
+            yield f"experimental_config's {name}"
+
+
+def experimental_options(config: Any) -> dict[str, object] | None:
+    """None if it is from a torch whose options are others."""
     if config is None:
-        return
+        return {}
     # torch's own class shows its options only to pickle, in the order of its arguments.
     values = config if isinstance(config, _ExperimentalConfig) else config.__getstate__()
     if not isinstance(values, tuple) or len(values) != len(_ExperimentalConfig._fields):
-        yield "experimental_config"  # From a torch whose options are others.
-        return
-    for name, value in zip(_ExperimentalConfig._fields, values, strict=True):
-        if value and name not in (*_ALWAYS_ON, "trace_only"):
-            yield f"experimental_config's {name}"
+        return None
+    return dict(zip(_ExperimentalConfig._fields, values, strict=True))

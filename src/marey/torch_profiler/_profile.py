@@ -11,17 +11,23 @@ from typing import Any, NoReturn, Self
 from marey._native import span
 from marey.capture.metadata import as_json_value
 from marey.capture.schedule import RECORDING_ACTIONS, ProfilerAction, Schedule, action_of
+from marey.sources.gpu import present_sources
 from marey.torch_profiler._activities import (
     ProfilerActivity,
     activity_of,
+    categories_with_device,
     parse_activities,
-    supported_activities,
 )
 from marey.torch_profiler._cycle import Cycle, Settings
 from marey.torch_profiler._errors import UsageError
-from marey.torch_profiler._event_list import EventList, merge_averages, write_stacks
+from marey.torch_profiler._event_list import (
+    EventList,
+    is_device_metric,
+    merge_averages,
+    write_stacks,
+)
 from marey.torch_profiler._events import FunctionEvent, FunctionEventAvg
-from marey.torch_profiler._left_out import ignored_options
+from marey.torch_profiler._left_out import experimental_options, ignored_options
 
 _FLAGS = ("record_shapes", "profile_memory", "with_stack", "with_flops", "with_modules")
 
@@ -57,7 +63,14 @@ class profile:
             selection |= {ProfilerActivity.CUDA: None} if use_cuda else {}
         if not selection:
             raise UsageError("activities cannot be empty. Give [ProfilerActivity.CPU], or None.")
-        for activity in selection.keys() - supported_activities():
+        self._gpu_sources = present_sources() if ProfilerActivity.CUDA in selection else ()
+        if ProfilerActivity.CUDA in selection and not self._gpu_sources:
+            warnings.warn(
+                "ProfilerActivity.CUDA records nothing, because this machine has no NVIDIA or AMD "
+                "driver. `marey doctor` says what was looked for.",
+                stacklevel=2,
+            )
+        for activity in selection.keys() - {ProfilerActivity.CPU, ProfilerActivity.CUDA}:
             warnings.warn(
                 f"marey cannot record {activity}, so device times are 0. "
                 "Use torch.profiler for them.",
@@ -82,6 +95,12 @@ class profile:
         self.current_action = action_of(self.schedule, 0)
 
         self._categories = selection.get(ProfilerActivity.CPU, frozenset())
+        if self._gpu_sources:
+            has_syncs = (experimental_options(experimental_config) or {}).get(
+                "enable_cuda_sync_events"
+            )
+            self._categories = categories_with_device(selection, bool(has_syncs))
+        self._has_cpu = selection.get(ProfilerActivity.CPU, frozenset()) != frozenset()
         self._is_trace_only = getattr(experimental_config, "trace_only", False) and not with_stack
         self._make_trace_id = custom_trace_id_callback
         self._preset_metadata: dict[str, object] = {}
@@ -174,6 +193,8 @@ class profile:
             return
         settings = Settings(
             self._categories,
+            has_cpu=self._has_cpu,
+            gpu_sources=self._gpu_sources,
             shapes=bool(self.record_shapes or self.with_flops),
             memory=bool(self.profile_memory),
             stack=bool(self.with_stack),
@@ -205,8 +226,8 @@ class profile:
     def toggle_collection_dynamic(self, enable: bool, activities: Iterable[object]) -> None:
         """Pause or resume these activities for the rest of the open cycle."""
         chosen = {activity_of(each) for each in activities}
-        if ProfilerActivity.CPU in chosen and (cycle := self._open_cycle()) is not None:
-            cycle.set_paused(not enable)
+        if (cycle := self._open_cycle()) is not None:
+            cycle.set_paused(chosen & self.activities, not enable)
 
     def get_trace_id(self) -> str | None:
         """The id of the newest cycle, which is also `trace_id` in its exported file."""
@@ -285,8 +306,9 @@ class profile:
         """Write folded stacks, for a flame graph."""
         if not self.with_stack:
             raise UsageError("this profile has no stacks to export. Make it with with_stack=True.")
-        cycles = self._ended_cycles()
-        write_stacks(path, metric, (each for cycle in cycles for each in cycle.results().stacks()))
+        results = [cycle.results() for cycle in self._ended_cycles()]
+        on_device = is_device_metric(metric)
+        write_stacks(path, (pair for each in results for pair in each.stacks(on_device)))
 
     def export_memory_timeline(self, path: str, device: str | None = None) -> NoReturn:
         """Left out: raises NotImplementedError."""

@@ -11,8 +11,10 @@ from typing import Any
 import polars as pl
 
 from marey.capture.notices import warn
+from marey.torch_profiler._activities import DeviceType
 from marey.torch_profiler._cycle import Settings
-from marey.torch_profiler._events import FunctionEvent, FunctionEventAvg, Interval
+from marey.torch_profiler._device import add_device_times, adopt_launching_threads
+from marey.torch_profiler._events import FunctionEvent, FunctionEventAvg, Interval, Kernel
 from marey.torch_profiler._inputs import parse_inputs
 from marey.torch_profiler._stacks import Stack, find_stacks
 from marey.torch_profiler._tree import link_rows, prune
@@ -22,7 +24,7 @@ from marey.trace.recording import Recording
 from marey.trace.stream import STEP_LANE, HealthEntry, Process
 
 # With these, every event is there and its duration is right.
-_HARMLESS = ("unfinished_events", "wall_clock_stepped")
+_HARMLESS = ("unfinished_events", "wall_clock_stepped", "gpu_before_launch")
 
 # torch's numbers for what opened a range.
 _OPERATOR_SCOPE, _BACKWARD_SCOPE, _USER_SCOPE = 0, 1, 7
@@ -31,7 +33,21 @@ _ENGINE_PREFIX = "autograd::engine::evaluate_function: "  # Of the range around 
 _OUR_QUESTION = "): is_dynamo_compiling"  # A call that record_function makes, not the program.
 
 _IN_ORDER = ("start_ns", "id")  # Which puts every parent before its children.
-_IS_ANNOTATION = pl.col("category") == "user_annotation"
+_IS_ANNOTATION = pl.col("category").str.ends_with("user_annotation")  # On the host or a device.
+
+# torch's names for marey's columns. The device's times are there only if a GPU was recorded.
+_TIMES = {
+    "cpu_time_total": "cpu_ns",
+    "self_cpu_time_total": "self_ns",
+    "device_time_total": "device_ns",
+    "self_device_time_total": "self_device_ns",
+}
+_BYTES = {
+    "cpu_memory_usage": "memory_bytes",
+    "self_cpu_memory_usage": "self_memory_bytes",
+    "device_memory_usage": "device_memory_bytes",
+    "self_device_memory_usage": "self_device_memory_bytes",
+}
 
 
 class _Stream:
@@ -44,7 +60,7 @@ class _Stream:
         self.metadata = self._recording.metadata if self._recording else {}
 
     def batches(self, process: Process) -> Iterator[pl.DataFrame]:
-        is_wanted = pl.col("lane") != STEP_LANE  # Those of marey.step() would double our own.
+        is_wanted = pl.col("lane").ne_missing(STEP_LANE)  # marey.step()'s would double our own.
         is_wanted &= ~pl.col("name").str.ends_with(_OUR_QUESTION)
         if self._categories is not None:
             is_wanted &= pl.col("category").is_in(list(self._categories))
@@ -61,6 +77,7 @@ class Results:
     ) -> None:
         self._path = path
         self._settings = settings
+        self._has_gpu = bool(settings.gpu_sources)
         self._outer_stacks = outer_stacks
         self._stacks: dict[int, Stack] = {0: ()}
         self._start_ns = self._pid = 0
@@ -75,7 +92,10 @@ class Results:
     @functools.cached_property
     def _rows(self) -> pl.DataFrame:
         stream = _Stream(self._path)
-        rows = link_rows(batch for each in stream.processes for batch in stream.batches(each))
+        batches = (batch for each in stream.processes for batch in stream.batches(each))
+        rows = link_rows(batches, self._has_gpu)
+        if self._has_gpu:
+            rows = adopt_launching_threads(rows)
         self._warn_of_losses(stream)
         for process in stream.processes:
             self._start_ns, self._pid = process.start_ns, process.pid
@@ -87,17 +107,31 @@ class Results:
             rows = rows.drop("flops", strict=False)
         if not self._settings.shapes:
             rows = rows.with_columns(inputs=pl.lit(""))
-        return prune(rows, self._settings.categories)
+        rows = prune(rows, self._settings.categories)
+        return add_device_times(rows) if self._has_gpu else rows.with_columns(cpu_ns="duration_ns")
+
+    def _measures(self, read: Callable[[str], pl.Expr]) -> list[pl.Expr]:
+        """marey's amounts under torch's names and in its units."""
+        times = {name: column for name, column in _TIMES.items() if column in self._rows}
+        return [
+            *(read(column).alias(name) / 1000 for name, column in times.items()),
+            *(read(column).alias(name) for name, column in _BYTES.items()),
+        ]
+
+    def _side(self, is_on_device: bool) -> dict[str, Any]:
+        device_type = DeviceType.CUDA if is_on_device else DeviceType.CPU
+        return {"device_type": device_type, "use_device": "cuda" if self._has_gpu else None}
 
     def totals(self, by_inputs: bool, by_stack: bool) -> Iterator[FunctionEventAvg]:
         """Finer than torch's groups: by all that is known of the inputs, and by whole stacks."""
         keys = ["key", *["inputs"] * bool(by_inputs), *["stack"] * by_stack]
+        keys += ["is_on_device"] * self._has_gpu
         first = pl.col("start_ns").arg_min()
         groups = (
             self._rows.lazy()
             .group_by(*keys, is_user_annotation=_IS_ANNOTATION)
             .agg(
-                *_measures(lambda name: pl.col(name).sum()),
+                *self._measures(lambda name: pl.col(name).sum()),
                 flops=pl.col("flops").cast(pl.Int128).sum(),
                 count=pl.len(),
                 is_async=pl.col("is_async").get(first),
@@ -112,25 +146,34 @@ class Results:
         for group in groups.iter_rows(named=True):
             shapes = parse_inputs(group.pop("inputs", None)).input_shapes
             stack = self._stacks[group.pop("stack")] if by_stack else ()
-            yield FunctionEventAvg(**group, input_shapes=shapes, stack=list(stack))
+            side = self._side(group.pop("is_on_device", False))
+            yield FunctionEventAvg(**group, **side, input_shapes=shapes, stack=list(stack))
 
     def events(self) -> list[FunctionEvent]:
         by_row: dict[int, FunctionEvent] = {}
         inputs_of = functools.cache(lambda members: parse_inputs(members)._asdict())
+        sides = {is_on_device: self._side(is_on_device) for is_on_device in (False, True)}
+        launched: list[tuple[int, Kernel]] = []
         for fields in self._event_fields().iter_rows(named=True):
             row, parent = fields.pop("row"), by_row.get(fields.pop("parent"))
+            owner = fields.pop("owner", None)
             by_row[row] = event = FunctionEvent(
                 time_range=Interval(fields.pop("start"), fields.pop("end")),
                 stack=list(self._stacks[fields.pop("stack")]),
                 cpu_parent=parent,
                 count=1,
-                device_index=self._pid,
                 _is_top_level=parent is None,
                 **inputs_of(fields.pop("inputs")),
+                **sides[fields.pop("is_on_device", False)],
                 **fields,
             )
             if parent is not None:
                 parent.cpu_children.append(event)
+            if owner is not None:
+                kernel = Kernel(event.name, event.device_index, event.device_time_total)
+                launched.append((owner, kernel))
+        for owner, kernel in launched:  # Afterwards, since a GPU's clock may put its work first.
+            by_row[owner].kernels.append(kernel)
         return list(by_row.values())
 
     def _event_fields(self) -> pl.DataFrame:
@@ -148,14 +191,16 @@ class Results:
         # Autograd has its own numbers for threads. Any linked node shows which thread one means.
         forward_tid = pl.col("forward_tid").max().over("fwd_thread")
         start_ns = pl.col("start_ns") - self._start_ns
-        return rows.select(
+        fields = rows.select(
             *("row", "parent", "key", "inputs", "stack", "is_async", "flops"),
-            *_measures(pl.col),
+            *self._measures(pl.col),
             id=pl.col("id") + 1,  # The exported file's "External id".
             trace_name="name",
             start=start_ns / 1000,
             end=(start_ns + pl.col("duration_ns")) / 1000,
             thread="tid",
+            device_index=pl.lit(self._pid, pl.Int64),
+            device_resource_id="tid",
             fwd_thread=pl.coalesce(pl.when(has_forward).then(forward_tid), "fwd_thread"),
             sequence_nr=operator_argument("Sequence number", -1),
             scope=pl.when(_IS_ANNOTATION)
@@ -166,11 +211,27 @@ class Results:
             is_user_annotation=_IS_ANNOTATION,
             is_python_function=pl.col("category") == "python_function",
         )
+        if not self._has_gpu:
+            return fields
+        is_on_device = rows["is_on_device"]
+        return fields.with_columns(
+            is_on_device,
+            rows["owner"],
+            id=rows["correlation"].fill_null(fields["id"]),  # A launch shares it with its work.
+            device_index=rows["device"].zip_with(is_on_device, fields["device_index"]),
+            device_resource_id=rows["stream"].fill_null(-1).zip_with(is_on_device, rows["tid"]),
+        )
 
-    def stacks(self) -> Iterator[tuple[Stack, float]]:
-        """Each event's stack and self time."""
-        for fingerprint, self_ns in self._rows.select("stack", "self_ns").iter_rows():
-            yield self._stacks[fingerprint], self_ns / 1000
+    def stacks(self, on_device: bool) -> Iterator[tuple[Stack, float]]:
+        """Each event's stack and self time. Device work counts once, under its launch's stack."""
+        if not on_device:
+            times = self._rows.select("stack", "self_ns")
+        elif self._has_gpu:
+            times = self._rows.filter("is_on_device", ~_IS_ANNOTATION).select("stack", "device_ns")
+        else:
+            return
+        for fingerprint, time_ns in times.iter_rows():
+            yield self._stacks[fingerprint], time_ns / 1000
 
     def export(self, path: str, metadata: dict[str, Any]) -> None:
         stream = _Stream(self._path, self._settings.categories)
@@ -179,15 +240,3 @@ class Results:
         with open(path, "wb") if is_special else replacing(Path(path)) as file:
             write_kineto_json(stream, stream.processes, file, trace_name=path)
         self._warn_of_losses(stream)
-
-
-def _measures(read: Callable[[str], pl.Expr]) -> list[pl.Expr]:
-    """marey's amounts under torch's names and in its units."""
-    return [
-        read("duration_ns").alias("cpu_time_total") / 1000,
-        read("self_ns").alias("self_cpu_time_total") / 1000,
-        read("memory_bytes").alias("cpu_memory_usage"),
-        read("self_memory_bytes").alias("self_cpu_memory_usage"),
-        read("device_memory_bytes").alias("device_memory_usage"),
-        read("self_device_memory_bytes").alias("self_device_memory_usage"),
-    ]

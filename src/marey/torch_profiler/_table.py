@@ -44,8 +44,10 @@ def draw_table(
         choose("time_unit", layout.time_unit, TIME_UNITS)
     if not items:
         return ""
-    whole = sum(item.self_cpu_time_total for item in items)
-    columns = list(_columns(items, layout, whole))
+    wholes = {"CPU": sum(item.self_cpu_time_total for item in items)}
+    if any(item.self_device_time_total > 0 for item in items):
+        wholes["CUDA"] = sum(item.self_device_time_total for item in items if item._is_device_work)
+    columns = list(_columns(items, layout, wholes))
     has_stacks = any(item.stack for item in items)
 
     def line(cells: Iterable[str]) -> str:
@@ -65,8 +67,11 @@ def draw_table(
             indent = [""] * (len(columns) - 1)
             callers = [_keep_end(frame, columns[-1].width) for frame in item.stack[1:]]
             lines += [line([*indent, frame]) for frame in [*callers, ""]]
-    lines += [rule, f"Self CPU time total: {format_time(whole, layout.time_unit)}", ""]
-    return "\n".join(lines)
+    footer = [
+        f"Self {side} time total: {format_time(whole, layout.time_unit)}"
+        for side, whole in wholes.items()
+    ]
+    return "\n".join([*lines, rule, *footer, ""])
 
 
 def _in_order(items: Sequence[Measures], sort_by: str | None) -> Sequence[Measures]:
@@ -76,14 +81,16 @@ def _in_order(items: Sequence[Measures], sort_by: str | None) -> Sequence[Measur
     if not hasattr(items[0], attribute):
         raise AttributeError(
             f"sort_by cannot be {sort_by!r}. Give an attribute of the items, such as "
-            "self_cpu_time_total, cpu_time_total, self_cpu_memory_usage, flops or count."
+            "self_cpu_time_total, self_device_time_total, self_cpu_memory_usage, flops or count."
         )
     return sorted(items, key=operator.attrgetter(attribute), reverse=True)
 
 
-def _columns(items: Sequence[Measures], layout: Layout, whole: float) -> Iterator[_Column]:
-    def share(microseconds: float) -> str:
-        return f"{microseconds / whole:.2%}" if whole else "NaN"
+def _columns(
+    items: Sequence[Measures], layout: Layout, wholes: dict[str, float]
+) -> Iterator[_Column]:
+    def share(microseconds: float, side: str = "CPU") -> str:
+        return f"{microseconds * 100 / wholes[side]:.2f}%" if wholes[side] else "NaN"
 
     def time(microseconds: float) -> str:
         return format_time(microseconds, layout.time_unit)
@@ -95,10 +102,14 @@ def _columns(items: Sequence[Measures], layout: Layout, whole: float) -> Iterato
     yield _Column("CPU total %", lambda item: "0" if item.is_async else share(item.cpu_time_total))
     yield _Column("CPU total", lambda item: time(item.cpu_time_total))
     yield _Column("CPU time avg", lambda item: time(item.cpu_time))
+    if "CUDA" in wholes:
+        yield _Column("Self CUDA", lambda item: time(item.self_device_time_total))
+        yield _Column("Self CUDA %", lambda item: share(item.self_device_time_total, "CUDA"))
+        yield _Column("CUDA total", lambda item: time(item.device_time_total))
+        yield _Column("CUDA time avg", lambda item: time(item.device_time))
     if layout.has_memory:
         yield _Column("CPU Mem", lambda item: _format_bytes(item.cpu_memory_usage))
         yield _Column("Self CPU Mem", lambda item: _format_bytes(item.self_cpu_memory_usage))
-        # torch's allocators report for every device, though marey has no source of device times.
         if any(item.self_device_memory_usage > 0 for item in items):
             yield _Column("CUDA Mem", lambda item: _format_bytes(item.device_memory_usage))
             yield _Column(

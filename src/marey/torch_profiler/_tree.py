@@ -7,6 +7,10 @@ from collections.abc import Iterable
 import polars as pl
 
 from marey.torch_profiler._record_function import ASYNC_ARGUMENT
+from marey.trace.stream import DEVICE_WORK
+
+# What torch gives the device type CUDA.
+DEVICE_CATEGORIES = (*DEVICE_WORK, "cuda_sync", "gpu_user_annotation")
 
 _COLUMNS: dict[str, type[pl.DataType]] = {
     **dict.fromkeys(("name", "category", "args", "inputs"), pl.String),
@@ -15,6 +19,7 @@ _COLUMNS: dict[str, type[pl.DataType]] = {
         pl.Int64,
     ),
 }
+_GPU_COLUMNS = ("device", "stream", "correlation")
 _AMOUNTS = (
     "flops",
     "memory_bytes",
@@ -24,7 +29,7 @@ _AMOUNTS = (
 )
 _SELF_AMOUNTS = ("self_ns", "self_memory_bytes", "self_device_memory_bytes")
 
-_RANGES = ("cpu_op", "user_annotation", "python_function")
+_RANGES = ("cpu_op", "user_annotation", "python_function", "cuda_runtime", "cuda_driver")
 # torch records these operators, and then keeps them out of its events.
 _HIDDEN_NAMES = (
     "aten::_version",
@@ -36,11 +41,12 @@ _HIDDEN_NAMES = (
 )
 
 
-def link_rows(batches: Iterable[pl.DataFrame]) -> pl.DataFrame:
+def link_rows(batches: Iterable[pl.DataFrame], has_gpu: bool) -> pl.DataFrame:
     """All events, in no set order. `parent` and `forward` are the row numbers of others."""
-    wanted = [*_COLUMNS, *_AMOUNTS]
+    schema = _COLUMNS | dict.fromkeys(_GPU_COLUMNS if has_gpu else (), pl.Int64)
+    wanted = [*schema, *_AMOUNTS]
     parts = (batch.select(name for name in wanted if name in batch.columns) for batch in batches)
-    rows = pl.concat([pl.DataFrame(schema=_COLUMNS), *parts], how="diagonal", rechunk=False)
+    rows = pl.concat([pl.DataFrame(schema=schema), *parts], how="diagonal", rechunk=False)
 
     # Ids are dense, so an array does the work of a join, and far more cheaply.
     largest_id = max(rows.select("id", "parent_id", "flow_id").max().fill_null(0).row(0))
@@ -90,14 +96,14 @@ def prune(rows: pl.DataFrame, categories: frozenset[str] | None) -> pl.DataFrame
     is_kept = is_listed & ~_is_echo(rows["key"], parent, is_listed)
     rows = rows.with_columns(parent=nearest(parent, is_kept))
 
-    # An allocation is listed only if no event accounts for it.
-    is_stray = (name == "[memory]") & pl.col("parent").is_null()
-    is_notice = where(
-        (category == "cpu_instant_event") & (is_stray | (name == "[OutOfMemory]")) & is_chosen
-    )
     if is_kept.all():
         return rows
-    return _inherit_self_amounts(rows.filter(is_kept | is_notice), rows.filter(is_range & ~is_kept))
+
+    # An allocation is listed only if no event accounts for it.
+    is_stray = (name == "[memory]") & pl.col("parent").is_null()
+    is_notice = (category == "cpu_instant_event") & (is_stray | (name == "[OutOfMemory]"))
+    is_leaf = where((is_notice | category.is_in([*DEVICE_CATEGORIES, "overhead"])) & is_chosen)
+    return _inherit_self_amounts(rows.filter(is_kept | is_leaf), rows.filter(is_range & ~is_kept))
 
 
 def _is_echo(key: pl.Series, parent: pl.Series, is_listed: pl.Series) -> pl.Series:
