@@ -32,6 +32,11 @@ SetApiTable* find_sdk() {
   return reinterpret_cast<SetApiTable*>(dlsym(library, "sim_set_api_table"));
 }
 
+// It understands only lists of single digits, such as "1,0".
+int physical_gpu(int ordinal) {
+  return is_set("HIP_VISIBLE_DEVICES") ? getenv("HIP_VISIBLE_DEVICES")[2 * ordinal] - '0' : ordinal;
+}
+
 void register_runtime_table() {
   static std::once_flag once;
   std::call_once(once, [] {
@@ -98,7 +103,7 @@ void enqueue(hipStream_t stream, Command command) {
     return;
   }
   if (command.plan.after_barrier) enqueue(stream, {Work::kBarrier});
-  command.device = stream->queue->device;
+  command.device = physical_gpu(stream->queue->device);
   command.queue = stream->queue->index;
   for (Tracer* tracer : {roctracer.load(), sdk.load()}) {
     if (tracer) tracer->enqueue(command);

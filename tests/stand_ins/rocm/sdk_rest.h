@@ -3,9 +3,15 @@
 
 #include <rocprofiler-sdk/agent.h>
 #include <rocprofiler-sdk/buffer.h>
+#include <rocprofiler-sdk/hip/api_args.h>
+#include <rocprofiler-sdk/marker/api_args.h>
+#include <rocprofiler-sdk/registration.h>
+
+// These two were cut down, and lost their C linkage.
+extern "C" {
 #include <rocprofiler-sdk/buffer_tracing.h>
 #include <rocprofiler-sdk/callback_tracing.h>
-#include <rocprofiler-sdk/registration.h>
+}
 
 struct SdkCopyRecord {
   uint64_t size;

@@ -31,7 +31,9 @@ def vendor_now():
 
 
 def wait_until(condition):
+    deadline = time.monotonic() + 60
     while not condition():
+        assert time.monotonic() < deadline, "the condition never came true"
         time.sleep(0.0002)
 
 

@@ -7,6 +7,7 @@ import faulthandler
 import json
 import random
 import sys
+import threading
 import time
 
 import simulated_hip
@@ -169,6 +170,24 @@ def stop_during_a_graph_capture(this, capture):
     this.gpu.end_graph(origin)
 
 
+def another_thread_captures_and_destroys_during_stop(this, capture):
+    def interfere():
+        time.sleep(pause)
+        this.gpu.begin_graph(captured)
+        this.gpu.destroy(destroyed)
+        time.sleep(pause)
+        this.gpu.end_graph(captured)
+
+    captured, destroyed = this.streams[0], this.gpu.stream()
+    pause = this.random.uniform(0, 0.004)
+    with capture:
+        for stream in this.random.sample([captured, destroyed], 2):
+            this.launch(stream, delay_ns=this.a_while_ns())
+        other = threading.Thread(target=interfere)
+        other.start()
+    other.join()
+
+
 def graph_capture_ends_between_captures(this, capture):
     """Nothing sees the end of the graph capture, and the stream's later launches are real."""
     with marey.profile(f"{this.number}-before.marey", python="off"):
@@ -199,7 +218,8 @@ def hung_gpu(this, capture):
     """No command completes, and so no synchronisation returns, until the capture has stopped."""
     with capture:
         this.launch_some(this.streams[0])
-        this.gpu.synchronise()
+        this.launch(this.streams[0], fills_buffer=True)
+        this.gpu.wait_until_idle()
         this.gpu.set(hung=True)
         for stream in this.streams:
             this.launch(stream, runs=False)

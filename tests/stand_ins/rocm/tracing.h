@@ -1,11 +1,11 @@
 // How the HIP stand-in tells the two tracer stand-ins what happens.
 #pragma once
 
-#include <rocprofiler-sdk/callback_tracing.h>
+#include "gpu.h"
+#include "sdk_rest.h"
+
 #include <rocprofiler-sdk/hip/runtime_api_id.h>
 #include <roctracer/roctracer_hip.h>
-
-#include "gpu.h"
 
 namespace sim {
 
