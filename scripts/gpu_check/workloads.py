@@ -1,0 +1,300 @@
+"""What each process does. It works in a folder of its own, and judges nothing.
+
+python -m scripts.gpu_check.workloads WORKLOAD MODULE:GPU_CLASS SOURCE
+"""
+
+import collections
+import contextlib
+import faulthandler
+import multiprocessing
+import os
+import pkgutil
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from typing import Any
+
+import marey
+import marey.torch_profiler
+
+from .facts import note
+from .gpu import NoGpuError, TorchGpu
+
+TICKS = 100  # In a burst, which also has two spins.
+GRAPH_TICKS = 20  # In a graph, which also has one spin.
+REPLAYS = 3
+REPEATS = 8
+OVERHEAD_TICKS = 5000
+OVERHEAD_ROUNDS = 5
+RECORDING = "out.marey"
+
+_LONGER_THAN_A_FLUSH_MS = 250
+_FLUSH_PATIENCE_SECONDS = 20
+
+
+def _burst(gpu: TorchGpu, name: str = "burst") -> None:
+    """A known number of kernels inside a span, one of them timed by the GPU itself."""
+    with gpu.span(name):
+        gpu.tick(TICKS)
+        timer_ns = gpu.timed_spin(5)
+        gpu.synchronize()
+    note(f"{name} timer_ns", timer_ns)
+
+
+def _make_graph(gpu: TorchGpu, midway: Callable[[], object]) -> Callable[[], object]:
+    def launch() -> None:
+        gpu.tick(GRAPH_TICKS // 2)
+        midway()
+        gpu.tick(GRAPH_TICKS // 2)
+
+    return gpu.capture_graph(launch)
+
+
+def _profile_of(profiler: Any) -> Any:
+    activity = profiler.ProfilerActivity
+    return profiler.profile(activities=[activity.CPU, activity.CUDA])
+
+
+def _lead_in(gpu: TorchGpu) -> None:
+    """With some CUPTI versions, torch.profiler loses the first kernels of a profile."""
+    for _ in range(10):
+        gpu.spin(10)
+        gpu.synchronize()
+
+
+def describe(gpu: TorchGpu) -> None:
+    note("machine", gpu.describe())
+    with marey.torch_profiler.profile(activities=[marey.torch_profiler.ProfilerActivity.CPU]):
+        pass  # This compiles marey's torch libraries, once for all cases.
+
+
+def doctor(gpu: TorchGpu) -> None:
+    command = [sys.executable, "-m", "marey", "doctor"]
+    note("doctor", subprocess.run(command, stdout=subprocess.PIPE, text=True).stdout)
+
+
+def _make_mixture(gpu: TorchGpu) -> Callable[[], None]:
+    parts = {
+        "training": gpu.make_training_step(),
+        "copies": gpu.make_copies(),
+        "graph": _make_graph(gpu, lambda: gpu.spin(1)),
+    }
+
+    def mixture() -> None:
+        _lead_in(gpu)
+        for name, part in parts.items():
+            with gpu.span(name):
+                for _ in range(REPLAYS):
+                    part()
+                gpu.synchronize()
+
+    mixture()
+    return mixture
+
+
+def _profile_mixture(profiler: Any, mixture: Callable[[], None]) -> Any:
+    with _profile_of(profiler) as profile:
+        mixture()
+    kernels: collections.Counter[str] = collections.Counter()
+    for event in profile.events():
+        kernels[event.name] += len(event.kernels)
+    operators = {
+        item.key: [kernels[item.key], item.self_device_time_total]
+        for item in profile.key_averages()
+        if item.key.startswith("aten::") and kernels[item.key]
+    }
+    note("operators", operators)
+    note("table", profile.key_averages().table(sort_by="self_device_time_total", row_limit=15))
+    return profile
+
+
+def mixture_under_torch(gpu: TorchGpu) -> None:
+    _profile_mixture(gpu.profiler, _make_mixture(gpu)).export_chrome_trace("torch.json")
+
+
+def mixture_under_marey(gpu: TorchGpu) -> None:
+    mixture = _make_mixture(gpu)
+    with marey.profile(RECORDING):
+        mixture()
+    _profile_mixture(marey.torch_profiler, mixture)
+
+
+def _measure_overhead(gpu: TorchGpu, recorder: contextlib.AbstractContextManager[object]) -> None:
+    def fastest_launch_ns() -> float:
+        times = []
+        for _ in range(OVERHEAD_ROUNDS):
+            start = time.perf_counter_ns()
+            gpu.tick(OVERHEAD_TICKS)
+            gpu.synchronize()
+            times.append(time.perf_counter_ns() - start)
+        return min(times) / OVERHEAD_TICKS
+
+    note("bare_ns", fastest_launch_ns())
+    with recorder:
+        note("recorded_ns", fastest_launch_ns())
+        start = time.perf_counter_ns()
+    note("stop_ns", time.perf_counter_ns() - start)
+    note("afterwards_ns", fastest_launch_ns())
+
+
+def overhead_of_torch(gpu: TorchGpu) -> None:
+    _measure_overhead(gpu, _profile_of(gpu.profiler))
+
+
+def overhead_of_marey(gpu: TorchGpu) -> None:
+    _measure_overhead(gpu, marey.profile(RECORDING))
+    note("kernels", marey.load(RECORDING).events.filter(category="kernel").height)
+    shutil.rmtree(RECORDING)  # It is too large to keep.
+
+
+def stop_with_work_queued(gpu: TorchGpu) -> None:
+    with marey.profile(RECORDING):
+        gpu.spin(2 * _LONGER_THAN_A_FLUSH_MS)
+        gpu.tick(TICKS)
+        note("was_busy", gpu.is_busy())
+
+
+def stop_with_graphs_queued(gpu: TorchGpu) -> None:
+    replay = _make_graph(gpu, lambda: gpu.spin(_LONGER_THAN_A_FLUSH_MS))
+    with marey.profile(RECORDING):
+        for _ in range(REPLAYS):
+            replay()
+        note("was_busy", gpu.is_busy())
+
+
+def stop_in_graph_capture(gpu: TorchGpu) -> None:
+    capture = marey.profile(RECORDING).start()
+    _burst(gpu)
+    before = gpu.ticks_done()
+    replay = _make_graph(gpu, capture.stop)
+    replay()
+    note("ticks_replayed", gpu.ticks_done() - before)
+
+
+def repeated_captures(gpu: TorchGpu) -> None:
+    for number in range(REPEATS):
+        with marey.profile(f"{number}.marey"):
+            _burst(gpu, f"burst {number}")
+        gpu.tick(TICKS)  # These belong to no capture.
+        gpu.synchronize()
+
+
+def repeated_graph_captures(gpu: TorchGpu) -> None:
+    replay = _make_graph(gpu, lambda: gpu.spin(1))
+    for number in range(REPLAYS):
+        with marey.profile(f"{number}.marey"):
+            replay()
+            gpu.synchronize()
+
+
+def _bursts_with_clock(gpu: TorchGpu, first: str, second: str) -> None:
+    os.environ["MAREY_CUPTI_CLOCK"] = first
+    with marey.profile("first.marey"):
+        _burst(gpu, "first")
+    os.environ["MAREY_CUPTI_CLOCK"] = second
+    time.sleep(gpu.idle_seconds)
+    with marey.profile("second.marey"):
+        _burst(gpu, "second")
+        time.sleep(gpu.idle_seconds)
+        _burst(gpu, "after idling")
+
+
+def clock_on(gpu: TorchGpu) -> None:
+    _bursts_with_clock(gpu, "on", "on")
+
+
+def clock_off(gpu: TorchGpu) -> None:
+    _bursts_with_clock(gpu, "off", "off")
+
+
+def clock_on_then_off(gpu: TorchGpu) -> None:
+    _bursts_with_clock(gpu, "on", "off")
+
+
+def _burst_under_torch(gpu: TorchGpu) -> None:
+    with _profile_of(gpu.profiler) as profile:
+        _lead_in(gpu)
+        _burst(gpu, "torch's")
+    profile.export_chrome_trace("torch.json")
+
+
+def before_torch(gpu: TorchGpu) -> None:
+    with marey.profile(RECORDING):
+        _burst(gpu)
+    _burst_under_torch(gpu)
+
+
+def around_torch(gpu: TorchGpu) -> None:
+    with marey.profile(RECORDING):
+        _burst(gpu, "before")
+        _burst_under_torch(gpu)
+        _burst(gpu, "after")
+
+
+def after_torch(gpu: TorchGpu) -> None:
+    _burst_under_torch(gpu)
+    with marey.profile(RECORDING):
+        _burst(gpu)
+
+
+def whole_program(gpu: TorchGpu) -> None:
+    _burst(gpu)
+    note("ticks", gpu.ticks_done() + TICKS)
+    gpu.spin(_LONGER_THAN_A_FLUSH_MS)
+    gpu.tick(TICKS)  # Still queued as the program exits.
+
+
+def fork_before_driver(gpu: TorchGpu) -> None:
+    def use_gpu(name: str) -> None:
+        gpu.prepare()
+        _burst(gpu, name)
+
+    with marey.profile(RECORDING):
+        time.sleep(0.2)  # Gives marey's search for a driver the chance to do harm.
+        child = multiprocessing.get_context("fork").Process(target=use_gpu, args=["child"])
+        child.start()
+        child.join()
+        note("child_status", child.exitcode)
+        use_gpu("parent")
+
+
+def killed(gpu: TorchGpu) -> None:
+    marey.profile(RECORDING).start()
+    _burst(gpu)
+    deadline = time.monotonic() + _FLUSH_PATIENCE_SECONDS
+    while time.monotonic() < deadline:
+        if marey.load(RECORDING).events.filter(category="kernel").height >= TICKS + 2:
+            break
+        time.sleep(0.1)
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def nvtx(gpu: TorchGpu) -> None:
+    with gpu.nvtx_range("range"):
+        gpu.nvtx_mark("mark")
+        gpu.spin(1)
+        gpu.synchronize()
+
+
+def main(name: str, gpu_class: str, source: str) -> None:
+    faulthandler.enable()
+    faulthandler.register(signal.SIGUSR1)  # The runner asks where a workload hangs.
+    workload, make_gpu = globals()[name], pkgutil.resolve_name(gpu_class)
+    leaves_driver_alone = workload in (describe, doctor, fork_before_driver)
+    # rocprofiler-sdk serves only the tools that were there when torch loaded and HIP began.
+    is_early = source == "rocm" and workload not in (mixture_under_torch, overhead_of_torch)
+    try:
+        with marey.profile("registration.marey") if is_early else contextlib.nullcontext():
+            gpu = make_gpu()
+            if not leaves_driver_alone:
+                gpu.prepare()
+        workload(gpu)
+    except NoGpuError as error:
+        note("no_gpu", str(error))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
