@@ -110,12 +110,14 @@ def test_kernels_copies_and_fills_hang_from_their_calls_and_spans(back_end):
     ]
 
 
-@both_back_ends
-def test_a_kernels_grid_is_in_blocks_however_it_is_launched(back_end):
+@pytest.mark.parametrize(
+    ("back_end", "shape"), [("roctracer", (None, None)), ("sdk", ([7, 3, 2], [32, 4, 1]))]
+)
+def test_only_the_sdk_gives_a_grid_and_it_is_in_blocks_for_every_launch(back_end, shape):
     launch = "gpu.launch('shaped', through=way, grid=(7, 3, 2), block=(32, 4, 1))"
     kernels = rows(traced(back_end, f"for way in {WAYS_TO_LAUNCH}: {launch}"), "shaped")
     shapes = [(kernel["args"].get("grid"), kernel["args"].get("block")) for kernel in kernels]
-    assert shapes == [([7, 3, 2], [32, 4, 1])] * 3
+    assert shapes == [shape] * 3
 
 
 @both_back_ends

@@ -72,6 +72,19 @@ def test_an_sdk_outside_rocm_path_is_found_in_time(variable):
     ]
 
 
+@both_back_ends
+def test_a_stop_while_the_tracer_is_still_starting_keeps_what_it_already_sees(back_end):
+    source = f"""
+        import marey, simulated_hip
+        with marey.profile({OUTPUT!r}, python="off"):
+            gpu = simulated_hip.Gpu()
+            gpu.set(start_delay_ns=100_000_000)
+            gpu.initialise().wait_until_traced()
+            gpu.launch("any", delay_ns=200_000_000)
+    """
+    assert kernel_names(record_itself(source, env=rocm.install(back_end))) == ["any"]
+
+
 def test_a_child_of_marey_run_registers_too():
     child = write_script(USES_THE_GPU, "child.py")
     parent = f"import subprocess, sys; subprocess.run([sys.executable, {child!r}], check=True)"

@@ -115,6 +115,7 @@ roctracer_status_t switch_to(std::atomic<Value*>& slot, Value* value) {
   sim_register_roctracer(&tracer);
   slot = value;
   count_domains();
+  if (subscription && enabled_pool) sim::pause_for(sim::dial("start_delay_ns"));
   return ROCTRACER_STATUS_SUCCESS;
 }
 

@@ -40,6 +40,7 @@ rocprofiler_status_t set_active(rocprofiler_context_id_t id, bool is_active) {
   }
   if (context->is_active.exchange(is_active) != is_active && costs_a_launch) {
     sim::dial("sdk_tracing_contexts") += is_active ? 1 : -1;
+    if (is_active) sim::pause_for(sim::dial("start_delay_ns"));
   }
   return ROCPROFILER_STATUS_SUCCESS;
 }
