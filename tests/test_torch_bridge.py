@@ -105,4 +105,4 @@ def test_doctor_says_why_torch_is_unavailable(flags, status):
     reason = "no C++ compiler" if importlib.util.find_spec("torch") else "cannot be imported"
     assert states.pop("torch").startswith("unavailable")
     assert reason in result.stdout
-    assert all(state.startswith("works") for state in states.values())
+    assert all(state.startswith("works") for state in map(states.get, ("clock", "python", "gc")))

@@ -96,8 +96,8 @@ void DeviceReplay::annotate(const DeviceWork& work, const Launch& launch) {
     row = {id, INT64_MAX,      INT64_MIN,      name,           {work.device, stream_of(work), 0},
            0,  launch.span_id, launch.span_id, launch.start_ns};
   }
-  row.start_ns = std::min(row.start_ns, work.start_ns - 1);
-  row.end_ns = std::max(row.end_ns, work.end_ns + 1);
+  row.start_ns = std::min(row.start_ns, work.start_ns);
+  row.end_ns = std::max(row.end_ns, work.end_ns);
   row.launch_ns = std::min(row.launch_ns, launch.start_ns);
 }
 
@@ -116,22 +116,45 @@ void DeviceReplay::arrange() {
   place_on_lanes();
 }
 
+// By 1 ns at each end, so that viewers draw it outermost, unless it would then cross a neighbour.
+void DeviceReplay::widen_annotations(const std::vector<const DeviceWork*>& ordered) {
+  const auto touch = [&](size_t second) {
+    if (second == 0 || second == ordered.size()) return false;
+    const DeviceWork &left = *ordered[second - 1], &right = *ordered[second];
+    return track_of(left) == track_of(right) && right.start_ns - left.end_ns < 2;
+  };
+  for (size_t index = 0; index < ordered.size() && !annotations_.empty(); ++index) {
+    const DeviceWork& work = *ordered[index];
+    const Launch* launch = is_work(work.category) ? launch_of(work) : nullptr;
+    if (launch == nullptr || launch->span == nullptr) continue;
+    DeviceRow& row = annotations_.at({launch->span_id, work.device, work.stream});
+    row.start_ns -= row.start_ns == work.start_ns && !touch(index);
+    row.end_ns += row.end_ns == work.end_ns && !touch(index + 1);
+  }
+}
+
 // Work on one stream can overlap, as a graph's branches do, and a viewer would drop it.
 void DeviceReplay::place_on_lanes() {
+  const auto is_earlier = [](const DeviceWork* left, const DeviceWork* right) {
+    return std::tuple(track_of(*left), left->start_ns, right->end_ns, right->category) <
+           std::tuple(track_of(*right), right->start_ns, left->end_ns, left->category);
+  };
+  std::vector<const DeviceWork*> ordered;
+  for (const DeviceWork& work : survey_.device_work) {
+    if (is_kept(work)) ordered.push_back(&work);
+  }
+  std::sort(ordered.begin(), ordered.end(), is_earlier);
+  widen_annotations(ordered);
+
   std::vector<DeviceWork> spans;
   for (const auto& [key, row] : annotations_) {
     spans.push_back({row.id, row.start_ns, row.end_ns, 0, std::get<1>(key), std::get<2>(key),
                      Category::kDeviceAnnotation});
   }
-  std::vector<const DeviceWork*> ordered;
-  for (const DeviceWork& work : survey_.device_work) {
-    if (is_kept(work)) ordered.push_back(&work);
-  }
   for (const DeviceWork& span : spans) ordered.push_back(&span);
-  std::sort(ordered.begin(), ordered.end(), [](const DeviceWork* left, const DeviceWork* right) {
-    return std::tuple(track_of(*left), left->start_ns, right->end_ns) <
-           std::tuple(track_of(*right), right->start_ns, left->end_ns);
-  });
+  const auto first_span = ordered.end() - spans.size();
+  std::sort(first_span, ordered.end(), is_earlier);
+  std::inplace_merge(ordered.begin(), first_span, ordered.end(), is_earlier);
 
   Lanes extra;
   std::vector<const DeviceWork*> open;

@@ -43,6 +43,7 @@ class DeviceReplay {
   bool is_kept(const Survey::DeviceWork& work);
   void arrange();
   void annotate(const Survey::DeviceWork& work, const Launch& launch);
+  void widen_annotations(const std::vector<const Survey::DeviceWork*>& ordered);
   void place_on_lanes();
   void add(const Survey::DeviceWork& work, EventName& name, const EventFields& fields);
 

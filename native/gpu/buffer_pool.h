@@ -20,6 +20,10 @@ class BufferPool {
   // Always there, for records that have to be thrown away.
   uint8_t* scratch() const { return memory_ + kBuffers * kBufferSize; }
   bool owns(const uint8_t* buffer) const { return buffer >= memory_ && buffer < scratch(); }
+  // The lowest free one is always lent, so this says that few are out.
+  bool is_among_first(const uint8_t* buffer, size_t count) const {
+    return buffer >= memory_ && buffer < memory_ + count * kBufferSize;
+  }
   void take_back(const uint8_t* buffer) { loans_[(buffer - memory_) / kBufferSize] = 0; }
 
   // Loans are numbered from 1.

@@ -8,6 +8,7 @@ namespace marey::cupti {
 namespace {
 
 constexpr size_t kTypicalRecordSize = 208;
+constexpr size_t kBuffersKeptShort = 32, kRecordsOfAShortBuffer = 256;
 
 struct {
   GetNextRecord next_record;
@@ -231,7 +232,8 @@ void on_buffer_requested(uint8_t** buffer, size_t* size, size_t* most_records) {
     *buffer = buffers.scratch();
   }
   *size = *buffer == nullptr ? 0 : BufferPool::kBufferSize;
-  *most_records = 0;
+  // A busy GPU's buffer comes back only once it is full. But a deep queue needs all the room.
+  *most_records = buffers.is_among_first(*buffer, kBuffersKeptShort) ? kRecordsOfAShortBuffer : 0;
 }
 
 void on_buffer_completed(void*, uint32_t, uint8_t* buffer, size_t, size_t valid_size) {

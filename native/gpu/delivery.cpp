@@ -8,8 +8,6 @@ Delivery::Delivery(Tracer& tracer)
 }
 
 Delivery::~Delivery() {
-  // Before 13.1, CUPTI gives graphs' kernels wrong ids from the second session on.
-  if (has_stray_graph_work_) tracer_.launches.cancel_role(static_cast<uint32_t>(Role::kGraph));
   tracer_.count(&Counters::device_unknown, unknown_);
   ++tracer_.deliveries_ended;
 }
@@ -37,7 +35,7 @@ Name Delivery::name_of(Category category, const char* text) {
 Token Delivery::token_of(const Work& work, const LaunchFacts* launch) {
   if (launch != nullptr) return {launch->captures, launch->epoch};
   if (work.graph.graph == 0) return {};
-  has_stray_graph_work_ = true;
+  // Before 13.1, CUPTI gives graphs' kernels wrong ids from the second session on.
   const uint64_t packed = tracer_.last_graph_token;
   return {static_cast<uint32_t>(packed), static_cast<uint32_t>(packed >> 32)};
 }
@@ -45,8 +43,10 @@ Token Delivery::token_of(const Work& work, const LaunchFacts* launch) {
 void Delivery::add(Work work, FieldBuffer& fields) {
   const uint64_t id = work.place.correlation;
   const LaunchFacts* launch = launch_of(id);
-  // Work that a forced flush cuts short is counted with the launches that never reported.
-  if (work.end == 0 && tracer_.is_forcing && tracer_.launches.is_pending(id)) return;
+  // What a forced flush cuts short is counted as a launch that never reported, or began too late.
+  const bool is_counted_here =
+      work.graph.graph != 0 || (launch && !tracer_.launches.is_pending(id));
+  if (work.end == 0 && tracer_.is_forcing && !is_counted_here) return;
   if (launch != nullptr) work.place.correlation = launch->call;
   fields.add(FieldTag::kDevice, work.place);
   if (work.graph.graph != 0) fields.add(FieldTag::kGraph, work.graph);

@@ -43,7 +43,6 @@ class Delivery {
   bool is_found_ = false;
   LaunchFacts found_{};
   uint64_t unknown_ = 0;
-  bool has_stray_graph_work_ = false;
   std::pair<Category, const char*> named_{};
   KnownName known_names_[256] = {};
 };

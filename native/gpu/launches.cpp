@@ -91,12 +91,6 @@ void Launches::forget_stream(uint64_t stream) {
   });
 }
 
-void Launches::cancel_role(uint32_t role) {
-  for_each_awaited([&](Entry& entry) {
-    if (entry.facts().role == role) entry.pending = 0;
-  });
-}
-
 bool Launches::find(uint64_t id, LaunchFacts& facts) const {
   const Entry* entry = entry_of(id);
   if (entry == nullptr) return false;

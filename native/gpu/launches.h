@@ -40,7 +40,6 @@ class Launches {
   void cancel_on_stream(uint64_t stream);
   // Its launches are still awaited, but on kDestroyedStream.
   void forget_stream(uint64_t stream);
-  void cancel_role(uint32_t role);
   // Returns false if it was never seen, or long ago.
   bool find(uint64_t id, LaunchFacts& facts) const;
   bool is_pending(uint64_t id) const;

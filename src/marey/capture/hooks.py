@@ -16,6 +16,10 @@ Undo = Callable[[], None]
 _lock = threading.RLock()
 
 
+# Wrappers that are off but still under another, by id, each with what it wrapped.
+_retired: dict[int, tuple[object, object]] = {}
+
+
 def lock() -> AbstractContextManager[object]:
     return _lock
 
@@ -66,8 +70,9 @@ def wrap(owner: object, name: str, around: Callable[..., Any]) -> Undo:
     def undo() -> None:
         nonlocal is_on
         is_on = False  # Someone may have wrapped our wrapper, or kept it.
-        if getattr(owner, name, None) is wrapper:
-            setattr(owner, name, original)
+        _retired[id(wrapper)] = (wrapper, original)
+        while (retired := _retired.pop(id(getattr(owner, name, None)), None)) is not None:
+            setattr(owner, name, retired[1])
 
     functools.update_wrapper(wrapper, original)
     if isinstance(owner, ModuleType):

@@ -61,6 +61,11 @@ def _open_library(driver_version: int) -> _CuptiLibrary:
         ) from None
 
 
+def _count_silent(awaited: list[Awaited]) -> int:
+    """A graph may be empty, or report under a wrong id, so its buffers speak for it instead."""
+    return sum(group.silent for group in awaited if group.role != Role.GRAPH)
+
+
 class Cupti(Tracer):
     def __init__(self) -> None:
         super().__init__(_native.CUDA)
@@ -169,7 +174,7 @@ class Cupti(Tracer):
 
         def is_complete(awaited: list[Awaited]) -> bool:
             has_graphs = any(group.role == Role.GRAPH for group in awaited)
-            is_silent = any(group.silent for group in awaited)
+            is_silent = _count_silent(awaited) > 0
             self._has_open_graphs = has_graphs and _native.has_cupti_loans(*loans)
             return not is_silent and not self._has_open_graphs
 
@@ -180,4 +185,4 @@ class Cupti(Tracer):
         self._has_open_graphs = False  # The forced flush counted what they lacked as untimed.
 
     def count_missing(self, capture: int, mark: int) -> int:
-        return super().count_missing(capture, mark) or int(self._has_open_graphs)
+        return _count_silent(self.awaited(capture, mark)) + self._has_open_graphs

@@ -49,11 +49,17 @@ def open_tracer(kind: int) -> Tracer:
     return open_rocm_tracer()
 
 
+def _describe(tracer: Tracer, file: ProcessFile) -> None:
+    for key, value in tracer.describe().items():
+        file.add_metadata(key, value)
+
+
 class Session:
     """Every call to the vendor is an errand, so no method waits without limit."""
 
     def __init__(self, title: str, kind: int) -> None:
         self.kind = kind
+        self.maybe_late: set[ProcessFile] = set()
         self._title = title
         self._native = _native.GpuTracer(kind)
         self._holders: dict[ProcessFile, int] = {}  # With each one's bit among the captures.
@@ -83,19 +89,20 @@ class Session:
     def notice_driver(self, *, is_late: bool) -> None:
         if not self.is_waiting_for_driver or not _native.is_driver_ready(self.kind):
             return
-        began, files = time.monotonic(), list(self._holders)
-        self._is_ready = True
+        files, self._is_ready = list(self._holders), True
+        # torch starts the driver well before it launches anything, and then tells us.
+        is_torchs = is_late and torch_hooks.has_gpu_build()
+        self.maybe_late = set(files if is_torchs else ())
         self.settle()
-        if is_late and self._is_on:
-            self._report_late_start(files, f"about {time.monotonic() - began + 0.02:.2f} s")
+        if is_late and not is_torchs and self._is_on:
+            self._report_late_start(files)
 
-    def _report_late_start(self, files: Iterable[ProcessFile], time_lost: str) -> None:
+    def _report_late_start(self, files: Iterable[ProcessFile]) -> None:
+        message = (
+            f"GPU tracing began just after the program started {self._title}, so anything "
+            "launched at once is missing. To avoid that, start the capture after the GPU."
+        )
         for file in files:
-            file.add_metadata("gpu_late_start", time_lost)
-            message = (
-                f"GPU tracing began just after the program started {self._title}, so anything "
-                "launched at once is missing. To avoid that, start the capture after the GPU."
-            )
             file.report("gpu_late_start", message, is_warning=False)
 
     def settle(self) -> None:
@@ -146,8 +153,7 @@ class Session:
         for file in (file for file in files if file not in self._served):
             self._served.add(file)
             file.note_gpu_tracing()
-            for key, value in self._tracer.describe().items():
-                file.add_metadata(key, value)
+            _describe(self._tracer, file)
             for code, message in self._tracer.cautions:
                 self._tell_once(file, code, message)
 
@@ -164,6 +170,8 @@ class Session:
             try:
                 if tracer is not None and self._is_on:
                     tracer.drain(captures, mark, deadline)
+                    for file in bits:  # Frameworks load NCCL only when they first need it.
+                        _describe(tracer, file)
             finally:
                 then()
 
@@ -182,8 +190,10 @@ class Session:
     def release(self, file: ProcessFile) -> None:
         """May be repeated, if Ctrl-C cuts it short."""
         if file in self._holders:
-            if self.is_waiting_for_driver and not file.is_inherited:
-                self._notice_missed_driver(file)
+            is_unnoticed = self.is_waiting_for_driver and _native.is_driver_ready(self.kind)
+            if is_unnoticed or (file in self.maybe_late and self._is_on):
+                self._report_late_start([file])
+            self.maybe_late.discard(file)
             self._leaving[file] = self._holders.pop(file)
             _renew_watch()
         if file in self._leaving:
@@ -194,10 +204,6 @@ class Session:
         self._served.discard(file)
         self._told.difference_update([each for each in list(self._told) if each[0] is file])
         _torch_hooks.release((file, self))
-
-    def _notice_missed_driver(self, file: ProcessFile) -> None:
-        if _native.is_driver_ready(self.kind):
-            self._report_late_start([file], "until the stop")
 
     def _leave(self, file: ProcessFile) -> None:
         with self._errands_lock:
@@ -239,6 +245,7 @@ def _on_torch_gpu_started() -> None:
     for session in SESSIONS.values():
         with contextlib.suppress(Exception):  # It is not the program's to hear of.
             session.notice_driver(is_late=False)
+            session.maybe_late.clear()
             session.settle()  # Waits, if the watcher was first.
 
 

@@ -18,6 +18,10 @@ def is_profiler_running() -> bool:
     return bool(getattr(profiler, "_is_profiler_enabled", False)) and not is_ours
 
 
+def has_gpu_build() -> bool:
+    return hasattr(getattr(sys.modules.get("torch"), "_C", None), "_cuda_init")
+
+
 def install(on_gpu_started: Callable[[], None], set_yielding: Callable[[bool], None]) -> Undo:
     def after_init(original: Callable[..., Any], *args: Any, **keywords: Any) -> Any:
         result = original(*args, **keywords)
