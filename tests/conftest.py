@@ -4,6 +4,7 @@ import pytest
 
 _JOB_VARIABLES = (
     "MAREY_",
+    "KINETO_",
     "SLURM_",
     "TORCHELASTIC_",
     "PET_",
@@ -15,11 +16,12 @@ _JOB_VARIABLES = (
 
 
 @pytest.fixture(autouse=True)
-def isolated(tmp_path, monkeypatch, pytestconfig):
+def isolated(tmp_path, tmp_path_factory, monkeypatch, pytestconfig):
     """Each test runs in its own folder, outside any job, with one shared torch bridge."""
     for name in [name for name in os.environ if name.startswith(_JOB_VARIABLES)]:
         monkeypatch.delenv(name)
     monkeypatch.setenv("MAREY_CACHE_DIR", str(pytestconfig.rootpath / "build" / "test-cache"))
+    monkeypatch.setenv("MAREY_RUNTIME_DIR", str(tmp_path_factory.mktemp("runtime")))
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     monkeypatch.chdir(tmp_path)

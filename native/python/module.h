@@ -17,6 +17,8 @@ bool add_fork_hooks(PyObject* module);
 bool add_observers(PyObject* module);
 bool add_modules(PyObject* module);
 bool add_steps(PyObject* module);
+bool add_control_thread(PyObject* module);
+bool add_dumps(PyObject* module);
 bool add_hooks(PyObject* module);
 bool add_driver_watch(PyObject* module);
 bool add_gpu_tracer(PyObject* module);

@@ -1,5 +1,6 @@
 #include "python/observers.h"
 
+#include <set>
 #include <utility>
 
 #include "python/module.h"
@@ -15,6 +16,7 @@ struct Slot {
   std::atomic<uint32_t> kinds{0};
   std::atomic<uint32_t> thread{0};  // 0 for all threads.
   std::atomic<double> sample{1};
+  std::atomic<const char*> only_name{nullptr};
 };
 
 Slot slots[kMaxObservers];
@@ -51,8 +53,13 @@ PyObject* set_observer(PyObject*, PyObject* args) {
   unsigned int index, kinds;
   int is_for_this_thread;
   double sample;
-  if (!PyArg_ParseTuple(args, "IIpd", &index, &kinds, &is_for_this_thread, &sample)) return nullptr;
+  const char* only_name;
+  if (!PyArg_ParseTuple(args, "IIpdz", &index, &kinds, &is_for_this_thread, &sample, &only_name)) {
+    return nullptr;
+  }
+  static auto& names = *new std::set<std::string>;  // Threads without the GIL may still read one.
   Slot& slot = slots[index % kMaxObservers];
+  slot.only_name = only_name == nullptr ? nullptr : names.insert(only_name).first->c_str();
   slot.thread = is_for_this_thread ? this_thread().label.serial : 0;
   slot.sample = sample;
   slot.kinds = kinds;
@@ -85,13 +92,15 @@ PyMethodDef functions[] = {{"set_observer", set_observer, METH_VARARGS, nullptr}
 
 bool may_call_observers() { return has_dispatcher; }
 
-uint64_t choose_observers(ThreadState& thread, ObservedKind kind) {
+uint64_t choose_observers(ThreadState& thread, ObservedKind kind, const char* name) {
   if (thread.is_in_observer || !has_dispatcher) return 0;
   uint64_t chosen = 0;
   for (uint64_t rest = used_slots; rest != 0; rest &= rest - 1) {
     const int index = __builtin_ctzll(rest);
     const Slot& slot = slots[index];
     const uint32_t only = slot.thread;
+    const char* only_name = slot.only_name;
+    if (only_name != nullptr && std::strcmp(only_name, name) != 0) continue;
     const bool wants = (slot.kinds & kind) && (only == 0 || only == thread.label.serial);
     if (wants && next_random(thread) < slot.sample) chosen |= uint64_t{1} << index;
   }

@@ -14,7 +14,7 @@ inline bool is_observed(Source source) {
 }
 
 // One bit for each observer that wants this event and whose sampling picks it. Needs no GIL.
-uint64_t choose_observers(ThreadState& thread, ObservedKind kind);
+uint64_t choose_observers(ThreadState& thread, ObservedKind kind, const char* name);
 
 // These need the GIL. `start` returns what the event must keep for `end`, or null.
 PyObject* start_observing(uint64_t observers, ObservedKind kind, PyObject* name, PyObject* args);

@@ -19,7 +19,7 @@ __attribute__((noinline)) void* observe(ThreadState& thread, const Operator& op)
   // A thread that Python has never seen may be one that the holder of the GIL is waiting for.
   if (PyGILState_GetThisThreadState() == nullptr) return nullptr;
   const auto kind = op.category == Category::kAnnotation ? kObservedRange : kObservedOperator;
-  const uint64_t observers = choose_observers(thread, kind);
+  const uint64_t observers = choose_observers(thread, kind, op.name);
   if (observers == 0) return nullptr;
   const PyGILState_STATE gil = PyGILState_Ensure();
   PyObject* name = PyUnicode_DecodeUTF8(op.name, std::strlen(op.name), "replace");

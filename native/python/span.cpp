@@ -3,6 +3,15 @@
 #include "python/values.h"
 
 namespace marey {
+namespace {
+
+const char* utf8_or_nothing(PyObject* text) {
+  const char* bytes = PyUnicode_AsUTF8(text);
+  if (bytes == nullptr) PyErr_Clear();
+  return bytes == nullptr ? "" : bytes;
+}
+
+}  // namespace
 
 PyObject* args_as_dict(Span* span) {
   PyObject* args = PyDict_New();
@@ -17,7 +26,9 @@ Run begin_run_with_fields(Span* span, RecordKind kind, bool is_block) {
   Run run;
   // Observers come first here and last at the end, so that their time is not the span's.
   if (const uint64_t observers =
-          is_observed(kSpans) ? choose_observers(this_thread(), kObservedSpan) : 0) {
+          is_observed(kSpans)
+              ? choose_observers(this_thread(), kObservedSpan, utf8_or_nothing(span->name))
+              : 0) {
     PyObject* args = args_as_dict(span);
     if (args == nullptr) swallow_error();
     run.observed = start_observing(observers, kObservedSpan, span->name, args);

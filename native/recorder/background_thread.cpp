@@ -64,6 +64,7 @@ bool BackgroundThread::stop(std::chrono::milliseconds patience) {
   const auto deadline = Clock::now() + patience;
   std::unique_lock lock(mutex_);
   stopping_ = true;
+  if (interrupt_ != nullptr && running_) interrupt_();
   changed_.notify_all();
   if (!changed_.wait_until(lock, deadline, [this] { return !running_; })) return false;
   if (!joinable_) return true;

@@ -16,7 +16,9 @@ class BackgroundThread {
   // Does one round of work and says when the next is due.
   using Step = std::function<Clock::time_point()>;
 
-  BackgroundThread(const char* name, Step step) : name_(name), step_(std::move(step)) {}
+  // `interrupt` makes a step that waits return soon.
+  BackgroundThread(const char* name, Step step, void (*interrupt)() = nullptr)
+      : name_(name), step_(std::move(step)), interrupt_(interrupt) {}
 
   // Does nothing if it already runs. Returns false if the system has no thread to give.
   bool start();
@@ -29,6 +31,7 @@ class BackgroundThread {
 
   const char* name_;
   Step step_;
+  void (*interrupt_)();
   std::mutex mutex_;
   std::condition_variable changed_;
   Clock::time_point due_{};

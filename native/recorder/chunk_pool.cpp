@@ -88,7 +88,10 @@ void ChunkPool::enlist(Lease& lease) {
 
 bool ChunkPool::renew(Lease& lease, ChunkKind kind) {
   Lock lock(queue_mutex_);
-  if (lease.chunk != nullptr) seal(lease.chunk);
+  if (lease.chunk != nullptr) {
+    let_go(lease);
+    seal(lease.chunk, kind == ChunkKind::kEvents ? &lease : nullptr);
+  }
   lease.chunk = nullptr;
   lease.limit = lease.cursor = nullptr;
 
@@ -125,6 +128,7 @@ void ChunkPool::retire(Lease& lease) {
   Lock lock(queue_mutex_);
   leases_.erase(&lease);
   retired_events_ += lease.events;
+  let_go(lease);
   if (lease.chunk == nullptr) return;
   // Short-lived threads pass a chunk on, instead of leaving one each nearly empty.
   const bool roomy =
@@ -145,11 +149,19 @@ void ChunkPool::open(ChunkHeader* chunk, ChunkKind kind) {
   publish();
 }
 
-void ChunkPool::seal(ChunkHeader* chunk) {
+void ChunkPool::let_go(const Lease& writer) {
+  const auto held = std::find_if(held_.rbegin(), held_.rend(),
+                                 [&](const auto& each) { return each.first == &writer; });
+  if (held == held_.rend()) return;
+  sealed_.push_back(held->second);
+  held_.erase(std::next(held).base());
+}
+
+void ChunkPool::seal(ChunkHeader* chunk, const Lease* writer) {
   const int64_t elapsed_ms = (clock_ns(CLOCK_MONOTONIC) - fixed_.started.monotonic_ns) / 1'000'000;
   chunk->sealed_ms = std::min<int64_t>(elapsed_ms + 1, UINT32_MAX);
   __atomic_store_n(&chunk->sealed, 1, __ATOMIC_RELEASE);
-  sealed_.push_back(chunk);
+  writer == nullptr ? sealed_.push_back(chunk) : held_.push_back({writer, chunk});
   if (file_.capacity() > kResidentCapacity) resident_.push_back(chunk);
 }
 
@@ -227,6 +239,8 @@ bool ChunkPool::grow() {
 
 bool ChunkPool::overwrite_oldest() {
   Lock lock(queue_mutex_);
+  // Quiet threads may keep up to half of the history.
+  while (held_.size() > sealed_.size()) let_go(*held_.front().first);
   if (sealed_.empty()) return false;
   ChunkHeader* chunk = sealed_.front();
   sealed_.pop_front();

@@ -76,7 +76,9 @@ class ChunkPool {
 
   // These need `queue_mutex_`.
   void open(ChunkHeader* chunk, ChunkKind kind);
-  void seal(ChunkHeader* chunk);
+  // A chunk with a `writer` is not overwritten before that writer has filled another.
+  void seal(ChunkHeader* chunk, const Lease* writer = nullptr);
+  void let_go(const Lease& writer);
   void read_clocks();
   void publish();
   size_t chunks_ahead() const;
@@ -105,6 +107,8 @@ class ChunkPool {
   std::deque<ChunkHeader*> ready_;
   std::deque<ChunkHeader*> paging_in_;  // Writers may take these too: a tiny file has no others.
   std::deque<ChunkHeader*> sealed_;
+  // Each writer's last full chunk, so that a busy thread cannot erase a quiet one's last events.
+  std::deque<std::pair<const Lease*, ChunkHeader*>> held_;
   std::vector<ChunkHeader*> resident_;
   std::vector<std::pair<ChunkHeader*, char*>> part_used_;
   std::set<Lease*> leases_;

@@ -5,6 +5,7 @@ from marey._native import __version__, counter, mark, span, step
 TYPE_CHECKING = False  # Importing `typing` would cost more than the rest of `import marey`.
 if TYPE_CHECKING:
     from marey import captures, knobs
+    from marey._listen import dump, listen
     from marey._observe import observe
     from marey._profile import Capture, profile
     from marey._trace import Trace, load
@@ -18,7 +19,9 @@ __all__ = [
     "__version__",
     "captures",
     "counter",
+    "dump",
     "knobs",
+    "listen",
     "load",
     "mark",
     "observe",
@@ -31,6 +34,8 @@ __all__ = [
 _LAZY_NAMES = {
     "Capture": "marey._profile",
     "profile": "marey._profile",
+    "dump": "marey._listen",
+    "listen": "marey._listen",
     "observe": "marey._observe",
     "schedule": "marey.capture.schedule",
     "Trace": "marey._trace",

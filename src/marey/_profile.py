@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, Literal
 
 from marey.capture import capture, children
 from marey.capture.options import Options
+from marey.capture.process_file import ProcessFile
+from marey.capture.rules import check_rules, parse_rules
 from marey.sources import find_sources
 
 if TYPE_CHECKING:
@@ -28,6 +30,21 @@ class Capture(capture.Capture):
             raise RuntimeError("this capture has no trace yet. Use it in `with`, or call start().")
         return load_window(self.path, self._ready_window_ns)
 
+    def _on_open(self, file: ProcessFile) -> None:
+        if file.options.is_ring:
+            from marey.control import places
+
+            if not file.is_forked:
+                places.remove_stale_ring_links()
+            places.link_ring(file.local_path)
+        if file.options.dump_on:
+            from marey.control.triggers import Triggers
+
+            try:
+                file.hold(Triggers(file, parse_rules("dump_on", file.options.dump_on)).start())
+            except (OSError, RuntimeError) as error:
+                file.report("dump_failed", f"Nothing will be dumped: {error}.")
+
 
 def profile(
     path: str | os.PathLike[str] | None = None,
@@ -41,6 +58,7 @@ def profile(
     max_size: int | str = "2GB",
     schedule: Callable[[int], object] | None = None,
     on_trace_ready: Callable[[Capture], object] | None = None,
+    dump_on: str | Iterable[str] | None = None,
 ) -> Capture:
     """Make a capture. It records inside a `with` block, or from `start()` to `stop()`.
 
@@ -54,6 +72,7 @@ def profile(
     max_size: how large each process's file may grow before its oldest events are overwritten.
     schedule: says from the number of `marey.step()` calls whether to record. See `marey.schedule`.
     on_trace_ready: gets the capture after each cycle of the schedule, or with none, at the stop.
+    dump_on: when the ring is copied out by itself, as in ["step=3x", "stall=5m", "exception"].
     """
     if schedule is not None and not callable(schedule):
         raise TypeError(
@@ -75,6 +94,8 @@ def profile(
         shapes=shapes,
         memory=memory,
     )
+    rules = check_rules("dump_on", dump_on, ring_argument='ring="64MB"', is_ring=options.is_ring)
+    options = options._replace(dump_on=rules)
     return Capture(path, options, known, schedule=schedule, on_trace_ready=on_trace_ready)
 
 

@@ -9,6 +9,7 @@ from typing import Any
 import polars as pl
 
 from marey.analysis.gpu import device_work, totals
+from marey.analysis.in_progress import OpenEvents
 from marey.trace.stream import DEVICE_WORK, STEP_LANE, EventStream, Process
 
 DEFAULT_LIMIT = 1000
@@ -33,8 +34,12 @@ def summarise(stream: EventStream, limit: int = DEFAULT_LIMIT) -> dict[str, Any]
     for rank, members in itertools.groupby(stream.processes, lambda process: process.rank):
         work = []
         for process in members:
-            names, steps, own_work = _reduce(process, stream.batches(process))
-            processes.append({**_describe(process, names, steps, limit), "gpu": totals(own_work)})
+            open_events = OpenEvents()
+            names, steps, own_work = _reduce(
+                process, map(open_events.note, stream.batches(process))
+            )
+            facts = {"gpu": totals(own_work), "in_progress": open_events.by_thread(process)}
+            processes.append(_describe(process, names, steps, limit) | facts)
             whole = _add_up([whole, names])
             work += own_work
         if rank is not None:

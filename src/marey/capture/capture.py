@@ -25,6 +25,8 @@ _STOP_PATIENCE_SECONDS = 30
 
 
 class Capture:
+    _is_on_demand = False  # Then the control thread starts, steps and stops it.
+
     def __init__(
         self,
         path: str | os.PathLike[str] | None,
@@ -159,18 +161,21 @@ class Capture:
         if invitation.steps is not None:
             first, end = invitation.steps
             steps = schedule(skip_first=first, active=end - first, repeat=1)
-        is_leader = steps is not None and invitation.parent_path is None
+        is_scheduled = steps is not None or self._is_on_demand
+        is_leader = is_scheduled and invitation.parent_path is None
 
         file = ProcessFile(
-            invitation, self._source_types, is_forked=is_forked, is_scheduled=steps is not None
+            invitation, self._source_types, is_forked=is_forked, is_scheduled=is_scheduled
         )
+        if self._is_on_demand:
+            file.thread = threading.main_thread()
         file.on_rank = self._leave_unless_chosen
         self._invitation = invitation._replace(
             parent_path=file.local_path,
             owner_path=file.local_path if is_owner else invitation.owner_path,
             knobs=file.knobs,
         )
-        self._thread = threading.current_thread()
+        self._thread = file.thread
         self._stepper = None if steps is None else Stepper(file, steps, self._hand_over)
         try:
             self._file = file
@@ -182,10 +187,15 @@ class Capture:
                 file.hold(self._stepper.count_optimizer_steps())
             if self._stepper is not None and is_leader:
                 self._stepper.begin()
+            if not file.is_disabled:
+                self._on_open(file)
         except BaseException:  # Such as Ctrl-C.
             lifecycle.take(self)
             self._close_file(False)
             raise
+
+    def _on_open(self, file: ProcessFile) -> None:
+        """For what the layers above add to each process's file."""
 
     def _give_up(self, error: OSError) -> None:
         reason = f"cannot record into {self._folder}: {error.strerror or error}."

@@ -81,8 +81,23 @@ def claim(folder: str, job: str | None, *, force: bool, remedy: str) -> bool:
         ours
         + [os.path.join(folder, name) for name in os.listdir(folder) if name.startswith(_FINISHED)]
     )
+    if layout.DUMPS_NAME in names:
+        import shutil
+
+        shutil.rmtree(os.path.join(folder, layout.DUMPS_NAME), ignore_errors=True)
     _write_manifest(folder, job)
     return False
+
+
+def remove_if_unused(folder: str) -> bool:
+    """Returns whether nothing was recorded into it. One that a job shares stays for the others."""
+    with contextlib.suppress(OSError):
+        if any(name.endswith(_OUR_SUFFIXES) for name in os.listdir(folder)):
+            return False
+        if not (read_manifest(folder) or {}).get("job"):
+            _remove([os.path.join(folder, layout.MANIFEST_NAME)])
+            os.rmdir(folder)
+    return True
 
 
 def _remove(paths: list[str]) -> None:

@@ -13,6 +13,7 @@ FILE_MAGIC = b"MAREYREC"
 FILE_SUFFIX = ".mrec"
 SKIPPED_SUFFIX = ".skipped"
 MANIFEST_NAME = "recording.json"
+DUMPS_NAME = "dumps"
 
 _FIXED = struct.Struct("<8sIIIIQqqQQ")
 _STATUS = struct.Struct("<IiQqq11Qq3Q")

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from marey import _native
-from marey.capture import children, hooks
+from marey.capture import children, hooks, process_steps
 from marey.capture.hooks import SharedHook, Undo, undo_all, wrap
 
 if TYPE_CHECKING:
@@ -27,7 +27,9 @@ _holding_slots: set[Capture] = set()  # Also those that are starting or stopping
 
 # Undo what only a thread itself can, if its capture was stopped from elsewhere.
 thread_tidiers: list[Callable[[], None]] = []
-before_continuing_in_child: list[Callable[[], None]] = []
+# In a forked child, before and after its captures have moved to files of its own.
+before_continuing_in_child: list[Callable[[], None]] = [process_steps.start_again_in_child]
+after_continuing_in_child: list[Callable[[], None]] = []
 
 
 def live_captures() -> list[Capture]:
@@ -71,12 +73,12 @@ def renew_invitations() -> None:
         children.invite(invitations)
 
 
-def _live_files() -> list[ProcessFile]:
+def live_files() -> list[ProcessFile]:
     return [file for capture in live_captures() if (file := capture._file) is not None]
 
 
 def report_to_all(code: str, message: str) -> None:
-    for file in _live_files():
+    for file in live_files():
         file.report(code, message, is_warning=False)
 
 
@@ -94,12 +96,14 @@ def _stop_all() -> None:
 
 
 def _take_step() -> None:
+    process_steps.tell_watchers()
     _call_each([capture._take_step for capture in live_captures()])
 
 
 def _stop_those_that_are_over() -> None:
     for capture in live_captures():
-        if (file := capture._file) is not None and file.recorder.is_over():
+        file = capture._file
+        if file is not None and file.recorder.is_over() and not capture._is_on_demand:
             capture.stop()
 
 
@@ -111,7 +115,7 @@ def _exit_after_stopping(original: Callable[..., Any], *args: Any, **keywords: A
 
 
 def _exec_as_stopped(original: Callable[..., Any], *args: Any, **keywords: Any) -> None:
-    files = _live_files()
+    files = live_files()
     for file in files:
         file.recorder.set_executing(True)
     try:
@@ -161,15 +165,16 @@ def _after_fork_in_child() -> None:
     _holding_slots.intersection_update(_live)
     for forget_parent in before_continuing_in_child:
         forget_parent()
-    if not _live:
-        return
     caller = sys._getframe().f_back
     if caller is not None and caller.f_globals.get("__name__") == "subprocess":
         return  # It runs a preexec_fn, and then becomes another program.
-    _name_running_threads()
-    for capture in live_captures():
-        capture._continue_in_child()
-    renew_invitations()
+    if _live:
+        _name_running_threads()
+        for capture in live_captures():
+            capture._continue_in_child()
+        renew_invitations()
+    for renew in list(after_continuing_in_child):
+        renew()
 
 
 _process_hooks = SharedHook(_install_process_hooks)

@@ -54,6 +54,7 @@ class Observer:
         categories: Iterable[str] | None,
         sample: float,
         attach_torch: Callable[[], Undo],
+        only_name: str | None = None,
     ) -> None:
         for name, function in (("on_start", on_start), ("on_end", on_end)):
             if function is not None and not callable(function):
@@ -68,19 +69,19 @@ class Observer:
         self._on_start, self._on_end = on_start, on_end
         self._thread = threading.get_ident() if is_for_this_thread else None
         self._first_failure = [True]
-        self._undos = [self._take_slot(is_for_this_thread, sample)]
+        self._undos = [self._take_slot(is_for_this_thread, sample, only_name)]
         if self._kinds & ~SPAN:
             self._undos.append(attach_torch())
 
-    def _take_slot(self, is_for_this_thread: bool, sample: float) -> Undo:
+    def _take_slot(self, is_for_this_thread: bool, sample: float, only_name: str | None) -> Undo:
         slots = range(_native.MAX_OBSERVERS)
         slot = next((each for each in slots if _by_slot.setdefault(each, self) is self), None)
         if slot is None:
             raise RuntimeError(f"{len(slots)} observers are the limit. Remove one first.")
-        _native.set_observer(slot, self._kinds, is_for_this_thread, sample)
+        _native.set_observer(slot, self._kinds, is_for_this_thread, sample, only_name)
 
         def undo() -> None:
-            _native.set_observer(slot, 0, False, 0)
+            _native.set_observer(slot, 0, False, 0, None)
             del _by_slot[slot]
 
         return undo

@@ -23,6 +23,7 @@ class Options(NamedTuple):
     shapes: bool = False
     memory: bool = False
     fast_ranges: bool = False  # Even with neither of the two above, which bring them anyway.
+    dump_on: tuple[str, ...] = ()
 
     @classmethod
     def parse(

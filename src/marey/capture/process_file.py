@@ -38,11 +38,13 @@ class ProcessFile:
     ) -> None:
         self.name = layout.new_file_name()
         self.on_rank: Callable[[int], None] = lambda rank: None
+        self.options = invitation.options
+        self.thread = threading.current_thread()  # The one that torch reports allocations on.
         self.paused: frozenset[str] = frozenset()
         self._ever_paused: frozenset[str] = frozenset()
         self._invitation = invitation
         self._pid = os.getpid()
-        self._is_forked = is_forked
+        self.is_forked = is_forked
         self._is_scheduled = is_scheduled
         self._lock = threading.RLock()  # Orders changes to the sources. Notes do not need it.
         self._is_recording = False
@@ -140,7 +142,7 @@ class ProcessFile:
         facts = {
             "parent_file": os.path.basename(invitation.parent_path or ""),
             "owner_file": os.path.basename(invitation.owner_path or ""),
-            "is_forked": self._is_forked,
+            "is_forked": self.is_forked,
             "options": invitation.options._asdict(),
             "is_scheduled": self._is_scheduled,
             "steps": invitation.steps,
@@ -156,6 +158,13 @@ class ProcessFile:
         with self._lock:
             self._is_recording, self._is_warm = is_recording, is_warm
             self.renew_sources()
+
+    def set_recording(self, is_recording: bool) -> None:
+        """Quick, since it leaves the hooks as they are."""
+        with self._lock:
+            self._is_recording = is_recording
+            if not self._is_stopped:
+                self._route()
 
     def renew_sources(self) -> None:
         """Bring hooks and routing up to date with the phase, and with what sources now offer."""
@@ -250,7 +259,7 @@ class ProcessFile:
         earlier = self._health.get((code, message), 0)
         self._health[code, message] = earlier + count
         self._note_health(code, message, earlier + count)
-        if is_warning and not earlier and not self._is_forked:  # Its parent has warned already.
+        if is_warning and not earlier and not self.is_forked:  # Its parent has warned already.
             warn(message)
 
     def _note_health(self, code: str, message: str, count: int) -> None:

@@ -9,6 +9,7 @@ from typing import Any
 
 from marey.capture.hooks import SharedHook, Undo, wrap
 from marey.capture.imports import wrap_when_imported
+from marey.capture.job import environment_ranks
 
 _MODULE = "torch.distributed.distributed_c10d"
 
@@ -28,6 +29,15 @@ def watch_process_group(listener: Listener) -> Undo:
         _hook.release(ticket)
 
     return undo
+
+
+def current_rank() -> int | None:
+    """From torch.distributed, or else from the environment."""
+    found: list[dict[str, object]] = []
+    _announce([found.append])
+    if found and isinstance(rank := found[0]["rank"], int):
+        return rank
+    return next((rank for rank, _ in environment_ranks().values()), None)
 
 
 def _announce(listeners: list[Listener]) -> None:

@@ -2,25 +2,14 @@
 
 from __future__ import annotations
 
-import sys
 import threading
 import time
-import weakref
 from collections.abc import Callable
-from types import ModuleType
 
 from marey.capture.hooks import Undo
-from marey.capture.imports import wrap_when_imported
+from marey.capture.optimizer_steps import OptimizerCounts, watch_optimizers
 from marey.capture.process_file import ProcessFile
 from marey.capture.schedule import RECORDING_ACTIONS, ProfilerAction, Schedule, action_of
-
-
-def _depth_of_optimizer_steps() -> int:
-    depth, frame = 0, sys._getframe().f_back
-    while frame is not None:
-        depth += frame.f_code.co_qualname == "Optimizer.profile_hook_step.<locals>.wrapper"
-        frame = frame.f_back
-    return depth
 
 
 class Stepper:
@@ -42,7 +31,7 @@ class Stepper:
         self.cycle_start_ns: int | None = None
         self._explicit_steps = 0
         self._has_recorded = False
-        self._optimizer_steps: weakref.WeakKeyDictionary[object, int] = weakref.WeakKeyDictionary()
+        self._optimizer_counts = OptimizerCounts()
 
     def begin(self) -> None:
         self._enter(action_of(self._schedule, 0))
@@ -62,24 +51,12 @@ class Stepper:
         self._step = 0
 
     def count_optimizer_steps(self) -> Undo:
-        def install(module: ModuleType) -> Undo:
-            # Or torch.compile would compile our hook along with the optimizer.
-            hook = module.torch._disable_dynamo(lambda optimizer, *_: self._count(optimizer))
-            handle = module.register_optimizer_step_post_hook(hook)
-            return lambda: handle.remove()
-
-        return wrap_when_imported("torch.optim.optimizer", install)
+        return watch_optimizers(self._count)
 
     def _count(self, optimizer: object) -> None:
-        if _depth_of_optimizer_steps() > 1:  # It is inside another's step, or its subclass's.
-            return
         with self._lock:
-            if self._explicit_steps:  # The program says where its steps end.
-                return
-            # Several optimizers in one loop make one step, and a late one starts level.
-            count = max(self._optimizer_steps.get(optimizer, 0), self._step - 1) + 1
-            self._optimizer_steps[optimizer] = count
-            self._advance_to(count)
+            if not self._explicit_steps:  # Or else the program says where its steps end.
+                self._advance_to(self._optimizer_counts.step_after(optimizer, self._step))
 
     def _advance_to(self, step: int) -> None:
         if step <= self._step:

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from marey import __version__
-from marey.cli import doctor, export, run, summary
+from marey.cli import attach, doctor, dump, export, ps, run, summary
 
 _app = typer.Typer(
     add_completion=False,
@@ -19,6 +19,9 @@ _app = typer.Typer(
 _app.command(cls=run.RunCommand, options_metavar=run.USAGE)(run.run)
 _app.command()(summary.summary)
 _app.command()(export.export)
+_app.command()(ps.ps)
+_app.command()(attach.attach)
+_app.command()(dump.dump)
 _app.command()(doctor.doctor)
 
 

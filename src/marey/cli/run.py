@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import importlib.util
 import os
 import shlex
@@ -10,23 +9,24 @@ import shutil
 import signal
 import sys
 import time
-from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
 import typer
 from typer.core import TyperCommand
 
-from marey.capture import children, folder, knobs, layout, options, staging
+from marey.capture import children, folder, knobs, options, staging
 from marey.capture.job import find_job
 from marey.capture.notices import tell
+from marey.capture.rules import check_rules
+from marey.cli import recording_options as shared
+from marey.cli.afterwards import summarise_and_point_on
 from marey.cli.errors import WRONG_USAGE, fail, input_errors, usage_errors
+from marey.cli.recording_options import option
 from marey.cli.supervisor import exit_like, original_environment, supervise
+from marey.control import places
 from marey.sources import find_sources
 
 USAGE = "[OPTIONS] (SCRIPT | -m MODULE | -- COMMAND) [ARGUMENTS]..."
-
-# Beyond this, reading the recording would hold up whatever comes after the program.
-_LARGEST_SUMMARISED = 10**9
 
 
 class RunCommand(TyperCommand):
@@ -50,59 +50,41 @@ class _Program(NamedTuple):
     command: list[str]
 
 
-def _option(metavar: str, text: str, *flags: str) -> Any:
-    return typer.Option(*flags, metavar=metavar, help=text)
-
-
 def run(
     context: typer.Context,
     output: Annotated[
         str | None,
-        _option("DIR", "The recording. [default: PROGRAM-DATE-TIME.marey]", "-o", "--output"),
+        option("DIR", "The recording. [default: PROGRAM-DATE-TIME.marey]", "-o", "--output"),
     ] = None,
-    python: Annotated[str, _option("MODE", "sample, calls or off.", "--python")] = "sample",
-    shapes: Annotated[
-        bool, typer.Option("--shapes", help="Record operators' inputs, modules and FLOPs.")
-    ] = False,
-    memory: Annotated[bool, typer.Option("--memory", help="Record torch's allocations.")] = False,
+    python: shared.Python = None,
+    shapes: shared.Shapes = False,
+    memory: shared.Memory = False,
     steps: Annotated[
-        str | None, _option("N|A:B", "Only the first N steps, or from A up to but not B.")
+        str | None, option("N|A:B", "Only the first N steps, or from A up to but not B.")
     ] = None,
     delay: Annotated[
-        str | None, _option("TIME", "Start recording after this long, as in 30s.")
+        str | None, option("TIME", "Start recording after this long, as in 30s.")
     ] = None,
-    duration: Annotated[str | None, _option("TIME", "Record for only this long.")] = None,
-    sources: Annotated[
-        str | None, _option("LIST", "Such as python,gc,torch. [default: all available]")
+    duration: Annotated[str | None, option("TIME", "Record for only this long.")] = None,
+    sources: shared.Sources = None,
+    ring: shared.Ring = None,
+    dump_on: Annotated[
+        list[str] | None,
+        option("RULE", "Copy the ring out on step=3x, span:NAME=2s, stall=5m or exception."),
     ] = None,
-    ring: Annotated[
-        str | None, _option("SIZE", "Keep only this much of each process's newest events.")
-    ] = None,
-    max_size: Annotated[
-        str | None, _option("SIZE", "The most that each process writes. [default: 2GB]")
-    ] = None,
-    ranks: Annotated[str | None, _option("LIST", "Record only these, as in 0,8-15.")] = None,
-    job: Annotated[
-        str | None,
-        _option("ID", "Launchers with one id share the folder. [default: Slurm's or torchrun's]"),
-    ] = None,
-    force: Annotated[bool, typer.Option("--force", help="Replace an earlier recording.")] = False,
+    max_size: shared.MaxSize = None,
+    ranks: shared.Ranks = None,
+    job: shared.Job = None,
+    force: shared.Force = False,
 ) -> None:
     """Record a program and its children, and show where the time went."""
     known = find_sources()
     with usage_errors():
-        size = options.parse_size("--max-size", "2GB" if max_size is None else max_size)
-        if ring is not None and max_size is not None:
-            raise ValueError("--ring and --max-size both set the file's size. Give one of them.")
-        chosen = options.Options(
-            scope="process",
-            python=options.choose("--python", python, options.PYTHON_MODES),
-            sources=None if sources is None else options.parse_sources("--sources", sources, known),
-            max_size=size if ring is None else options.parse_size("--ring", ring),
-            is_ring=ring is not None,
-            shapes=shapes,
-            memory=memory,
+        chosen = shared.parse(python, sources, ring, max_size, shapes=shapes, memory=memory)
+        rules = check_rules(
+            "--dump-on", dump_on, ring_argument="--ring 64MB", is_ring=chosen.is_ring
         )
+        chosen = chosen._replace(dump_on=rules)
         rank_ranges = None if ranks is None else options.parse_ranks("--ranks", ranks)
         step_range = None if steps is None else options.parse_steps("--steps", steps)
         window_ns = _parse_window(delay, duration)
@@ -123,6 +105,7 @@ def run(
         *children.read_invitations(),
         children.Invitation(path, chosen, ranks=rank_ranges, steps=step_range, window_ns=window_ns),
     ]
+    environment["MAREY_LISTEN"] = environment.get("MAREY_LISTEN") or "1"
     status = supervise(
         program.command, environment | children.environment_for(invitations, environment)
     )
@@ -140,9 +123,7 @@ def _parse_window(delay: str | None, duration: str | None) -> tuple[int, int] | 
     from_ns = time.monotonic_ns() + options.parse_duration_ns("--delay", delay or "0")
     if duration is None:
         return from_ns, 2**62
-    if (length_ns := options.parse_duration_ns("--duration", duration)) == 0:
-        raise ValueError(f"--duration cannot be {duration!r}. Give a time above zero.")
-    return from_ns, from_ns + length_ns
+    return from_ns, from_ns + shared.parse_length_ns("--duration", duration)
 
 
 def _claim(path: str, job: str | None, force: bool) -> bool:
@@ -197,40 +178,12 @@ def _has_module(module: str) -> bool:
 
 
 def _report(path: str, status: int) -> None:
-    shown = path
-    with contextlib.suppress(OSError):  # The program may have deleted the current folder.
-        shown = path.removeprefix(os.getcwd() + os.sep)
-    name = shlex.quote(shown)
     if status < 0:
         tell(f"the program was ended by signal {-status} ({signal.strsignal(-status)}).")
-    try:
-        staging.salvage(path)
-        _print_summary(Path(path))
-    except KeyboardInterrupt:
-        pass
-    except Exception as error:
-        tell(f"cannot summarise the recording: {error}")
-    tell(f"recorded into {shown}. Next:")
-    print(f"  marey summary {name}\n  marey export {name} -o trace.json.gz", file=sys.stderr)
-
-
-def _print_summary(path: Path) -> None:
+    places.remove_stale_sockets()
     # A second Ctrl-C or SIGTERM skips the summary. One that was meant for the program does not.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.sigtimedwait({number}, 0)
         signal.signal(number, signal.default_int_handler)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGINT, signal.SIGTERM})
-
-    host = layout.host_name()  # The launchers on other hosts speak for their own processes.
-    size = sum(each.stat().st_size for each in path.iterdir() if layout.host_of(each.name) == host)
-    if size > _LARGEST_SUMMARISED:
-        tell(f"the recording is {size / 1e9:.1f} GB, so its summary is left for later.")
-        return
-
-    from marey.analysis.summary import summarise
-    from marey.report.terminal import print_summary
-    from marey.trace.recording import Recording
-
-    summary = summarise(Recording(path, only_host=host))
-    print(file=sys.stderr)
-    print_summary(summary, sys.stderr, rows=8, detailed=1)
+    summarise_and_point_on(path)

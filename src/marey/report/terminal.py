@@ -19,10 +19,12 @@ Row = Mapping[str, Any]
 
 _WIDTH_OF_A_LOG = 120
 _MOST_PROCESSES_LISTED = 12
+_FRAMES_IN_PROGRESS = 3
 _KINDS = {
     "cpu_op": "operator",
     "user_annotation": "span",
     "python_function": "call",
+    "python_sample": "sampled",
     "cpu_instant_event": "mark",
     "cuda_runtime": "GPU call",
     "cuda_driver": "GPU call",
@@ -138,6 +140,22 @@ def _process_parts(process: Row, rows: int, width: int) -> Iterator[RenderableTy
         yield table
     if not timed and not sampled and not process["gpu"]:
         yield Text("No events.", "dim")
+    if process["in_progress"]:
+        yield from _in_progress_parts(process["in_progress"], rows, width)
+
+
+def _in_progress_parts(threads: list[Row], rows: int, width: int) -> Iterator[RenderableType]:
+    yield ""
+    yield Text("In the middle of", "bold")
+    for thread in threads[:rows]:
+        name = printable(f" ({thread['name']})") if thread["name"] else ""
+        table = _table("For", "Kind", last=f"Thread {thread['tid']}{name}, innermost last")
+        for event in (*thread["events"][-rows:], *thread["frames"][-_FRAMES_IN_PROGRESS:]):
+            kind = printable(_KINDS.get(event["category"]) or event["category"])
+            table.add_row(format_duration(event["duration_ns"]), kind, _name(event, width - 22))
+        yield table
+    if len(threads) > rows:
+        yield Text(f"And {len(threads) - rows:,} more threads: see --limit.", "dim")
 
 
 def _host_table(timed: list[Row], process: Row, rows: int, width: int) -> Table:

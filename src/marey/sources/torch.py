@@ -93,7 +93,6 @@ class TorchSource(Source):
                 _why_not(OPERATORS)
 
     def start(self, file: ProcessFile) -> None:
-        self._thread = threading.current_thread()
         self._stop_waiting = when_imported("torch", lambda torch: self._attach(file))
 
     def _attach(self, file: ProcessFile) -> None:
@@ -121,7 +120,7 @@ class TorchSource(Source):
         if self._has_details:
             from marey.sources import torch_slot
 
-            torch_slot.hold(file, self._thread) if is_warm else torch_slot.release(file)
+            torch_slot.hold(file, file.thread) if is_warm else torch_slot.release(file)
 
     def stop(self, file: ProcessFile) -> None:
         if self._stop_waiting is not None:

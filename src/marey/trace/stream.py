@@ -76,6 +76,7 @@ class Process:
     parent: Process | None = None
     # Whole only once the process's batches have been read.
     end_ns: int = 0
+    has_stopped: bool = True  # Not so if it was killed, or is still being recorded.
     recorded_ns: int = 0  # Its time in the trace, without pauses.
     thread_names: dict[int, str] = field(default_factory=dict)
 
@@ -94,6 +95,18 @@ class EventStream(Protocol):
 
     def health(self) -> list[HealthEntry]:
         """Covers the processes whose batches have been read."""
+
+
+class OnlyCategories:
+    """A stream without its other events. Steps' ranges stay, since tools split a trace by them."""
+
+    def __init__(self, whole: EventStream, categories: list[str]) -> None:
+        self.processes, self.metadata, self.health = whole.processes, whole.metadata, whole.health
+        self._whole = whole
+        self._is_kept = pl.col("category").is_in(categories) | (pl.col("lane") == STEP_LANE)
+
+    def batches(self, process: Process) -> Iterator[pl.DataFrame]:
+        return (batch.filter(self._is_kept) for batch in self._whole.batches(process))
 
 
 def complete_batch(batch: pl.DataFrame, **constants: object) -> pl.DataFrame:

@@ -109,6 +109,7 @@ class Recording:
         if file.outcome is not None:
             self._next_id = file.outcome.next_id
             process.end_ns, process.recorded_ns = file.outcome.end_ns, file.outcome.recorded_ns
+            process.has_stopped = file.outcome.has_stopped
             process.thread_names = file.outcome.thread_names
 
     def _window_of(self, file: RecordingFile) -> Window:

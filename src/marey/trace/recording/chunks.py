@@ -1,4 +1,4 @@
-"""Reads one recording file's chunks, which may be changing or damaged."""
+"""Reads one recording file's chunks, which may be damaged."""
 
 from __future__ import annotations
 
@@ -57,11 +57,8 @@ def read_body(descriptor: int, chunk: Chunk) -> bytes:
     return os.pread(descriptor, chunk.size, chunk.offset + _CHUNK.size)
 
 
-def read_live_body(descriptor: int, header: Header, chunk: Chunk) -> bytes | None:
-    """None if the ring took the chunk before the read was over."""
-    body = read_body(descriptor, chunk)
-    now = _read_chunk_header(descriptor, chunk.offset, header.chunk_size)
-    return body if now is not None and now.sequence == chunk.sequence else None
+def read_kept(descriptor: int, listed: list[Chunk]) -> list[bytes]:
+    return [read_body(descriptor, chunk) for chunk in listed if chunk.kind == KEPT]
 
 
 def _records(body: bytes) -> Iterator[_Record]:
@@ -100,10 +97,13 @@ def parse_notes(kept_bodies: list[bytes]) -> dict[str, dict[str, Any]]:
     return notes
 
 
-def parse_carried(kept_bodies: list[bytes], present: set[int]) -> tuple[bytes, int]:
+def parse_carried(
+    kept_bodies: list[bytes], present: set[int], next_sequence: int
+) -> tuple[bytes, int]:
     """Records rescued from overwritten chunks, as one body, and how many events they begin.
 
     `present` has the sequences of the chunks at hand, whose rescued copies would be doubles.
+    Those from `next_sequence` on were written while the file was being copied.
     """
     halves: dict[tuple[int, int], dict[tuple[int, int], tuple[bool, bytes]]] = {}
     for body in kept_bodies:
@@ -120,7 +120,7 @@ def parse_carried(kept_bodies: list[bytes], present: set[int]) -> tuple[bytes, i
             elif _BEGIN <= record.kind <= _END_DETACHED:
                 if record.kind == _END_DETACHED:
                     serial = int.from_bytes(record.data[16:20], "little")
-                if origin[0] not in present:
+                if origin[0] not in present and origin[0] < next_sequence:
                     event = halves.setdefault((serial, record.number), {})
                     event[origin] = (record.kind < _END, entry)
                 origin = None

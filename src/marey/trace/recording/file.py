@@ -13,6 +13,7 @@ from typing import Any, BinaryIO, NamedTuple, TypeVar
 
 import polars as pl
 
+from marey import _native
 from marey._decoder import Decoder
 from marey.capture import layout
 from marey.capture.layout import ClockPair, Header
@@ -25,6 +26,7 @@ from marey.trace.recording.steps import Steps
 
 _T = TypeVar("_T")
 
+_LATEST_MS = 2**32 - 1
 _DEVICE_LIMITS = (
     "numSms",
     "maxThreadsPerMultiprocessor",
@@ -49,10 +51,10 @@ class Window(NamedTuple):
     from_ns: int | None
     until_ns: int | None
 
-    def needs(self, header: Header, chunk: Chunk) -> bool:
-        if self.from_ns is None or chunk.sealed_ms is None:
-            return True
-        return header.started.monotonic_ns + chunk.sealed_ms * 10**6 >= self.from_ns
+    def sealed_from_ms(self, header: Header) -> int:
+        """Chunks that were sealed sooner after the file's start hold nothing of it."""
+        from_ns = 0 if self.from_ns is None else self.from_ns - header.started.monotonic_ns
+        return min(max(from_ns // 10**6, 0), _LATEST_MS)
 
     def in_unix_time(self, header: Header) -> tuple[int, int]:
         offset_ns, longest = timeline.unix_offset_ns(header), 2**63 - 1
@@ -79,6 +81,7 @@ class Outcome:
     has_stopped: bool
     file_size: int
     is_whole_file: bool = True
+    is_dump: bool = False  # It was copied from a live file.
     recorded_ns: int = 0
     last_step: int = 0
     next_id: int = 0
@@ -105,9 +108,9 @@ class RecordingFile:
         self._path = path
         self.outcome: Outcome | None = None
         self.threads_of: dict[str, set[int]] = {"aten::empty": set(), "[memory]": set()}
-        with self._open() as file:
-            self.header = self._read_header(file.fileno())
-            self.notes = chunks.parse_notes(self._read_kept(file.fileno(), self.header))
+        with self._open(lambda header: _LATEST_MS) as (descriptor, self.header, _):
+            listed = chunks.list_chunks(descriptor, self.header)
+            self.notes = chunks.parse_notes(chunks.read_kept(descriptor, listed))
 
     def facts(self, key: str) -> dict[str, Any]:
         found = self.notes.get("process", {}).get(key)
@@ -122,7 +125,24 @@ class RecordingFile:
         for name, threads in self.threads_of.items():
             threads.update(batch.select("name", "tid").filter(name=name)["tid"].unique())
 
-    def _open(self) -> BinaryIO:
+    @contextlib.contextmanager
+    def _open(self, sealed_from_ms: Callable[[Header], int]) -> Iterator[tuple[int, Header, bool]]:
+        """A descriptor, the header, and whether it is live. A live file is copied first."""
+        with self._open_original() as file:
+            # Asked first: a writer that finishes in between must not look killed.
+            is_live = layout.is_live(file.name)
+            header = self._read_header(file.fileno())
+            if not is_live:
+                yield file.fileno(), header, False
+                return
+            with open(os.memfd_create("marey"), "r+b") as copy:
+                try:
+                    _native.copy_snapshot(file.fileno(), copy.fileno(), sealed_from_ms(header))
+                except OSError as error:
+                    raise UnreadableFileError(error.strerror) from error
+                yield copy.fileno(), self._read_header(copy.fileno()), True
+
+    def _open_original(self) -> BinaryIO:
         if staged := staged_copy_of(str(self._path)):
             with contextlib.suppress(OSError):  # Its writer may just have finished with it.
                 return open(staged, "rb")
@@ -145,40 +165,24 @@ class RecordingFile:
             raise UnreadableFileError("its header is damaged")
         return header
 
-    @staticmethod
-    def _read_kept(descriptor: int, header: Header) -> list[bytes]:
-        bodies: list[bytes | None] = []
-        for _ in range(20):  # A live writer moves these when it compacts them.
-            kept = [
-                each for each in chunks.list_chunks(descriptor, header) if each.kind == chunks.KEPT
-            ]
-            bodies = [chunks.read_live_body(descriptor, header, chunk) for chunk in kept]
-            if (bodies and None not in bodies) or not layout.has_writer(descriptor):
-                break
-        return [body for body in bodies if body is not None]
-
     def batches(self, first_id: int, window: Window) -> Iterator[pl.DataFrame]:
         """Sets `outcome` at the end."""
-        with self._open() as file:
-            descriptor = file.fileno()
-            # Asked first: a writer that finishes in between must not look killed.
-            is_live = layout.is_live(file.name)
-            header = self._read_header(descriptor)
+        with self._open(window.sealed_from_ms) as (descriptor, header, is_live):
             outcome = Outcome(header, is_live, header.is_stopped, os.fstat(descriptor).st_size)
             outcome.is_whole_file = window.from_ns is None
+            outcome.is_dump = self.fact("dump", "was_live", bool)
+            from_ms = window.sealed_from_ms(header)
             listed = [
                 each
                 for each in chunks.list_chunks(descriptor, header)
-                if window.needs(header, each)
+                if each.sealed_ms is None or each.sealed_ms >= from_ms or each.kind == chunks.KEPT
             ]
-            read: Callable[[Chunk], bytes] = functools.partial(chunks.read_body, descriptor)
-            if is_live:
-                copies = _copy_live_chunks(descriptor, header, listed)
-                listed, read = [each for each in listed if each in copies], copies.__getitem__
+            read = functools.partial(chunks.read_body, descriptor)
             events = [chunk for chunk in listed if chunk.kind == chunks.EVENTS]
             carried, outcome.events_rescued = chunks.parse_carried(
-                self._read_kept(descriptor, header) if header.events_overwritten or is_live else [],
+                chunks.read_kept(descriptor, listed) if header.events_overwritten else [],
                 {chunk.sequence for chunk in events},
+                header.next_sequence,
             )
 
             pairs = _clock_pairs(header, listed, read)
@@ -249,21 +253,11 @@ class RecordingFile:
 def _clock_pairs(
     header: Header, listed: list[Chunk], read: Callable[[Chunk], bytes]
 ) -> list[ClockPair]:
-    pairs = [chunk.opened for chunk in listed]
+    pairs = [chunk.opened for chunk in listed if chunk.sequence < header.next_sequence]
     for chunk in listed:
         if chunk.kind == chunks.CLOCK:
             pairs += chunks.parse_clock_pairs(read(chunk))
     return timeline.plausible_pairs(header, pairs)
-
-
-def _copy_live_chunks(descriptor: int, header: Header, listed: list[Chunk]) -> dict[Chunk, bytes]:
-    """For each thread, an unbroken run of its records."""
-    copies = {}
-    # A chunk opened after the header was read may follow one that we listed before it was full.
-    for chunk in reversed([each for each in listed if each.sequence < header.next_sequence]):
-        if (body := chunks.read_live_body(descriptor, header, chunk)) is not None:
-            copies[chunk] = body
-    return copies
 
 
 def _frames(

@@ -25,7 +25,11 @@ def health_of(file: RecordingFile) -> list[HealthEntry]:
         if isinstance(note, dict) and isinstance(note.get("count"), int)
     ]
     is_ring = bool(file.fact("start", "options", dict).get("is_ring"))
-    found = [*_ending(file.outcome), *_losses(file.outcome, is_ring), *_quality(file.outcome)]
+    found = [
+        *_ending(file.outcome, file.fact("dump", "reason", str)),
+        *_losses(file.outcome, is_ring),
+        *_quality(file.outcome),
+    ]
     found += _device_losses(file.outcome, is_traced=bool(file.facts("gpu")))
     unseen = file.threads_of["aten::empty"] - file.threads_of["[memory]"]
     if not any(each["code"].startswith("torch_") for each in noted):
@@ -34,8 +38,10 @@ def health_of(file: RecordingFile) -> list[HealthEntry]:
     return [each for each in [*found, *noted] if each["count"] > 0]
 
 
-def _ending(outcome: Outcome) -> Iterator[HealthEntry]:
-    if not outcome.has_stopped and outcome.is_live:
+def _ending(outcome: Outcome, dump_reason: str) -> Iterator[HealthEntry]:
+    if not outcome.has_stopped and outcome.is_dump:
+        yield entry("dumped", f"This was copied from a running process, because {dump_reason}.")
+    elif not outcome.has_stopped and outcome.is_live:
         yield entry(
             "still_recording", "The process is still recording, so more events will follow."
         )
@@ -93,7 +99,9 @@ def _losses(outcome: Outcome, is_ring: bool) -> Iterator[HealthEntry]:
             "The file is cut off, and was read up to the damage. Copy it again if you can.",
             max(missing, 1),
         )
-    elif outcome.totals["damaged_chunks"] or (missing > 0 and not outcome.is_live):
+    elif outcome.totals["damaged_chunks"] or (
+        missing > 0 and not (outcome.is_live or outcome.is_dump)
+    ):
         yield entry(
             "file_damaged", "Parts of the file are damaged and were skipped.", max(missing, 1)
         )

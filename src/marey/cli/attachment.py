@@ -1,0 +1,139 @@
+"""Takes one request through several processes, for `marey attach`."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Callable, Sequence
+
+from marey.cli.targets import ANSWER_SECONDS, why_no_answer
+from marey.control import client
+from marey.control.channel import Message
+from marey.control.client import Target
+from marey.control.request import Request
+
+_PREPARE_SECONDS = 600  # It may have to compile the torch bridge, twice.
+_FINISH_SECONDS = 60
+_PACE_SECONDS = 0.1
+_MARGIN_SECONDS = 0.3
+
+
+class Attachment:
+    def __init__(
+        self, targets: Sequence[Target], on_progress: Callable[[Attachment], None]
+    ) -> None:
+        self.targets = targets
+        self.news: dict[Target, Message] = {target: {} for target in targets}
+        self._on_progress = on_progress
+        self._heard_at = dict.fromkeys(targets, time.monotonic())
+        self._asked: list[Target] = []
+        self.leaders = {target: leader for target in targets if (leader := self._leader_of(target))}
+
+    def _leader_of(self, target: Target) -> Target | None:
+        """One that takes no steps, as a DataLoader's worker, records along with its parent."""
+        ancestors = client.ancestors_of(target.pid)
+        above = [
+            other
+            for other in self.targets
+            if other.pid in ancestors and other.status["rank"] == target.status["rank"]
+        ]
+        if target.status["step"] or not above:
+            return None
+        nearest_first = sorted(above, key=lambda other: ancestors.index(other.pid))
+        return next((other for other in nearest_first if other.status["step"]), nearest_first[-1])
+
+    def start(self, request: Request) -> None:
+        leaders = [target for target in self.targets if target not in self.leaders]
+        if request.steps and any(each.status["step"] for each in leaders):
+            # A parent that takes no steps, while those under it do, only launched them.
+            parents = {pid for each in leaders for pid in client.ancestors_of(each.pid)}
+            leaders = [each for each in leaders if each.status["step"] or each.pid not in parents]
+        is_next = request.steps and not request.start_step and not request.start_at_ns
+        groups = _jobs_of(leaders) if is_next else []
+        held = {target for group in groups for target in group}
+        for target in leaders:
+            self._ask(target, request._replace(is_held=target in held))
+        self._wait_until_prepared()
+        for target, leader in self.leaders.items():
+            if (path := self.news[leader].get("path")) and not self.has_ended(leader):
+                self._ask(target, Request(request.folder, request.options, leader_path=path))
+        self._wait_until_prepared()
+        if groups:
+            self._release(groups, request)
+
+    def _ask(self, target: Target, request: Request) -> None:
+        self._asked.append(target)
+        self._heard_at[target] = time.monotonic()
+        target.connect()  # The first connection may have been dropped as idle.
+        target.send(command="capture", request=request.encode())
+
+    def _wait_until_prepared(self) -> None:
+        self._wait(lambda target: "path" in self.news[target], _PREPARE_SECONDS)
+
+    def _release(self, groups: list[list[Target]], request: Request) -> None:
+        """Ranks start at one step, far enough ahead that each hears of it in time."""
+        began = time.monotonic()
+        before = self._ask_steps()
+        time.sleep(_PACE_SECONDS)
+        steps = self._ask_steps()
+        seconds = time.monotonic() - began
+        for group in groups:
+            pace = max(steps[each] - before[each] for each in group) / seconds
+            margin = 2 + math.ceil(pace * (_MARGIN_SECONDS + seconds - _PACE_SECONDS))
+            first = max(steps[each] for each in group) + margin + request.warmup_steps
+            first += (request.round_offset - first) % request.round_up
+            for target in group:
+                target.send(command="release", step=first)
+
+    def _ask_steps(self) -> dict[Target, int]:
+        for target in self._asked:
+            self.news[target].pop("rank", None)
+            target.send(command="status")
+        self._wait(lambda target: "rank" in self.news[target], ANSWER_SECONDS)
+        return {each: (each.status | self.news[each])["step"] for each in self._asked}
+
+    def has_ended(self, target: Target) -> bool:
+        news = self.news[target]
+        return "outcome" in news or "refused" in news or not target.is_connected
+
+    def _wait(self, is_ready: Callable[[Target], bool], patience_seconds: float) -> None:
+        """Gives up on a process that says nothing for that long."""
+
+        def waited_for() -> list[Target]:
+            return [each for each in self._asked if not self.has_ended(each) and not is_ready(each)]
+
+        def on_message(target: Target, message: Message) -> None:
+            self.news[target] |= message
+            self._heard_at[target] = time.monotonic()
+
+        while waited_for():
+            client.exchange(self._asked, on_message, lambda: not waited_for(), 0.1)
+            self._on_progress(self)
+            for target in waited_for():
+                patience = patience_seconds if self.news[target] else ANSWER_SECONDS
+                if time.monotonic() > self._heard_at[target] + patience and target.channel:
+                    self.news[target]["silence"] = why_no_answer(target)
+                    target.channel.close()
+
+    def wait(self, step_timeout_seconds: float) -> None:
+        self._wait(lambda target: False, max(_FINISH_SECONDS, step_timeout_seconds))
+
+    def stop(self) -> None:
+        for target in self._asked:
+            self._heard_at[target] = time.monotonic()
+            target.send(command="stop")
+        self._wait(lambda target: False, _FINISH_SECONDS)
+
+    @property
+    def asked(self) -> list[Target]:
+        return sorted(self._asked, key=lambda each: (each.status["rank"] or 0, each.pid))
+
+
+def _jobs_of(leaders: Sequence[Target]) -> list[list[Target]]:
+    """The groups of ranks that should record the same steps."""
+    groups: dict[object, list[Target]] = {}
+    for target in leaders:
+        if target.status["rank"] is not None:
+            parent = client.ancestors_of(target.pid)[:1]
+            groups.setdefault(target.status["job"] or tuple(parent), []).append(target)
+    return [group for group in groups.values() if len(group) > 1]

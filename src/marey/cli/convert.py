@@ -1,0 +1,42 @@
+"""Writes a request's recording as Kineto's JSON. dynolog's get a process of their own for it."""
+
+from __future__ import annotations
+
+import json
+import os
+import shutil
+import sys
+from pathlib import Path
+
+from marey.capture.notices import tell
+
+
+def write_json(
+    recording: str, output: str, categories: list[str] | None, only_pid: int | None = None
+) -> None:
+    from marey.trace.export import replacing
+    from marey.trace.kineto_json import write_kineto_json
+    from marey.trace.recording import Recording
+    from marey.trace.stream import OnlyCategories
+
+    whole = Recording(Path(recording))
+    stream = whole if categories is None else OnlyCategories(whole, categories)
+    processes = [each for each in whole.processes if only_pid in (None, each.pid)]
+    with replacing(Path(output)) as file:
+        write_kineto_json(stream, processes, file, trace_name=output)
+
+
+def main() -> None:
+    recording, output, allowed, categories = json.loads(sys.argv[1])
+    try:
+        os.nice(10)
+        from marey.control.kineto import is_confined
+
+        if not is_confined(output, allowed):  # A link may have been put there since.
+            raise OSError(f"it is not a new trace inside {allowed}")
+        write_json(recording, output, categories)
+    except Exception as error:
+        tell(f"cannot write {output}: {error}. The recording is kept in {recording}")
+        sys.exit(1)
+    shutil.rmtree(recording, ignore_errors=True)
+    tell(f"wrote {output}")

@@ -1,0 +1,79 @@
+"""`marey dump`"""
+
+from __future__ import annotations
+
+import os
+from typing import Annotated
+
+import typer
+
+from marey.capture import folder
+from marey.capture.job import find_job
+from marey.capture.notices import tell
+from marey.cli import recording_options as shared
+from marey.cli.afterwards import summarise_and_point_on
+from marey.cli.errors import BAD_INPUT, input_errors
+
+
+def dump(
+    pids: Annotated[
+        list[int],
+        typer.Argument(metavar="PID...", help="Each also stands for those under it.", min=1),
+    ],
+    output: Annotated[
+        str | None,
+        shared.option("DIR", "The copy. [default: dump-DATE-TIME.marey]", "-o", "--output"),
+    ] = None,
+    job: shared.Job = None,
+    force: shared.Force = False,
+) -> None:
+    """Copy out the flight recorder of a process, even one that is hung, stopped or dead."""
+    from marey.control import dumps
+
+    files: dict[int, str] = {}
+    has_failed = False
+    for pid in pids:
+        found = _files_under(pid)
+        files |= found
+        if not found:
+            tell(_why_nothing(pid))
+            has_failed = True
+    if not files:
+        raise typer.Exit(BAD_INPUT)
+    job = job or find_job()
+    with input_errors("find the current folder"):
+        path = os.path.abspath(output) if output else folder.default_path("dump", job)
+    with input_errors(f"dump into {path}"):
+        if any(os.path.realpath(path) == os.path.dirname(file) for file in files.values()):
+            raise OSError(f"{path} is the flight recorder itself. Choose another output.")
+        folder.claim(path, job, force=force, remedy="Choose another output, or use --force.")
+    for pid, file in files.items():
+        try:
+            dumps.copy_into(path, file, "`marey dump` was run")
+        except OSError as error:
+            tell(f"cannot copy {file} of process {pid} into {path}: {error.strerror}.")
+            has_failed = True
+    if not folder.remove_if_unused(path):
+        summarise_and_point_on(path, "dumped")
+    raise typer.Exit(BAD_INPUT if has_failed else 0)
+
+
+def _files_under(pid: int) -> dict[int, str]:
+    from marey.control import client, dumps
+
+    running = (int(name) for name in os.listdir("/proc") if name.isdecimal())
+    family = {pid, *client.family_of(pid, running)} - {os.getpid()}
+    return {each: file for each in sorted(family) if (file := dumps.file_of(each))}
+
+
+def _why_nothing(pid: int) -> str:
+    from marey.control import client
+
+    if (owner := client.owner_of(pid)) is None:
+        return f"there is no process {pid}, and none of that number left a flight recorder."
+    if os.geteuid() not in (0, owner):
+        return f"process {pid} is another user's (uid {owner}). Run this as that user, or as root."
+    return (
+        f"process {pid} has no flight recorder. Start it with `marey run --ring 64MB`, or record "
+        f"from now on with `marey attach {pid}`."
+    )

@@ -1,0 +1,1 @@
+"""Profiling a running job: requests from outside, and the flight recorder's dumps."""

@@ -1,0 +1,142 @@
+"""Polls dynolog's daemon for requests, in the datagrams that Kineto uses."""
+
+from __future__ import annotations
+
+import _socket
+import contextlib
+import os
+import struct
+import sys
+import time
+import uuid
+from collections.abc import Callable
+
+from marey.capture.notices import warn
+from marey.control import loop, places
+
+FOLDER_VARIABLE = "KINETO_IPC_SOCKET_DIR"
+
+_HEADER = struct.Struct("=Q32s")
+_REQUEST = b"req"
+_WANTS_ACTIVITIES, _WANTS_EVENTS = 2, 1
+_MOST_ANCESTORS = 10
+_LARGEST_DATAGRAM = 1 << 16
+_MOST_READ_IN_A_TURN = 16
+_REST_NS = 10**8
+
+
+def _address(name: str) -> bytes:
+    folder = os.environ.get(FOLDER_VARIABLE)
+    # The daemon's abstract names end in a zero byte, which is part of them.
+    return os.fsencode(os.path.join(folder, name) if folder else f"\0{name}\0")
+
+
+def _lineage() -> list[int]:
+    pids = [os.getpid()]
+    while len(pids) <= _MOST_ANCESTORS and (facts := places.process_facts(pids[-1])):
+        if (parent := int(facts[1])) <= 1:
+            break
+        pids.append(parent)
+    return pids
+
+
+def _job_id() -> int:
+    text = os.environ.get("SLURM_JOB_ID", "")
+    return int(text) if text.isdecimal() and len(text) < 19 else 0
+
+
+def _is_loader_worker() -> bool:
+    """They would use up dyno's limit of three processes, as Kineto's own never do."""
+    worker = sys.modules.get("torch.utils.data._utils.worker")
+    return getattr(worker, "_worker_info", None) is not None
+
+
+class DynologClient(loop.Part):
+    def __init__(
+        self,
+        on_config: Callable[[bytes], None],
+        is_busy: Callable[[], bool],
+        poll_seconds: int,
+        is_forked: bool,
+    ) -> None:
+        self._on_config = on_config
+        self._is_busy = is_busy
+        self._period_ns = poll_seconds * 10**9
+        self._poll_ns = time.monotonic_ns() + self._period_ns * is_forked
+        self._rest_until_ns = 0
+        self._daemon = _address("dynolog")
+        self._own_address = _address(f"dynoconfigclient{uuid.uuid4()}")
+        self._pids = _lineage()
+        self._own: loop.OwnSocket | None = None
+        self._has_warned = False
+
+    def descriptors(self) -> list[int]:
+        return [] if self._own is None or self._rest_until_ns else [self._own.descriptor]
+
+    def due_ns(self) -> int:
+        return min(self._poll_ns, self._rest_until_ns or loop.NEVER)
+
+    def take_turn(self) -> None:
+        now_ns = time.monotonic_ns()
+        if self._own is not None and not self._own.is_intact():
+            self._own = None
+        if self._own is not None and now_ns >= self._rest_until_ns:
+            self._receive(self._own.socket)
+        if now_ns >= self._poll_ns:
+            self._poll_ns = loop.NEVER if _is_loader_worker() else now_ns + self._period_ns
+            if self._poll_ns != loop.NEVER:
+                self._poll()
+
+    def _bind(self) -> loop.OwnSocket | None:
+        own = loop.OwnSocket(_socket.socket(_socket.AF_UNIX, _socket.SOCK_DGRAM))
+        try:
+            self._unlink()
+            own.socket.bind(self._own_address)
+            if not self._own_address.startswith(b"\0"):
+                os.chmod(self._own_address, 0o666)  # The daemon may be another user.
+        except OSError as error:
+            own.close()
+            if not self._has_warned:
+                self._has_warned = True
+                warn(f"dynolog is not polled: {error}. Check {FOLDER_VARIABLE}.")
+            return None
+        return own
+
+    def _poll(self) -> None:
+        self._own = self._own or self._bind()
+        wanted = _WANTS_EVENTS | (0 if self._is_busy() else _WANTS_ACTIVITIES)
+        pids = self._pids
+        payload = struct.pack(f"=iiq{len(pids)}i", wanted, len(pids), _job_id(), *pids)
+        with contextlib.suppress(OSError):  # The daemon may come later.
+            if self._own is not None:
+                self._own.socket.sendto(
+                    _HEADER.pack(len(payload), _REQUEST) + payload, self._daemon
+                )
+
+    def _receive(self, socket: _socket.socket) -> None:
+        self._rest_until_ns = 0
+        for _ in range(_MOST_READ_IN_A_TURN):
+            try:
+                data, sender = socket.recvfrom(_LARGEST_DATAGRAM)
+            except OSError:
+                return
+            # The daemon may know a shared folder by another path.
+            name = os.fsencode(sender or b"").strip(b"\0").rpartition(b"/")[2]
+            if name == b"dynolog" and len(data) > _HEADER.size:
+                size, kind = _HEADER.unpack_from(data)
+                if size == len(data) - _HEADER.size and kind.startswith(_REQUEST):
+                    self._on_config(data[_HEADER.size :])
+        self._rest_until_ns = time.monotonic_ns() + _REST_NS  # A flood must not keep the GIL busy.
+
+    def _unlink(self) -> None:
+        if not self._own_address.startswith(b"\0"):
+            with contextlib.suppress(OSError):
+                os.unlink(self._own_address)
+
+    def close(self) -> None:
+        self._unlink()
+        self.abandon()
+
+    def abandon(self) -> None:
+        if self._own is not None:
+            self._own.close()

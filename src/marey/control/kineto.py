@@ -1,0 +1,160 @@
+"""Requests in Kineto's terms, from dynolog or SIGUSR2, which end in a JSON file."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import stat
+import sys
+import time
+from collections.abc import Iterator
+
+from marey import _native
+from marey.capture import folder, process_steps
+from marey.capture.notices import tell, warn
+from marey.control import kineto_config, loop, places
+from marey.control.kineto_config import Config, ConfigError
+from marey.control.machine import RefusedError, State
+from marey.control.on_demand import Job, OnDemand
+
+ALLOWED_VARIABLE = "KINETO_ONDEMAND_TRACE_DIR"
+SIGNAL_CONFIG_PATH = "/tmp/libkineto.conf"
+
+_CONVERT = "import sys; sys.path.append(sys.argv.pop()); import marey.cli.convert as c; c.main()"
+
+
+def allowed_folder() -> str:
+    return os.path.realpath(os.environ.get(ALLOWED_VARIABLE) or "/tmp")
+
+
+def is_confined(path: str, allowed: str) -> bool:
+    """Whoever asks is unknown, so they may not leave the folder, or replace what is no trace."""
+    if not os.path.isabs(path) or ".." in path.split("/") or os.path.islink(path):
+        return False
+    if os.path.lexists(path) and not (os.path.isfile(path) and ".json" in os.path.basename(path)):
+        return False
+    return os.path.realpath(path).startswith(os.path.join(allowed, ""))
+
+
+def _choose_output(config: Config, allowed: str) -> str:
+    default = os.path.join(allowed, f"libkineto_activities_{os.getpid()}.json")
+    if not (log_file := config.settings.get("log_file")):
+        return default
+    if is_confined(path := kineto_config.output_name(log_file, os.getpid()), allowed):
+        return path
+    tell(
+        f"{log_file} is not a new trace inside {allowed}, so the trace goes to {default}. "
+        f"{ALLOWED_VARIABLE} sets that folder."
+    )
+    return default
+
+
+def submit(on_demand: OnDemand, config: Config, origin: str) -> None:
+    """The asker cannot be answered, so the program's log is."""
+    for warning in config.warnings:
+        tell(warning)
+    allowed = allowed_folder()
+    output, recording = _choose_output(config, allowed), ""
+
+    def on_change(job: Job) -> None:
+        if job.machine.state is State.DONE and (outcome := job.machine.outcome) is not None:
+            if outcome.problem:
+                tell(f"the trace for {origin} is not what was asked for: {outcome.problem}")
+            if outcome.has_events:
+                _convert_elsewhere(recording, output, allowed, config.categories)
+            else:
+                folder.remove_if_unused(recording)
+
+    try:
+        recording = os.path.join(places.own_folder(), f"{os.getpid()}-{time.time_ns()}.marey")
+        request = kineto_config.request_for(
+            config, recording, has_steps=process_steps.current() > 0
+        )
+        folder.claim(recording, None, force=False, remedy="")
+        on_demand.submit(request, on_change)
+    except (ConfigError, RefusedError, OSError) as error:
+        folder.remove_if_unused(recording)
+        tell(f"the request from {origin} is refused: {error}")
+
+
+def _convert_elsewhere(
+    recording: str, output: str, allowed: str, categories: list[str] | None
+) -> None:
+    """In a process that is not the program's child, and that may outlive it."""
+    task = json.dumps([recording, output, allowed, categories])
+    packages = os.path.dirname(os.path.dirname(_native.__file__))
+    command = [sys.executable, "-P", "-c", _CONVERT, task, packages]
+    environment = {
+        key: value for key, value in os.environ.items() if not key.startswith(("MAREY_", "KINETO_"))
+    }
+    nothing = [(os.POSIX_SPAWN_OPEN, number, os.devnull, os.O_RDWR, 0) for number in (0, 1)]
+    try:
+        shell = os.posix_spawn(
+            "/bin/sh",
+            ["sh", "-c", '"$@" &', "sh", *command],
+            environment,
+            file_actions=nothing,
+            setsid=True,
+            setsigmask=(),
+        )
+    except OSError as error:
+        tell(f"cannot start to write {output}: {error.strerror}. Run: marey export {recording}")
+        return
+    with contextlib.suppress(ChildProcessError):
+        os.waitpid(shell, 0)
+
+
+class _Signalled(loop.Part):
+    def __init__(self, on_demand: OnDemand, base: Config) -> None:
+        self._on_demand = on_demand
+        self._base = base
+        _native.catch_sigusr2()
+
+    def take_turn(self) -> None:
+        if not _native.take_sigusr2():
+            return
+        try:
+            submit(self._on_demand, self._read().over(self._base), "SIGUSR2")
+        except (ConfigError, OSError) as error:
+            tell(f"the request from SIGUSR2 is refused: {error}")
+
+    @staticmethod
+    def _read() -> Config:
+        try:
+            found = os.stat(SIGNAL_CONFIG_PATH)
+        except FileNotFoundError:
+            return Config({})
+        if not stat.S_ISREG(found.st_mode) or found.st_uid not in (0, os.geteuid()):
+            raise ConfigError(f"{SIGNAL_CONFIG_PATH} is not a file of this user's or root's.")
+        return kineto_config.read(SIGNAL_CONFIG_PATH)
+
+
+def ways_in(on_demand: OnDemand, *, has_dynolog: bool, is_forked: bool) -> Iterator[loop.Part]:
+    problems: list[str] = []
+    try:
+        base = kineto_config.read_base()
+        problems += base.warnings
+    except (ConfigError, OSError) as error:
+        base = Config({})
+        problems.append(f"Kineto's base config is not used: {error}")
+    if has_dynolog and "KINETO_USE_DAEMON" in os.environ:
+        problems.append(
+            "MAREY_LISTEN=dynolog and KINETO_USE_DAEMON are both set, so marey and torch will "
+            "take each other's requests. Unset KINETO_USE_DAEMON."
+        )
+    for problem in () if is_forked else problems:
+        warn(problem)
+    if base.settings.get("has_sigusr2"):
+        yield _Signalled(on_demand, base)
+    if has_dynolog and base.settings.get("polls", True):
+        from marey.control.dynolog import DynologClient
+
+        def on_config(data: bytes) -> None:
+            try:
+                submit(on_demand, kineto_config.parse(data, "dynolog's config"), "dynolog")
+            except ConfigError as error:
+                tell(f"the request from dynolog is refused: {error}")
+
+        seconds = max(base.settings.get("poll_seconds", 5), 1)
+        yield DynologClient(on_config, lambda: on_demand.job is not None, seconds, is_forked)

@@ -1,0 +1,76 @@
+"""Makes this process, and each child that it forks, reachable from outside."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from typing import Any
+
+from marey import sources
+from marey.capture import hooks, lifecycle, process_steps
+from marey.capture.notices import warn
+from marey.control import kineto, loop, places
+from marey.control.on_demand import OnDemand
+from marey.control.server import Server
+
+VARIABLE = "MAREY_LISTEN"
+
+_OFF = ("", "0", "false", "no", "off")
+_ON = ("1", "true", "yes", "on", "dynolog")
+
+_listening_pid = 0
+_has_hooks = False
+
+
+def is_asked_for() -> bool:
+    value = os.environ.get(VARIABLE, "").strip().lower()
+    if value not in (*_ON, *_OFF):
+        warn(f"{VARIABLE} cannot be {value!r}, and is ignored. Choose from: 1, dynolog, 0.")
+    return value in _ON and "all" not in os.environ.get("MAREY_DISABLE", "").lower().split(",")
+
+
+def listen(preempt: Callable[[], object], folder: str | None = None) -> None:
+    """Does nothing if it already listens. Raises OSError."""
+    global _has_hooks
+    with hooks.lock():
+        if _listening_pid == os.getpid():
+            return
+        _open(preempt, folder, is_forked=False)
+        if _has_hooks:
+            return
+        _has_hooks = True
+    places.remove_stale_sockets()
+    sources.register_early()
+    process_steps.count_optimizer_steps()
+    hooks.wrap(os, "_exit", _exit_after_closing)
+    lifecycle.after_continuing_in_child.append(lambda: _renew(preempt, folder))
+
+
+def _open(preempt: Callable[[], object], folder: str | None, *, is_forked: bool) -> None:
+    global _listening_pid
+    on_demand = OnDemand(preempt)
+    server = Server(folder or places.own_folder(), on_demand)
+    try:
+        loop.add(server)
+    except OSError:
+        server.close()
+        raise
+    _listening_pid = os.getpid()
+    has_dynolog = os.environ.get(VARIABLE, "").strip().lower() == "dynolog"
+    for part in kineto.ways_in(on_demand, has_dynolog=has_dynolog, is_forked=is_forked):
+        loop.add(part)
+    loop.add(on_demand)  # Last, so that it closes first, while it can still tell its outcome.
+
+
+def _renew(preempt: Callable[[], object], folder: str | None) -> None:
+    try:
+        _open(preempt, folder, is_forked=True)
+    except OSError as error:
+        warn(f"This process cannot listen: {error.strerror or error}.")
+
+
+def _exit_after_closing(original: Callable[..., Any], *args: Any, **keywords: Any) -> None:
+    try:
+        loop.close()
+    finally:
+        original(*args, **keywords)

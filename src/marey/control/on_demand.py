@@ -1,0 +1,163 @@
+"""Runs one request at a time, beside the program's own captures."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import threading
+import time
+from collections.abc import Callable
+
+from marey.capture import lifecycle, process_steps
+from marey.capture.capture import Capture
+from marey.capture.children import Invitation
+from marey.capture.hooks import Undo
+from marey.capture.notices import describe
+from marey.control import loop
+from marey.control.machine import Machine, Outcome, RefusedError, State
+from marey.control.request import Request
+from marey.sources import find_sources
+
+_EXIT_PATIENCE_SECONDS = 15
+
+
+class _RequestedCapture(Capture):
+    """The machine's recorder. It invites no children: changing the environment is not safe here."""
+
+    _is_on_demand = True
+
+    def __init__(self, request: Request, preempt: Callable[[], object]) -> None:
+        super().__init__(request.folder, request.options, find_sources(), invites_children=False)
+        self._request = request
+        self._pop = preempt
+        self.file_path = self.local_path = ""
+
+    def open(self) -> None:
+        request, leader = self._request, self._request.leader_path or None
+        if not os.access(request.folder, os.W_OK | os.X_OK):
+            raise RefusedError(f"it cannot write to {request.folder}. Choose another output.")
+        while request.preempt and self._pop() is not None:
+            pass
+        try:
+            lifecycle.reserve_slot(self)
+        except RuntimeError as error:
+            raise RefusedError(f"{error} Or use --preempt.") from None
+        invitation = Invitation(request.folder, request.options, leader, leader)
+        self._invitation = invitation if leader else None
+        try:
+            self._open(invitation, is_forked=False)
+        except BaseException:
+            lifecycle.release(self)
+            raise
+        assert self._file is not None
+        self._own_file = file = self._file
+        self.file_path, self.local_path = file.path, file.local_path
+        for key in ("trace_id", "group_trace_id"):
+            if value := getattr(request, key):
+                file.add_metadata(key, value)
+        if file.is_disabled:
+            self.close(Outcome(False, None, 0, 0, ""))
+            raise RefusedError("its disable knob is at `all`. Unset MAREY_DISABLE for the job.")
+
+    def warm(self) -> None:
+        self._own_file.set_phase(is_recording=False, is_warm=True)
+
+    def record(self) -> None:
+        self._own_file.set_recording(True)
+
+    def halt(self) -> None:
+        self._own_file.set_recording(False)
+
+    def mark_step(self, step: int, is_recorded: bool) -> None:
+        self._own_file.recorder.begin_step(step, is_recorded)
+
+    def is_over(self) -> bool:
+        return self._own_file.recorder.is_over() or not self.active
+
+    def close(self, outcome: Outcome) -> None:
+        if outcome.problem:
+            message = f"This is not quite what was asked for: {outcome.problem}"
+            self._own_file.report("request_not_met", message, is_warning=False)
+        self._end()
+        if not outcome.has_events:
+            with contextlib.suppress(OSError):
+                os.unlink(self.file_path)
+
+
+class Job:
+    """A request that has been accepted."""
+
+    def __init__(self, machine: Machine, local_path: str, on_change: Callable[[Job], None]) -> None:
+        self.machine = machine
+        self.local_path = local_path
+        self.on_change = on_change
+        self.told: State | None = None
+
+
+class OnDemand(loop.Part):
+    def __init__(self, preempt: Callable[[], object]) -> None:
+        self._preempt = preempt
+        self.job: Job | None = None
+        self._unwatch: Undo = lambda: None
+        self._telling = threading.RLock()
+
+    def submit(self, request: Request, on_change: Callable[[Job], None]) -> Job:
+        """Raises RefusedError. `on_change` gets each new state, on the control thread."""
+        if self.job is not None:
+            state = self.job.machine.state
+            raise RefusedError(f"it is busy with another request ({state}). Wait for that to end.")
+        capture = _RequestedCapture(request, self._preempt)
+        machine = Machine(request, capture, time, process_steps.current)
+
+        def on_step(step: int) -> None:
+            if machine.on_step(step):
+                loop.wake()
+
+        self._unwatch = process_steps.watch(on_step)
+        try:
+            machine.begin()
+        except Exception as error:
+            self._unwatch()
+            capture._end()
+            if isinstance(error, OSError):
+                reason = f"it cannot record into {request.folder}: {error.strerror or error}."
+                raise RefusedError(f"{reason} Choose another output.") from None
+            raise RefusedError(
+                str(error) if isinstance(error, RefusedError) else describe(error)
+            ) from None
+        self.job = job = Job(machine, capture.local_path, on_change)
+        self._tell(job)
+        return job
+
+    def _tell(self, job: Job) -> None:
+        with self._telling:
+            if job.told is not (state := job.machine.state):
+                job.told = state
+                if state is State.DONE:
+                    self._unwatch()
+                    self.job = None
+                job.on_change(job)
+
+    def take_turn(self) -> None:
+        if (job := self.job) is not None:
+            self._tell(job)
+            try:
+                job.machine.tick()
+            finally:
+                self._tell(job)
+
+    def due_ns(self) -> int:
+        if (job := self.job) is None:
+            return loop.NEVER
+        return (job.machine.due_ns() or 0) if job.told is job.machine.state else 0
+
+    def close(self) -> None:
+        if (job := self.job) is not None:
+            job.machine.cancel("the program ended first.")
+            self.take_turn()
+            deadline = time.monotonic() + _EXIT_PATIENCE_SECONDS
+            while self.job is job and time.monotonic() < deadline:  # The control thread has it.
+                time.sleep(0.01)
+
+    def abandon(self) -> None:
+        self._unwatch()
