@@ -163,11 +163,13 @@ class Session:
             self._drain({file: self._holders[file]}, then=lambda: None)
 
     def _drain(self, bits: dict[ProcessFile, int], then: Callable[[], None]) -> None:
-        tracer, mark, seconds = self._tracer, self._native.mark(), _wait_seconds()
+        mark, seconds = self._native.mark(), _wait_seconds()
         deadline, captures = time.monotonic() + seconds, sum(bits.values())
 
         def work() -> None:
             try:
+                with self._errands_lock:  # It may just be starting, and have seen launches already.
+                    tracer = self._tracer
                 if tracer is not None and self._is_on:
                     tracer.drain(captures, mark, deadline)
                     for file in bits:  # Frameworks load NCCL only when they first need it.
@@ -176,6 +178,7 @@ class Session:
                 then()
 
         self._run(work, list(bits), seconds + _VENDOR_PATIENCE_SECONDS)
+        tracer = self._tracer
         for file, bit in bits.items():
             if tracer is not None and (count := tracer.count_missing(bit, mark)):
                 file.report("gpu_unflushed", tracer.describe_missing(WAIT_VARIABLE), count)
