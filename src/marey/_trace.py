@@ -10,6 +10,7 @@ import polars as pl
 
 from marey.analysis.summary import summarise
 from marey.trace.export import export
+from marey.trace.opening import open_trace
 from marey.trace.recording import Recording
 from marey.trace.stream import HealthEntry
 from marey.trace.table import Table
@@ -23,7 +24,7 @@ class _Summary(dict[str, Any]):
 
 
 class Trace:
-    """A recording, loaded into memory. `marey.load` makes it."""
+    """A recording or trace file, loaded into memory. `marey.load` makes it."""
 
     def __init__(self, table: Table) -> None:
         self._table = table
@@ -57,9 +58,12 @@ class Trace:
         )
 
 
-def load(path: str | os.PathLike[str]) -> Trace:
-    """Load a recording, even one that is being written or whose program was killed."""
-    return load_window(Path(path), None)
+def load(path: str | os.PathLike[str], *more: str | os.PathLike[str]) -> Trace:
+    """Load a recording or a trace file. A folder of them, or several, are the ranks of one job.
+
+    A recording may still be being written, and a file may be cut off or badly escaped.
+    """
+    return Trace(Table(open_trace([Path(each) for each in (path, *more)])))
 
 
 def load_window(path: Path, window_ns: tuple[int, int] | None) -> Trace:

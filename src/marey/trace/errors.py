@@ -1,2 +1,6 @@
 class TraceError(ValueError):
     """A file cannot be read as a trace, or a trace cannot be written as asked."""
+
+
+class NotATraceError(TraceError):
+    """A whole file of some other kind, which in a folder of traces is simply passed over."""

@@ -74,6 +74,7 @@ class Process:
     metadata: dict[str, Any]
     rank: int | None = None
     parent: Process | None = None
+    source: str = ""  # The file or recording that it was read from.
     # Whole only once the process's batches have been read.
     end_ns: int = 0
     has_stopped: bool = True  # Not so if it was killed, or is still being recorded.
@@ -116,3 +117,13 @@ def complete_batch(batch: pl.DataFrame, **constants: object) -> pl.DataFrame:
         for name, dtype in BATCH_COLUMNS.items()
     ]
     return batch.select(*columns, *(name for name in DETAIL_COLUMNS if name in batch.columns))
+
+
+def merge_metadata(processes: list[Process]) -> dict[str, Any]:
+    """The first process speaks for the trace, and the others add what it does not know."""
+    merged: dict[str, Any] = {}
+    for process in processes:
+        merged |= {key: value for key, value in process.metadata.items() if key not in merged}
+    if len({process.rank for process in processes} - {None}) > 1:
+        merged.pop("rank", None)
+    return {**merged, "processes": [process.metadata for process in processes]}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -21,20 +22,24 @@ from marey.trace.recording.file import (
     check_version,
 )
 from marey.trace.recording.ranks import assign_ranks
-from marey.trace.stream import HealthEntry, Process, complete_batch
+from marey.trace.stream import HealthEntry, Process, complete_batch, merge_metadata
 
 
 class Recording:
     """Opening reads only what the files say about themselves. Events are read as they stream."""
 
     def __init__(
-        self, path: Path, *, only_host: str | None = None, window_ns: tuple[int, int] | None = None
+        self,
+        path: Path,
+        *,
+        only_host: str | None = None,
+        window_ns: tuple[int, int] | None = None,
     ) -> None:
         """`window_ns` is on the monotonic clock, so it also keeps to this process's capture."""
         self._window_ns = window_ns
         self._absences: list[HealthEntry] = []
         self._next_id = 0
-        self._is_shared = False
+        self._is_shared = self._is_share = False
         paths = [
             each
             for each in self._find_files(path)
@@ -48,10 +53,21 @@ class Recording:
         self._files = {_describe(file): file for file in opened}
         self._by_name = {file.name: process for process, file in self._files.items()}
         for process, file in self._files.items():
+            process.source = str(path)
             process.parent = self._by_name.get(str(file.facts("start").get("parent_file")))
         assign_ranks(self._files)
         self.processes = sorted(self._files, key=lambda each: (each.rank is None, each.rank or 0))
-        self.metadata = _merge_metadata(self.processes)
+        self.metadata = merge_metadata(self.processes)
+
+    def share(self, processes: list[Process]) -> Recording:
+        """Only these processes, in a form that is small to send to another machine."""
+        part = copy.copy(self)
+        owners = {self._files[each].fact("start", "owner_file", str) for each in processes}
+        part._by_name = {name: self._by_name[name] for name in owners & self._by_name.keys()}
+        part._files = {each: self._files[each] for each in (*processes, *part._by_name.values())}
+        part.processes, part.metadata, part._absences = processes, merge_metadata(processes), []
+        part._is_shared, part._is_share = False, True
+        return part
 
     def _find_files(self, path: Path) -> list[Path]:
         if not path.exists():
@@ -124,7 +140,9 @@ class Recording:
 
     def health(self) -> list[HealthEntry]:
         by_process = {process: health.health_of(self._files[process]) for process in self.processes}
-        files = list(self._files.values())
+        files = [self._files[process] for process in self.processes]
+        if self._is_share and all(process.rank is None for process in self.processes):
+            files = []  # A launcher takes no steps.
         windows = health.health_of_windows(files) + (
             health.health_of_reruns(files) if self._is_shared else []
         )
@@ -167,13 +185,3 @@ def _program_of(command: list[object]) -> str:
         if not argument.startswith("-") and before not in ("-W", "-X"):
             return argument.rpartition("/")[2]
     return "python"
-
-
-def _merge_metadata(processes: list[Process]) -> dict[str, Any]:
-    """The first process speaks for the recording, and the others add what it does not know."""
-    merged: dict[str, Any] = {}
-    for process in processes:
-        merged |= {key: value for key, value in process.metadata.items() if key not in merged}
-    if len({process.rank for process in processes} - {None}) > 1:
-        del merged["rank"]
-    return {**merged, "processes": [process.metadata for process in processes]}

@@ -105,7 +105,7 @@ def check_version(path: Path, version: object) -> None:
 class RecordingFile:
     def __init__(self, path: Path) -> None:
         self.name = path.name
-        self._path = path
+        self._path = path.absolute()  # It may be read in another process.
         self.outcome: Outcome | None = None
         self.threads_of: dict[str, set[int]] = {"aten::empty": set(), "[memory]": set()}
         with self._open(lambda header: _LATEST_MS) as (descriptor, self.header, _):

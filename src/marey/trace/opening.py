@@ -1,0 +1,157 @@
+"""Turns the paths that the user gives into parts, each of which can be read on its own."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import re
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from marey.capture import layout
+from marey.trace.combined import Combined, number_ranks
+from marey.trace.errors import NotATraceError, TraceError
+from marey.trace.recording import Recording
+from marey.trace.stream import EventStream, HealthEntry, Process
+
+
+@dataclass
+class Part:
+    """A trace file, or one rank of a recording. It can be sent to another machine."""
+
+    source: str
+    size: int
+    is_named: bool = True  # By the user, and not just found in a folder.
+    stream: EventStream | None = None
+    folder: str = ""  # Where a relative path starts, if not in the current folder.
+
+    def open(self) -> EventStream:
+        """Raises TraceError or OSError."""
+        if self.stream is not None:
+            return self.stream
+        path = Path(self.folder, self.source)
+        if _is_parquet(path):
+            from marey.trace.parquet import ParquetTrace
+
+            return ParquetTrace(path)
+        from marey.trace.chrome import ChromeTrace
+
+        return ChromeTrace(path, self.source)
+
+
+@dataclass
+class Job:
+    """All that was asked for. Whoever opens its parts tells it of those that fail."""
+
+    label: str
+    parts: list[Part] = field(default_factory=list)
+    health: list[HealthEntry] = field(default_factory=list)
+    passed_over: list[str] = field(default_factory=list)
+    _failures: list[Exception] = field(default_factory=list)
+
+    def note_failure(self, part: Part, error: TraceError | OSError) -> None:
+        if isinstance(error, NotATraceError) and not part.is_named:
+            self.passed_over.append(os.path.basename(part.source))
+            return
+        self._failures.append(error)
+        reason = error.strerror if isinstance(error, OSError) else None
+        message = f"{part.source} could not be read: {reason}." if reason else str(error)
+        self.health.append({"code": "file_unreadable", "message": message, "count": 1})
+
+    def check_any_read(self, is_any_read: bool) -> None:
+        if is_any_read or (self.health and not self._failures):
+            return
+        if self._failures:
+            raise self._failures[0]
+        raise TraceError(f"{self.label} holds no marey recording and no trace file.")
+
+    def notes(self) -> list[str]:
+        if not (names := self.passed_over):
+            return []
+        more = f" and {len(names) - 5:,} more" if len(names) > 5 else ""
+        return [f"passed over what is no trace: {', '.join(names[:5])}{more}"]
+
+
+def _is_parquet(path: Path) -> bool:
+    if not path.is_file():  # A pipe can be read only once.
+        return False
+    with path.open("rb") as file:
+        return file.read(4) == b"PAR1"
+
+
+def _is_recording(path: Path) -> bool:
+    if not path.is_dir():
+        return path.suffix == layout.FILE_SUFFIX
+    ours = (layout.FILE_SUFFIX, layout.SKIPPED_SUFFIX)
+    return any(name == layout.MANIFEST_NAME or name.endswith(ours) for name in os.listdir(path))
+
+
+def _natural(path: Path) -> list[tuple[int, str]]:
+    pieces = re.split(r"([0-9]{1,30})", path.name)
+    return [(int(each), "") if index % 2 else (-1, each) for index, each in enumerate(pieces)]
+
+
+def by_rank(processes: Iterable[Process]) -> list[list[Process]]:
+    groups: dict[tuple[int | None, str], list[Process]] = {}
+    for process in processes:
+        groups.setdefault((process.rank, process.source), []).append(process)
+    return list(groups.values())
+
+
+def job_of_recording(recording: Recording, label: str) -> Job:
+    shares = map(recording.share, by_rank(recording.processes))
+    return Job(label, [Part(label, 0, stream=each) for each in shares], recording.health())
+
+
+def job_of_stream(stream: EventStream) -> Job:
+    """For a trace that is in memory."""
+    return Job("the trace", [Part("", 0, stream=stream)])
+
+
+def find_job(paths: Sequence[Path], *, splits_recordings: bool = True) -> Job:
+    """Reads no events. Raises OSError or TraceError for a path that is of no use."""
+    job, seen = Job(", ".join(map(str, paths))), set()
+
+    def add(path: Path, *, is_named: bool) -> None:
+        if (real := os.path.realpath(path)) in seen:
+            return
+        seen.add(real)
+        if _is_recording(path):
+            recording = Recording(path)
+            whole = Job("", [Part(str(path), 0, stream=recording)])
+            found = job_of_recording(recording, str(path)) if splits_recordings else whole
+            job.parts += found.parts
+            job.health += found.health
+        elif path.is_dir() and is_named:
+            for inner in sorted(path.iterdir(), key=_natural):
+                if not inner.name.startswith("."):
+                    add(inner, is_named=False)
+        elif is_named or path.is_file():
+            job.parts.append(Part(str(path), path.stat().st_size, is_named))
+        else:
+            job.passed_over.append(path.name)
+
+    for path in paths:
+        if not path.exists():
+            raise FileNotFoundError(f"{path} does not exist. Give a recording, trace or folder.")
+        add(path, is_named=True)
+    return job
+
+
+def open_trace(
+    paths: Sequence[Path], tell: Callable[[str], None] = lambda note: None
+) -> EventStream:
+    """All parts as one stream. Trace files are indexed now, at about 60 bytes for each event."""
+    job, streams = find_job(paths, splits_recordings=False), []
+    for part in job.parts:
+        try:
+            streams.append(part.open())
+        except (TraceError, OSError) as error:
+            job.note_failure(part, error)
+    job.check_any_read(bool(streams))
+    for note in job.notes():
+        tell(note)
+    processes = list(itertools.chain.from_iterable(each.processes for each in streams))
+    health = job.health + number_ranks(processes)
+    return streams[0] if len(streams) == 1 and not health else Combined(streams, health)
