@@ -95,15 +95,24 @@ _FORMULAS: dict[str, Formula] = {
         for kind in _ATTENTION_KERNELS
     },
 }
+OPERATORS = tuple(_FORMULAS)
+
+
+def estimate(name: str, dims: str, concrete: str) -> int | None:
+    """Takes `Input Dims` and `Concrete Inputs` as JSON."""
+    return _estimate(name, f'"Input Dims":{dims},"Concrete Inputs":{concrete}')
 
 
 @functools.lru_cache(maxsize=1 << 16)
 def _estimate(name: str, inputs: str) -> int | None:
-    parsed: dict[str, Any] = json.loads(f"{{{inputs}}}")
     try:
-        flops = _FORMULAS[name](parsed["Input Dims"], parsed["Concrete Inputs"])
-    except (LookupError, ValueError, TypeError, ZeroDivisionError):  # Not the usual overload.
-        return None
+        parsed: dict[str, Any] = json.loads(f"{{{inputs}}}")
+        dims = parsed["Input Dims"]
+        # A list of tensors becomes no tensor, since a list times a size could be of any length.
+        dims = [each if all(isinstance(size, int) for size in each) else [] for each in dims]
+        flops = _FORMULAS[name](dims, parsed["Concrete Inputs"])
+    except (LookupError, ValueError, TypeError, ZeroDivisionError, RecursionError):
+        return None  # Not the usual overload.
     return flops if isinstance(flops, int) and 0 < flops < 2**63 else None
 
 
@@ -118,7 +127,7 @@ class FlopCounter:
         if "inputs" not in batch.columns:
             return batch
         keys = ["name", "inputs"]
-        is_known = pl.col("name").is_in(list(_FORMULAS)) & (pl.col("inputs") != "")
+        is_known = pl.col("name").is_in(OPERATORS) & (pl.col("inputs") != "")
         distinct = batch.select(keys).filter(is_known).unique()
         estimates = pl.Series([_estimate(*row) for row in distinct.rows()], dtype=pl.Int64)
         batch = batch.join(

@@ -1,0 +1,50 @@
+"""Each kernel's time, by name."""
+
+from __future__ import annotations
+
+import polars as pl
+
+from marey.analysis import arguments
+from marey.analysis.question import NoDataError, Question
+from marey.analysis.rank import Rank
+
+HOW_TO_RECORD = (
+    "Record on a GPU with `marey run` (`marey doctor` checks that it can be traced), "
+    "or with torch.profiler's CUDA activity."
+)
+
+
+def kernels(rank: Rank) -> pl.DataFrame:
+    runs = rank.events.filter(pl.col("category") == "kernel").select(
+        "name",
+        "duration_ns",
+        operator=pl.when(pl.col("launcher") != "").then("launcher"),
+        occupancy=arguments.number(r"est\. achieved occupancy %") / 100,
+    )
+    if runs.is_empty():
+        raise NoDataError(f"the trace has no kernels. {HOW_TO_RECORD}")
+    duration, occupancy = pl.col("duration_ns"), pl.col("occupancy")
+    main_launchers = (
+        runs.drop_nulls("operator")
+        .group_by("name", "operator")
+        .agg(duration.sum())
+        .sort("duration_ns", "operator", descending=[True, False])
+        .unique("name", keep="first")
+    )
+    by_name = runs.group_by("name").agg(
+        count=pl.len().cast(pl.Int64),
+        total_ns=duration.sum(),
+        mean_ns=duration.sum() // pl.len(),
+        min_ns=duration.min(),
+        max_ns=duration.max(),
+        share=duration.sum() / max(int(runs["duration_ns"].sum()), 1),
+        occupancy=(occupancy * duration).sum() / (occupancy.is_not_null() * duration).sum(),
+    )
+    return (
+        by_name.with_columns(occupancy.fill_nan(None).round(4))
+        .join(main_launchers.drop("duration_ns"), "name", "left")
+        .sort("total_ns", "name", descending=[True, False])
+    )
+
+
+QUESTION = Question(kernels)

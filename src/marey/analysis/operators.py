@@ -1,0 +1,92 @@
+"""Operators by name and input shapes, with the device time that they launched and their FLOP/s."""
+
+from __future__ import annotations
+
+import polars as pl
+
+from marey.analysis import arguments
+from marey.analysis.question import NoDataError, Question
+from marey.analysis.rank import Rank
+from marey.analysis.tree import Tree
+from marey.trace import flops
+from marey.trace.stream import DEVICE_WORK
+
+IS_OPERATOR = pl.col("category") == "cpu_op"
+DEVICE_NS = pl.col("duration_ns") * pl.col("category").is_in(DEVICE_WORK)
+_KEYS = ("name", "shapes", "types")
+
+
+def operators(rank: Rank) -> pl.DataFrame:
+    tree = Tree(rank.events)
+    is_operator = tree.mask(IS_OPERATOR)
+    if not is_operator.any():
+        raise NoDataError(
+            "the trace has no operators. Record a PyTorch program with `marey run --shapes`, "
+            "or with torch.profiler's CPU activity."
+        )
+    is_device_call = pl.col("correlation").is_not_null() & pl.col("device").is_null()
+    calls = (
+        rank.events.with_columns(
+            row=tree.rows,
+            total_device_ns=tree.totals(rank.events.select(DEVICE_NS).to_series()),
+            device_calls=tree.totals(tree.mask(is_device_call).cast(pl.Int64)),
+        )
+        .filter(is_operator)
+        .with_columns(
+            shapes=arguments.integer_lists("Input [Dd]ims"),
+            types=arguments.texts("Input type"),
+        )
+        .join(_launched(tree, is_operator), "row", "left")
+    )
+    calls = calls.join(_flops(tree, calls), "row", "left")
+
+    # The host time of one that only asked a device for the work says nothing of its speed.
+    working_ns = (
+        pl.when(pl.col("total_device_ns") > 0)
+        .then("total_device_ns")
+        .when(pl.col("device_calls") == 0)
+        .then("duration_ns")
+    )
+    counted, is_timed = pl.col("flops"), pl.col("flops").is_not_null() & (pl.col("working_ns") > 0)
+    table = (
+        calls.with_columns(working_ns=working_ns)
+        .group_by(_KEYS)
+        .agg(
+            count=pl.len().cast(pl.Int64),
+            self_ns=pl.col("self_ns").sum(),
+            total_ns=pl.col("duration_ns").sum(),
+            device_ns=pl.col("device_ns").sum(),
+            total_device_ns=pl.col("total_device_ns").sum(),
+            flops=pl.when(counted.count() > 0).then(counted.sum()),
+            flops_per_second=counted.filter(is_timed).sum()
+            * 1e9
+            / pl.col("working_ns").filter(is_timed).sum(),
+        )
+        .with_columns(pl.col("flops_per_second").fill_nan(None))
+        .sort(-pl.max_horizontal("self_ns", "device_ns"), *_KEYS)
+    )
+    if rank.work.is_empty():
+        unknown = pl.lit(None, pl.Int64)
+        return table.with_columns(device_ns=unknown, total_device_ns=unknown)
+    return table
+
+
+def _launched(tree: Tree, is_operator: pl.Series) -> pl.DataFrame:
+    work = tree.events.select(row=tree.nearest(is_operator), device_ns=DEVICE_NS)
+    return work.filter(pl.col("device_ns") > 0).group_by("row").sum()
+
+
+def _flops(tree: Tree, calls: pl.DataFrame) -> pl.DataFrame:
+    """Of operators inside one another, the outermost with an estimate keeps it."""
+    keys = ["name", "shapes", "concrete"]
+    known = calls.filter(pl.col("name").is_in(flops.OPERATORS) & pl.col("shapes").is_not_null())
+    known = known.select("row", "name", "shapes", concrete=arguments.texts("Concrete Inputs"))
+    known = known.with_columns(pl.col("concrete").fill_null("[]"))
+    distinct = known.select(keys).unique()
+    estimates = pl.Series([flops.estimate(*row) for row in distinct.rows()], dtype=pl.Int64)
+    known = known.join(distinct.with_columns(flops=estimates), keys).drop_nulls("flops")
+    keepers = tree.outermost(tree.rows.is_in(known["row"].implode())).gather(known["row"])
+    return known.filter(known["row"] == keepers).select("row", "flops")
+
+
+QUESTION = Question(operators)

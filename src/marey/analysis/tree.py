@@ -1,0 +1,57 @@
+"""Who is inside whom, for whole columns at once. Each answer takes log(depth) passes."""
+
+from __future__ import annotations
+
+import polars as pl
+
+_MOST_DOUBLINGS = 40  # More than any tree needs, and an end to a circle in a damaged file.
+
+
+class Tree:
+    """Events are known by their row in `events`. Device work is inside the call that launched it."""
+
+    def __init__(self, events: pl.DataFrame) -> None:
+        self.events = events
+        self.rows = pl.int_range(events.height, dtype=pl.get_index_type(), eager=True)
+        launcher = pl.when(pl.col("external_id") != pl.col("id")).then("external_id")
+        self.parents = self.rows_of(events.select(pl.coalesce("parent_id", launcher)).to_series())
+
+    def rows_of(self, ids: pl.Series) -> pl.Series:
+        known = pl.DataFrame({"id": self.events["id"], "row": self.rows})
+        wanted = ids.to_frame("id")
+        return wanted.join(known, "id", "left", maintain_order="left")["row"]
+
+    def mask(self, condition: pl.Expr) -> pl.Series:
+        return self.events.select(condition.fill_null(False)).to_series()
+
+    def nearest(self, is_marked: pl.Series) -> pl.Series:
+        """For each event, the row of the innermost marked one around it, itself included."""
+        return _follow(self.rows.zip_with(is_marked, self.parents))
+
+    def outermost(self, is_marked: pl.Series) -> pl.Series:
+        """For each event, the row of the outermost marked one around it, itself included."""
+        nearest = self.nearest(is_marked)
+        return _follow(nearest.gather(self.parents).fill_null(nearest))
+
+    def totals(self, values: pl.Series) -> pl.Series:
+        """For each event, the sum of its value and those of all inside it."""
+        totals, ancestors = values.fill_null(0).clone(), self.parents
+        for _ in range(_MOST_DOUBLINGS):
+            given = pl.DataFrame({"row": ancestors, "value": totals})
+            given = given.filter(pl.col("row").is_not_null() & (pl.col("value") != 0))
+            if given.is_empty():
+                break
+            given = given.group_by("row").sum()
+            totals = totals.scatter(given["row"], totals.gather(given["row"]) + given["value"])
+            ancestors = ancestors.gather(ancestors)
+        return totals
+
+
+def _follow(links: pl.Series) -> pl.Series:
+    """Where each chain of links ends: at a row that links to itself, or at null."""
+    for _ in range(_MOST_DOUBLINGS):
+        further = links.gather(links)
+        if further.equals(links):
+            break
+        links = further
+    return links

@@ -1,0 +1,145 @@
+"""What the commands that read traces share: arguments, progress, notes and table output."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import threading
+import time
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Literal
+
+import typer
+
+from marey.capture.notices import tell
+from marey.cli.errors import WRONG_USAGE, fail
+
+if TYPE_CHECKING:
+    import polars as pl
+
+    from marey.analysis.scale import Running
+    from marey.trace.opening import Job
+    from marey.trace.stream import HealthEntry
+
+Paths = Annotated[
+    list[Path],
+    typer.Argument(
+        metavar="PATH...",
+        help="A recording or a trace file. Several, or a folder of them, are the ranks of one job.",
+        readable=False,
+    ),
+]
+Cluster = Annotated[
+    str | None,
+    typer.Option(metavar="ADDRESS", help="Work on the Dask cluster with this scheduler."),
+]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON instead.")]
+AsCsv = Annotated[bool, typer.Option("--csv", help="Print CSV instead.")]
+Limit = Annotated[
+    int | None,
+    typer.Option(min=1, metavar="N", help="Rows to print. [default: 40, or all in JSON and CSV]"),
+]
+Format = Literal["text", "json", "csv"]
+
+_ROWS_AS_TEXT = 40
+_QUIET_SECONDS = 1.0
+_REDRAW_SECONDS = 0.2
+_LOG_SECONDS = 10.0
+
+
+def choose_format(as_json: bool, as_csv: bool) -> Format:
+    if as_json and as_csv:
+        fail("give --json or --csv, not both.", WRONG_USAGE)
+    return "json" if as_json else "csv" if as_csv else "text"
+
+
+class _Progress(threading.Thread):
+    """One line that is redrawn on a terminal, and a line now and then in a log."""
+
+    def __init__(self) -> None:
+        super().__init__(daemon=True)
+        self.is_over = threading.Event()
+        self._parts = ""
+
+    def note(self, done: int, total: int) -> None:
+        self._parts = f", {done:,} of {total:,} done" if total > 1 else ""
+
+    def run(self) -> None:
+        start, is_terminal = time.monotonic(), sys.stderr.isatty()
+        if self.is_over.wait(_QUIET_SECONDS if is_terminal else _LOG_SECONDS):
+            return
+        with contextlib.suppress(OSError, ValueError):
+            while not self.is_over.is_set():
+                line = f"marey: reading for {time.monotonic() - start:.0f} s{self._parts}"
+                print(line, end="\r" if is_terminal else "\n", file=sys.stderr, flush=True)
+                self.is_over.wait(_REDRAW_SECONDS if is_terminal else _LOG_SECONDS)
+            if is_terminal:
+                print("\x1b[K", end="", file=sys.stderr, flush=True)
+
+
+@contextlib.contextmanager
+def progress(cluster: str | None = None) -> Iterator[Running]:
+    """Shows on stderr that long work goes on. Put it inside `input_errors`, so it ends first."""
+    from marey.analysis.scale import Running
+
+    display = _Progress()
+    display.start()
+    try:
+        yield Running(cluster, display.note)
+    finally:
+        display.is_over.set()
+        display.join()
+
+
+def tell_notes(job: Job) -> None:
+    for note in job.notes():
+        tell(note)
+
+
+def tell_health(health: Iterable[HealthEntry]) -> None:
+    """The first message of each code, since a large job can have one for every rank."""
+    messages: dict[str, list[str]] = {}
+    for entry in health:
+        messages.setdefault(entry["code"], []).append(entry["message"])
+    for code, (first, *others) in messages.items():
+        more = f" `marey summary` lists {len(others):,} more." if others else ""
+        tell(f"{code}: {first}{more}")
+
+
+def tell_about(job: Job) -> None:
+    """Its notes and its health."""
+    tell_notes(job)
+    tell_health(job.health)
+
+
+def _first_rows(table: pl.DataFrame, count: int) -> pl.DataFrame:
+    """A table that lists one rank after another gives up the last rows of each."""
+    import polars as pl
+
+    if "rank" not in table.columns or not table["rank"].drop_nulls().is_sorted():
+        return table.head(count)
+    places = table.select(pl.int_range(pl.len()).over("rank").rank("ordinal")).to_series()
+    return table.filter(places <= count)
+
+
+def print_table(
+    table: pl.DataFrame, output: Format, limit: int | None = None, *, is_raw: bool = False
+) -> None:
+    """A raw table is the user's own: its rows stay in order, and its numbers get no units."""
+    from marey.report import tables
+
+    if limit is None and output == "text":
+        limit = _ROWS_AS_TEXT
+    shown = table
+    if limit is not None and limit < table.height:
+        shown = table.head(limit) if is_raw else _first_rows(table, limit)
+    if output == "json":
+        tables.write_json(shown, sys.stdout)
+    elif output == "csv":
+        tables.write_csv(shown, sys.stdout)
+    else:
+        tables.write_text(shown, sys.stdout, is_raw=is_raw)
+    sys.stdout.flush()
+    if output == "text" and shown.height < table.height:
+        tell(f"{shown.height:,} of {table.height:,} rows. For more, use --limit, --json or --csv.")
