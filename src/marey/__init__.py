@@ -4,7 +4,7 @@ from marey._native import __version__, counter, mark, span, step
 
 TYPE_CHECKING = False  # Importing `typing` would cost more than the rest of `import marey`.
 if TYPE_CHECKING:
-    from marey import captures, knobs
+    from marey import analyze, captures, knobs
     from marey._listen import dump, listen
     from marey._observe import observe
     from marey._profile import Capture, profile
@@ -17,6 +17,7 @@ __all__ = [
     "Trace",
     "TraceError",
     "__version__",
+    "analyze",
     "captures",
     "counter",
     "dump",
@@ -46,7 +47,7 @@ _LAZY_NAMES = {
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
-        if name in ("captures", "knobs", "torch_profiler"):
+        if name in ("analyze", "captures", "knobs", "torch_profiler"):
             return __import__(f"marey.{name}", fromlist=["__name__"])
         if name not in _LAZY_NAMES:
             raise AttributeError(f"module 'marey' has no attribute {name!r}")

@@ -8,7 +8,7 @@ _MOST_DOUBLINGS = 40  # More than any tree needs, and an end to a circle in a da
 
 
 class Tree:
-    """Events are known by their row in `events`. Device work is inside the call that launched it."""
+    """Events are known by their row in `events`. Device work is inside its launch call."""
 
     def __init__(self, events: pl.DataFrame) -> None:
         self.events = events

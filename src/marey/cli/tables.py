@@ -92,25 +92,25 @@ def progress(cluster: str | None = None) -> Iterator[Running]:
         display.join()
 
 
-def tell_notes(job: Job) -> None:
+def tell_notes(job: Job, prefix: str = "") -> None:
     for note in job.notes():
-        tell(note)
+        tell(prefix + note)
 
 
-def tell_health(health: Iterable[HealthEntry]) -> None:
+def tell_health(health: Iterable[HealthEntry], prefix: str = "") -> None:
     """The first message of each code, since a large job can have one for every rank."""
     messages: dict[str, list[str]] = {}
     for entry in health:
         messages.setdefault(entry["code"], []).append(entry["message"])
     for code, (first, *others) in messages.items():
         more = f" `marey summary` lists {len(others):,} more." if others else ""
-        tell(f"{code}: {first}{more}")
+        tell(f"{prefix}{code}: {first}{more}")
 
 
-def tell_about(job: Job) -> None:
+def tell_about(job: Job, prefix: str = "") -> None:
     """Its notes and its health."""
-    tell_notes(job)
-    tell_health(job.health)
+    tell_notes(job, prefix)
+    tell_health(job.health, prefix)
 
 
 def _first_rows(table: pl.DataFrame, count: int) -> pl.DataFrame:

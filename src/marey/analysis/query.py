@@ -1,0 +1,50 @@
+"""SQL, in Polars' dialect, on the table `events`."""
+
+from __future__ import annotations
+
+import re
+
+import polars as pl
+
+from marey.trace.stream import EVENT_COLUMNS, EventStream
+
+_POLARS_ERRORS = (pl.exceptions.PolarsError, pl.exceptions.PanicException)
+
+
+class QueryError(ValueError):
+    """The SQL is at fault, and not the trace."""
+
+
+def check(sql: str) -> None:
+    """Finds most mistakes before a trace is read."""
+    if not sql.strip(" \t\r\n;"):
+        raise QueryError("the query is empty. Try: SELECT name, duration_ns FROM events")
+    try:
+        _plan(sql, pl.DataFrame(schema=EVENT_COLUMNS)).collect_schema()
+    except (*_POLARS_ERRORS, UnicodeError) as error:
+        raise _explained(error) from None
+
+
+def query(stream: EventStream, sql: str) -> pl.DataFrame:
+    batches = (
+        batch.select(*EVENT_COLUMNS) for each in stream.processes for batch in stream.batches(each)
+    )
+    events = pl.concat([pl.DataFrame(schema=EVENT_COLUMNS), *batches]).sort("start_ns", "id")
+    try:
+        return _plan(sql, events).collect()
+    except _POLARS_ERRORS as error:
+        raise _explained(error) from None
+
+
+def _plan(sql: str, events: pl.DataFrame) -> pl.LazyFrame:
+    return pl.SQLContext(events=events).execute(sql, eager=False)
+
+
+def _explained(error: BaseException) -> QueryError:
+    reason = (str(error).strip().splitlines() or [type(error).__name__])[0][:300]
+    reason = re.sub(r"^sql parser error: |; valid columns.*", "", reason).rstrip(".")
+    if isinstance(error, pl.exceptions.ColumnNotFoundError):
+        reason += f". The columns of `events` are {', '.join(EVENT_COLUMNS)}"
+    elif re.search(r"relation .* not found", reason):
+        reason += ". The only table is `events`"
+    return QueryError(f"bad SQL: {reason}.")

@@ -1,0 +1,133 @@
+"""Answers questions about a trace, each as a Polars DataFrame.
+
+Each function takes a `marey.Trace`, or the paths of recordings, trace files and folders, which are
+the ranks of one job. Paths are read rank by rank, on the Dask cluster at `cluster` if one is given.
+A trace that lacks what a question needs raises NoDataError, and a rank that is left out warns.
+"""
+
+from __future__ import annotations
+
+import os
+import warnings
+from collections.abc import Iterable
+from pathlib import Path
+
+import polars as pl
+
+from marey._trace import Trace
+from marey.analysis.diff import compare
+from marey.analysis.question import NoDataError, ask
+from marey.analysis.questions import question_named
+from marey.analysis.scale import Running
+from marey.trace.opening import Job, find_job, job_of_stream
+
+__all__ = [
+    "NoDataError",
+    "collectives",
+    "copies",
+    "critical_path",
+    "diff",
+    "gpu",
+    "idle",
+    "kernels",
+    "launches",
+    "memory",
+    "modules",
+    "operators",
+    "steps",
+    "stragglers",
+]
+
+_Path = str | os.PathLike[str]
+_Source = Trace | _Path | Iterable[_Path]
+_LEFT_OUT = ("file_unreadable", "no_data")
+
+
+def _job(trace: _Source, *more: _Path) -> Job:
+    if isinstance(trace, Trace) and not more:
+        return job_of_stream(trace._table)
+    if isinstance(trace, Trace) or not isinstance(trace, str | os.PathLike | Iterable):
+        raise TypeError("give one marey.Trace, or one or more paths")
+    paths = [trace, *more] if isinstance(trace, str | os.PathLike) else [*trace, *more]
+    if not paths:
+        raise ValueError("the list of paths is empty")
+    return find_job([Path(each) for each in paths])
+
+
+def _warn(*jobs: Job, stacklevel: int) -> None:
+    for entry in (entry for job in jobs for entry in job.health if entry["code"] in _LEFT_OUT):
+        warnings.warn(entry["message"], RuntimeWarning, stacklevel + 1)
+
+
+def _ask(name: str, job: Job, cluster: str | None) -> pl.DataFrame:
+    table = ask(question_named(name), job, Running(cluster))
+    _warn(job, stacklevel=3)
+    return table
+
+
+def steps(trace: _Source, *more: _Path, cluster: str | None = None) -> pl.DataFrame:
+    """What each step's time went to, and which steps are outliers."""
+    return _ask("steps", _job(trace, *more), cluster)
+
+
+def gpu(trace: _Source, *more: _Path, cluster: str | None = None) -> pl.DataFrame:
+    """Busy and idle time of each rank, device and stream."""
+    return _ask("gpu", _job(trace, *more), cluster)
+
+
+def idle(trace: _Source, *more: _Path, cluster: str | None = None) -> pl.DataFrame:
+    """Why streams stood idle, and what the host was doing."""
+    return _ask("idle", _job(trace, *more), cluster)
+
+
+def kernels(trace: _Source, *more: _Path, cluster: str | None = None) -> pl.DataFrame:
+    """Kernels by name."""
+    return _ask("kernels", _job(trace, *more), cluster)
+
+
+def operators(trace: _Source, *more: _Path, cluster: str | None = None) -> pl.DataFrame:
+    """Operators by shape, with their device time and FLOP/s."""
+    return _ask("operators", _job(trace, *more), cluster)
+
+
+def modules(trace: _Source, *more: _Path, cluster: str | None = None) -> pl.DataFrame:
+    """Each nn.Module, forward and backward."""
+    return _ask("modules", _job(trace, *more), cluster)
+
+
+def launches(trace: _Source, *more: _Path, cluster: str | None = None) -> pl.DataFrame:
+    """Launch latency and queue depth."""
+    return _ask("launches", _job(trace, *more), cluster)
+
+
+def copies(trace: _Source, *more: _Path, cluster: str | None = None) -> pl.DataFrame:
+    """Bytes and bandwidth of copies and sets."""
+    return _ask("copies", _job(trace, *more), cluster)
+
+
+def memory(trace: _Source, *more: _Path, cluster: str | None = None) -> pl.DataFrame:
+    """The peak, what was live then, and the curve."""
+    return _ask("memory", _job(trace, *more), cluster)
+
+
+def collectives(trace: _Source, *more: _Path, cluster: str | None = None) -> pl.DataFrame:
+    """Waiting for the last rank, and transfer."""
+    return _ask("collectives", _job(trace, *more), cluster)
+
+
+def stragglers(trace: _Source, *more: _Path, cluster: str | None = None) -> pl.DataFrame:
+    """Which ranks are late, and what they were doing."""
+    return _ask("stragglers", _job(trace, *more), cluster)
+
+
+def critical_path(trace: _Source, *more: _Path, cluster: str | None = None) -> pl.DataFrame:
+    """What a step's elapsed time depended on."""
+    return _ask("critical-path", _job(trace, *more), cluster)
+
+
+def diff(a: _Source, b: _Source, *, cluster: str | None = None) -> pl.DataFrame:
+    """What changed in a step from `a` to `b`, by operator, kernel and module."""
+    job_a, job_b = _job(a), _job(b)
+    table = compare(job_a, job_b, Running(cluster)).table
+    _warn(job_a, job_b, stacklevel=2)
+    return table
