@@ -15,7 +15,7 @@
 namespace marey {
 namespace {
 
-// poll() does not notice that the program has closed a descriptor, but the next call does.
+// poll() does not notice that the program has closed our descriptors, so we look now and then.
 constexpr int64_t kLongestPollMs = 5000;
 
 PyObject* take_turn = nullptr;
@@ -27,20 +27,25 @@ std::atomic<ino_t> bell_inode{0};
 std::atomic<bool> was_signalled{false};
 struct sigaction earlier_action;
 
-// Safe in a signal handler. The program may have closed the descriptor, and reused its number.
-void ring() {
+// The program may have closed the descriptor, and reused its number.
+bool has_bell() {
   struct stat found;
+  return fstat(bell, &found) == 0 && found.st_ino == bell_inode;
+}
+
+// Safe in a signal handler.
+void ring() {
   due_ns = 0;
-  if (fstat(bell, &found) == 0 && found.st_ino == bell_inode) {
-    send(bell, "", 1, MSG_DONTWAIT | MSG_NOSIGNAL);
-  }
+  if (has_bell()) send(bell, "", 1, MSG_DONTWAIT | MSG_NOSIGNAL);
 }
 
 // The turn gives the descriptors to watch, and the monotonic time of the next turn.
 void run_turn() {
   due_ns = INT64_MAX;
   const PyGILState_STATE gil = PyGILState_Ensure();
+  PyThreadState_EnterTracing(PyThreadState_Get());  // Hides the turn from profile hooks, ours too.
   PyObject *result = PyObject_CallNoArgs(take_turn), *descriptors;
+  PyThreadState_LeaveTracing(PyThreadState_Get());
   long long next_ns;
   watched.clear();
   if (result != nullptr && PyArg_ParseTuple(result, "O!L", &PyList_Type, &descriptors, &next_ns)) {
@@ -73,12 +78,13 @@ void interrupt() {
 }
 
 BackgroundThread::Clock::time_point wait_for_turn() {
-  const int64_t left_ns =
-      std::clamp<int64_t>(due_ns - clock_ns(CLOCK_MONOTONIC), 0, kLongestPollMs * 1'000'000);
+  const bool is_deaf = !watched.empty() && !has_bell();
+  const int64_t left_ns = std::clamp<int64_t>(due_ns - clock_ns(CLOCK_MONOTONIC), 0,
+                                              is_deaf ? 0 : kLongestPollMs * 1'000'000);
   const timespec left{left_ns / 1'000'000'000, left_ns % 1'000'000'000};
   const bool has_input = ppoll(watched.data(), watched.size(), &left, nullptr) > 0;
   if (is_interrupted.exchange(false)) return {};
-  if (has_input || clock_ns(CLOCK_MONOTONIC) >= due_ns) run_turn();
+  if (has_input || clock_ns(CLOCK_MONOTONIC) >= due_ns || is_deaf) run_turn();
   return {};
 }
 

@@ -19,10 +19,11 @@ def _preempt() -> object:
 
 
 def listen() -> None:
-    """Accept `marey attach`, here and in forked children. It is the same as MAREY_LISTEN=1.
+    """Accept `marey attach`, here and in child processes. It is the same as MAREY_LISTEN=1.
 
     Calling it again is harmless. If no socket can be made, it warns and the program runs on.
     """
+    os.environ.setdefault(listening.VARIABLE, "1")
     try:
         listening.listen(_preempt)
     except OSError as error:

@@ -35,7 +35,7 @@ class Attachment:
         above = [
             other
             for other in self.targets
-            if other.pid in ancestors and other.status["rank"] == target.status["rank"]
+            if other.pid in ancestors and target.status["rank"] in (None, other.status["rank"])
         ]
         if target.status["step"] or not above:
             return None
@@ -48,18 +48,21 @@ class Attachment:
             # A parent that takes no steps, while those under it do, only launched them.
             parents = {pid for each in leaders for pid in client.ancestors_of(each.pid)}
             leaders = [each for each in leaders if each.status["step"] or each.pid not in parents]
-        is_next = request.steps and not request.start_step and not request.start_at_ns
-        groups = _jobs_of(leaders) if is_next else []
-        held = {target for group in groups for target in group}
+        # Several are held until all are ready, unless the request itself says when to start.
+        is_held = len(self.targets) > 1 and not request.start_step and not request.start_at_ns
         for target in leaders:
-            self._ask(target, request._replace(is_held=target in held))
+            self._ask(target, request._replace(is_held=is_held))
         self._wait_until_prepared()
+        warm_at = time.monotonic() + request.warmup_ns / 1e9
         for target, leader in self.leaders.items():
             if (path := self.news[leader].get("path")) and not self.has_ended(leader):
                 self._ask(target, Request(request.folder, request.options, leader_path=path))
         self._wait_until_prepared()
-        if groups:
-            self._release(groups, request)
+        if is_held:
+            self._wait(lambda target: time.monotonic() >= warm_at, _PREPARE_SECONDS)
+            first_steps = self._first_steps(_jobs_of(leaders), request) if request.steps else {}
+            for target in leaders:
+                target.send(command="release", step=first_steps.get(target, 0))
 
     def _ask(self, target: Target, request: Request) -> None:
         self._asked.append(target)
@@ -70,27 +73,32 @@ class Attachment:
     def _wait_until_prepared(self) -> None:
         self._wait(lambda target: "path" in self.news[target], _PREPARE_SECONDS)
 
-    def _release(self, groups: list[list[Target]], request: Request) -> None:
+    def _first_steps(self, groups: list[list[Target]], request: Request) -> dict[Target, int]:
         """Ranks start at one step, far enough ahead that each hears of it in time."""
+        if not groups:
+            return {}
+        ranks = [target for group in groups for target in group]
         began = time.monotonic()
-        before = self._ask_steps()
+        before = self._ask_steps(ranks)
         time.sleep(_PACE_SECONDS)
-        steps = self._ask_steps()
+        steps = self._ask_steps(ranks)
         seconds = time.monotonic() - began
+        first_steps: dict[Target, int] = {}
         for group in groups:
             pace = max(steps[each] - before[each] for each in group) / seconds
             margin = 2 + math.ceil(pace * (_MARGIN_SECONDS + seconds - _PACE_SECONDS))
             first = max(steps[each] for each in group) + margin + request.warmup_steps
             first += (request.round_offset - first) % request.round_up
-            for target in group:
-                target.send(command="release", step=first)
+            first_steps |= dict.fromkeys(group, first)
+        return first_steps
 
-    def _ask_steps(self) -> dict[Target, int]:
-        for target in self._asked:
+    def _ask_steps(self, ranks: list[Target]) -> dict[Target, int]:
+        for target in ranks:
+            self._heard_at[target] = time.monotonic()
             self.news[target].pop("rank", None)
             target.send(command="status")
-        self._wait(lambda target: "rank" in self.news[target], ANSWER_SECONDS)
-        return {each: (each.status | self.news[each])["step"] for each in self._asked}
+        self._wait(lambda each: each not in ranks or "rank" in self.news[each], _FINISH_SECONDS)
+        return {each: (each.status | self.news[each])["step"] for each in ranks}
 
     def has_ended(self, target: Target) -> bool:
         news = self.news[target]
@@ -111,9 +119,9 @@ class Attachment:
             self._on_progress(self)
             for target in waited_for():
                 patience = patience_seconds if self.news[target] else ANSWER_SECONDS
-                if time.monotonic() > self._heard_at[target] + patience and target.channel:
+                if time.monotonic() > self._heard_at[target] + patience:
                     self.news[target]["silence"] = why_no_answer(target)
-                    target.channel.close()
+                    target.hang_up()
 
     def wait(self, step_timeout_seconds: float) -> None:
         self._wait(lambda target: False, max(_FINISH_SECONDS, step_timeout_seconds))
@@ -132,8 +140,9 @@ class Attachment:
 def _jobs_of(leaders: Sequence[Target]) -> list[list[Target]]:
     """The groups of ranks that should record the same steps."""
     groups: dict[object, list[Target]] = {}
-    for target in leaders:
-        if target.status["rank"] is not None:
-            parent = client.ancestors_of(target.pid)[:1]
-            groups.setdefault(target.status["job"] or tuple(parent), []).append(target)
+    ranks = {target.pid: target for target in leaders if target.status["rank"] is not None}
+    for target in ranks.values():
+        # Rank 0 may have started the others itself.
+        launcher = next((pid for pid in client.ancestors_of(target.pid) if pid not in ranks), 0)
+        groups.setdefault(target.status["job"] or launcher, []).append(target)
     return [group for group in groups.values() if len(group) > 1]

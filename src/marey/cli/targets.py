@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from marey.capture.options import includes_rank
 from marey.control import client, remote
+from marey.control.channel import Message
 from marey.control.client import Target
 
 ANSWER_SECONDS = 10
@@ -35,8 +36,7 @@ def choose(
     asked = client.ask_status([each for each in wanted if not is_stopped[each.pid]], ANSWER_SECONDS)
     answered = [target for target in asked if target.status]
 
-    ranked = [target.pid for target in answered if target.status["rank"] is not None]
-    launchers = {ancestor for pid in ranked for ancestor in client.ancestors_of(pid)} - {*ranked}
+    launchers = _launchers_of(answered)
     for target in wanted:
         is_gone = target.why_silent() == "gone" and target.pid not in pids
         if not target.status and not is_gone and target.pid not in launchers:
@@ -50,6 +50,25 @@ def choose(
     if not chosen and not problems:
         problems.append("no process of yours is listening. Start one with MAREY_LISTEN=1.")
     return chosen
+
+
+def _launchers_of(answered: Sequence[Target]) -> set[int]:
+    """Under Slurm a launcher has a rank too, but has not been given it by another launcher."""
+    statuses = {target.pid: target.status for target in answered}
+
+    def has_launched(pid: int, worker: Message) -> bool:
+        if (own := statuses.get(pid)) is None:
+            return True
+        is_above = own["rank"] is None or (worker["has_launcher"] and not own["has_launcher"])
+        return bool(is_above and not own["step"])
+
+    return {
+        ancestor
+        for pid, status in statuses.items()
+        if status["rank"] is not None
+        for ancestor in client.ancestors_of(pid)
+        if has_launched(ancestor, status)
+    }
 
 
 def _not_listening(pid: int) -> str:

@@ -14,6 +14,12 @@ Message = dict[str, Any]
 PROTOCOL_VERSION = 1
 
 _LARGEST_MESSAGE = 65536
+# The parser recurses on the C stack, which a program's high recursion limit leaves unguarded.
+_MOST_BRACKETS = 8192
+
+
+def _is_too_large(line: bytes) -> bool:
+    return len(line) > _LARGEST_MESSAGE or line.count(b"[") + line.count(b"{") > _MOST_BRACKETS
 
 
 class Channel:
@@ -40,7 +46,7 @@ class Channel:
             self.close()
         *lines, self._unread = self._unread.split(b"\n")
         try:
-            if any(len(line) > _LARGEST_MESSAGE for line in (*lines, self._unread)):
+            if any(map(_is_too_large, (*lines, self._unread))):
                 raise ValueError
             messages = [json.loads(line) for line in lines]
             if not all(isinstance(message, dict) for message in messages):

@@ -11,6 +11,8 @@ from collections.abc import Callable, Iterable, Sequence
 from marey.control import places
 from marey.control.channel import Channel, Message
 
+_REDIAL_SECONDS = 0.05
+
 
 class Target:
     """A listening process. `status` is empty until it has answered."""
@@ -19,23 +21,28 @@ class Target:
         self.pid = entry.pid
         self.status: Message = {}
         self.channel: Channel | None = None
-        self._path = entry.path
+        self._entry = entry
 
     def connect(self) -> bool:
         """False if nothing listens there any more, as after an exec."""
-        if self.channel is not None:
-            self.channel.close()
-        self.channel = None
+        self.hang_up()
         socket = _socket.socket(_socket.AF_UNIX, _socket.SOCK_STREAM)
         try:
             socket.setblocking(False)
-            with places.short_address(self._path) as address:
+            with places.short_address(self._entry.path) as address:
                 socket.connect(address)
         except OSError as error:
             socket.close()
             return isinstance(error, BlockingIOError)  # Its queue is full, so it is stuck.
         self.channel = Channel(socket)
-        return bool(self.channel.peer_pid == self.pid)
+        if self.channel.peer_pid != self.pid:
+            self.hang_up()
+        return self.is_connected
+
+    def hang_up(self) -> None:
+        if self.channel is not None:
+            self.channel.close()
+        self.channel = None
 
     def send(self, **message: object) -> None:
         if self.channel is not None:
@@ -44,6 +51,10 @@ class Target:
     @property
     def is_connected(self) -> bool:
         return self.channel is not None and self.channel.is_open
+
+    @property
+    def is_alive(self) -> bool:
+        return self._entry.is_alive
 
     def why_silent(self) -> str:
         facts = places.process_facts(self.pid)
@@ -80,16 +91,23 @@ def exchange(
 
 def ask_status(targets: Sequence[Target], seconds: float) -> list[Target]:
     """Returns those that listen, whether or not they answered."""
-    listening = [target for target in targets if target.connect()]
-    for target in listening:
-        target.status = {}
-        target.send(command="status")
-    exchange(
-        listening,
-        lambda target, message: target.status.update(message),
-        lambda: all(each.status or not each.is_connected for each in listening),
-        seconds,
-    )
+    deadline = time.monotonic() + seconds
+    listening = asked = [target for target in targets if target.connect()]
+    while asked:
+        for target in asked:
+            target.send(command="status")
+        exchange(
+            listening,
+            lambda target, message: target.status.update(message),
+            lambda: all(each.status or not each.is_connected for each in listening),
+            deadline - time.monotonic(),
+        )
+        # If the program has closed our socket, it is our call that makes it open another.
+        asked = [each for each in listening if not each.status and not each.is_connected]
+        asked = [each for each in asked if each.is_alive and time.monotonic() < deadline]
+        time.sleep(_REDIAL_SECONDS if asked else 0)
+        for target in asked:
+            target.connect()
     return listening
 
 

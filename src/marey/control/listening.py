@@ -64,7 +64,8 @@ def _open(preempt: Callable[[], object], folder: str | None, *, is_forked: bool)
 
 def _renew(preempt: Callable[[], object], folder: str | None) -> None:
     try:
-        _open(preempt, folder, is_forked=True)
+        if _listening_pid != os.getpid():  # A fork server's descendants have two ways here.
+            _open(preempt, folder, is_forked=True)
     except OSError as error:
         warn(f"This process cannot listen: {error.strerror or error}.")
 

@@ -8,6 +8,7 @@ import contextlib
 import os
 import sys
 import threading
+import time
 from collections.abc import Iterator
 
 from marey import _native
@@ -16,7 +17,8 @@ from marey.capture.notices import describe, warn
 
 NEVER = 2**62
 
-_BRISK_SWITCH_SECONDS = 0.0001
+_BRISK_SWITCH_SECONDS = 0.000_101  # Odd, to tell it from what the program may set meanwhile.
+_RETRY_NS = 10**9
 
 
 class OwnSocket:
@@ -62,6 +64,7 @@ class Part:
 _parts: list[Part] = []
 _bell: list[OwnSocket] = []
 _failures: set[str] = set()
+_usual_switch_seconds: list[float] = []
 
 wake = _native.wake_control
 
@@ -83,10 +86,14 @@ def remove(part: Part) -> None:
         _native.stop_control()
 
 
+def _close_bell() -> None:
+    while _bell:
+        _bell.pop().close()
+
+
 def _renew_bell() -> None:
     if not _bell or not all(end.is_intact() for end in _bell):
-        for end in _bell:
-            end.close()
+        _close_bell()
         _bell[:] = map(OwnSocket, _socket.socketpair(_socket.AF_UNIX, _socket.SOCK_STREAM))
         _native.set_bell(_bell[1].descriptor, _bell[1].inode)
 
@@ -94,19 +101,32 @@ def _renew_bell() -> None:
 @contextlib.contextmanager
 def _brisk() -> Iterator[None]:
     """Otherwise a busy job makes each of our system calls wait 5 ms for the GIL."""
-    usual = sys.getswitchinterval()
-    sys.setswitchinterval(min(usual, _BRISK_SWITCH_SECONDS))
-    brisk = sys.getswitchinterval()
+    if (usual := sys.getswitchinterval()) > _BRISK_SWITCH_SECONDS:
+        _usual_switch_seconds.append(usual)
+        _set_switch_interval(_BRISK_SWITCH_SECONDS)
     try:
         yield
     finally:
-        if sys.getswitchinterval() == brisk:
-            sys.setswitchinterval(usual + 1e-9)  # Python cuts it to whole microseconds.
+        _restore_switch_interval()
+
+
+def _set_switch_interval(seconds: float) -> None:
+    sys.setswitchinterval(seconds + 1e-9)  # Python cuts it to whole microseconds.
+
+
+def _restore_switch_interval() -> None:
+    is_still_ours = abs(sys.getswitchinterval() - _BRISK_SWITCH_SECONDS) < 1e-9
+    if _usual_switch_seconds and is_still_ours:
+        _set_switch_interval(_usual_switch_seconds[0])
+    _usual_switch_seconds.clear()
 
 
 def _take_turn() -> tuple[list[int], int]:
     with _brisk():
-        _renew_bell()
+        try:
+            _renew_bell()
+        except OSError:  # The program has closed ours, and has none to spare.
+            return [], time.monotonic_ns() + _RETRY_NS
         with contextlib.suppress(BlockingIOError):
             _bell[0].socket.recv(4096)
         for part in list(_parts):
@@ -128,13 +148,14 @@ def close() -> None:
     while _parts:
         with contextlib.suppress(Exception):
             _parts.pop().close()
+    _close_bell()
 
 
 def _abandon() -> None:
+    _restore_switch_interval()  # The fork may have come in the middle of a turn.
     while _parts:
         _parts.pop().abandon()
-    while _bell:
-        _bell.pop().close()
+    _close_bell()
 
 
 atexit.register(close)

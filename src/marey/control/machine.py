@@ -1,7 +1,8 @@
 """Takes one request from waiting, through warm-up and collecting, to finishing.
 
 It has no input or output of its own. `tick` is for the control thread, which does what is slow.
-`on_step` is for the program's thread, which only turns recording on and off.
+`on_step` is for the program's thread, which turns recording on and off, and puts the hooks in place
+in the step before a start that was further away.
 """
 
 from __future__ import annotations
@@ -17,6 +18,7 @@ _WARM_AHEAD_NS = 10**9  # Hooks take time to go in, so they do so this long befo
 _LATE_NS = 50 * 10**6
 _TOO_LATE_NS = 10 * 10**9  # dynolog hands a request over some seconds after it was made.
 _FOLLOW_NS = 50 * 10**6
+_NEVER = 2**62
 
 
 class State(enum.StrEnum):
@@ -90,13 +92,13 @@ class Machine:
             self._start_ns = self._now_ns() + request.start_at_ns - self._unix_ns()
         else:
             is_soon = not request.steps or (request.round_up == 1 and not request.start_step)
-            if is_soon:
+            if is_soon or request.warmup_ns:
                 self._warm()
             self._start_ns = self._now_ns() + request.warmup_ns
         self.tick()
 
     def release(self, first_step: int) -> None:
-        """Tell a held request where to start."""
+        """Let a held request start: at this step, or with 0 as soon as it can."""
         with self._lock:
             if self._is_held:
                 self._is_held, self._wanted_step = False, first_step
@@ -104,13 +106,19 @@ class Machine:
 
     def cancel(self, problem: str) -> None:
         with self._lock:
-            if self.state not in (State.FINISHING, State.DONE):
-                self._stop_collecting(problem)
+            if not self._has_stopped():
+                # One that records along with another was promised no window of its own.
+                self._stop_collecting("" if self._request.leader_path else problem)
+
+    def _has_stopped(self) -> bool:
+        return self.state in (State.FINISHING, State.DONE)
 
     def _warm(self) -> None:
         if self.state is State.WAITING:
             self._recorder.warm()
-            self.state = State.WARMUP
+        with self._lock:
+            if self.state is State.WAITING:  # Or else the program's exit has cancelled it.
+                self.state = State.WARMUP
 
     def _start_collecting(self) -> None:
         self._recorder.record()
@@ -124,30 +132,32 @@ class Machine:
     def due_ns(self) -> int | None:
         """When `tick` has something to do, if nothing else happens."""
         request = self._request
-        if self.state in (State.FINISHING, State.DONE):
+        if self._has_stopped():
             return None if self.state is State.DONE else 0
         if request.leader_path:
             return self._now_ns() + _FOLLOW_NS
         if self.state is State.WAITING and request.start_at_ns and self.first_step is None:
             return self._start_ns - max(request.warmup_ns, _WARM_AHEAD_NS)
+        if not request.steps and self.state is State.COLLECTING:
+            return self._began_ns + request.duration_ns
         if not request.steps:
-            is_collecting = self.state is State.COLLECTING
-            return self._began_ns + request.duration_ns if is_collecting else self._start_ns
+            return _NEVER if self._is_held else self._start_ns
         if self.first_step is None and not self._is_held:
             return self._start_ns
         return self._last_sign_ns + request.step_timeout_ns
 
     def tick(self) -> None:
-        if self._request.leader_path and self._recorder.is_over():
+        """Finishing may be slow, so it gets a tick of its own, and can be announced first."""
+        if self.state is State.FINISHING:
+            self._finish()
+        elif self._request.leader_path and self._recorder.is_over():
             self.cancel("")
-        while (due_ns := self.due_ns()) is not None and due_ns <= self._now_ns():
-            if self.state is State.FINISHING:
-                self._finish()
-            elif self.state is State.WAITING and self._request.start_at_ns and not self.first_step:
+        while not self._has_stopped() and (due_ns := self.due_ns() or 0) <= self._now_ns():
+            if self.state is State.WAITING and self._request.start_at_ns and not self.first_step:
                 self._warm()  # Without the lock, since no step has anything to do yet.
             else:
                 with self._lock:
-                    if self.due_ns() == due_ns:
+                    if not self._has_stopped() and (self.due_ns() or 0) == due_ns:
                         self._act_on_time()
 
     def _act_on_time(self) -> None:

@@ -59,6 +59,9 @@ class _RequestedCapture(Capture):
             self.close(Outcome(False, None, 0, 0, ""))
             raise RefusedError("its disable knob is at `all`. Unset MAREY_DISABLE for the job.")
 
+    def stop(self) -> None:
+        """At the program's exit it is left to the machine, which says what is missing."""
+
     def warm(self) -> None:
         self._own_file.set_phase(is_recording=False, is_warm=True)
 

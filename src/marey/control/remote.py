@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import shutil
 import sys
 import tempfile
 import time
@@ -15,10 +16,11 @@ from marey.control import places
 _SCRIPT = """
 def _marey_listen():
     import importlib.util, os, sys, time
+    os.unlink({script!r})
+    if time.time() > {deadline}:
+        return os.rmdir(os.path.dirname({script!r}))
     answer = ""
     try:
-        if time.time() > {deadline}:
-            return
         if importlib.util.find_spec("marey") is None:
             spec = importlib.util.spec_from_file_location("marey", {package!r})
             sys.modules["marey"] = importlib.util.module_from_spec(spec)
@@ -27,8 +29,6 @@ def _marey_listen():
         listen_for_visitor({base!r})
     except Exception as error:
         answer = repr(error)
-    finally:
-        os.unlink({script!r})
     with open({script!r} + ".tmp", "w") as file:
         file.write(answer)
     os.replace({script!r} + ".tmp", {script!r} + ".answer")
@@ -64,7 +64,11 @@ def make_listen(pid: int, owner: int, seconds: float) -> None:
             "version as marey's, and the right to debug it."
         ) from None
     while not os.path.exists(answer_path := f"{script}.answer"):
-        if time.time() > deadline + 1:  # The script stays, for the process to find and skip.
+        if not places.process_facts(pid):
+            shutil.rmtree(folder, ignore_errors=True)
+            raise OSError("has ended.")
+        # The script stays, for the process to find and skip. Once begun, it gets more time.
+        if time.time() > deadline + (0 if os.path.exists(script) else seconds):
             raise OSError(f"is not listening, and ran no Python code in {seconds:g} s.")
         time.sleep(0.01)
     with open(answer_path, encoding="utf-8", errors="replace") as file:

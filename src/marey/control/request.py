@@ -24,7 +24,7 @@ class Request(NamedTuple):
     round_up: int = 1  # A start that moves goes to a multiple of this, plus the offset.
     round_offset: int = 0
     step_timeout_ns: int = 60 * 10**9
-    is_held: bool = False  # It waits to be told its first step, which several ranks will share.
+    is_held: bool = False  # It waits to be released, so that several processes start together.
     preempt: bool = False
     leader_path: str = ""  # The file of the process that this one records along with.
     trace_id: str = ""

@@ -32,6 +32,7 @@ def _status(on_demand: OnDemand) -> Message:
         "protocol": PROTOCOL_VERSION,
         "version": _native.__version__,
         "rank": process_group.current_rank(),
+        "has_launcher": "launcher" in launcher.environment_ranks(),
         "job": launcher.find_job(),
         "step": process_steps.current(),
         "state": state if (job := on_demand.job) is None else str(job.machine.state),
@@ -80,8 +81,9 @@ class Server(loop.Part):
             self._accept(now_ns)
         for channel, until_ns in list(self._channels.items()):
             messages = channel.receive()
-            for message in messages if channel.is_open else ():  # Or else it has given up.
-                self._answer(channel, message)
+            for message in messages:
+                if channel.is_open:  # Or else it has given up, or has been cut off.
+                    self._answer(channel, message)
             if not messages and now_ns >= until_ns and channel not in self._jobs:
                 channel.close()
             if not channel.is_open:
@@ -128,8 +130,9 @@ class Server(loop.Part):
                 channel.send(**_status(self._on_demand))
             case {"command": "capture", "request": fields} if job is None:
                 self._capture(channel, fields)
-            case {"command": "release", "step": int(step)} if job is not None and 0 < step < 2**62:
+            case {"command": "release", "step": int(step)} if job is not None and 0 <= step < 2**62:
                 job.machine.release(step)
+                self._tell(channel, job)
             case {"command": "stop"} if job is not None:
                 job.machine.cancel("it was stopped early.")
             case {"command": "stop" | "release"}:  # Its job has just ended.
@@ -146,8 +149,7 @@ class Server(loop.Part):
         except (ValueError, RefusedError) as error:
             channel.send(refused=str(error))
             return
-        if job.machine.state is not State.DONE:
-            self._jobs[channel] = job
+        self._jobs[channel] = job
 
     def _tell(self, channel: Channel, job: Job) -> None:
         machine = job.machine
@@ -158,6 +160,7 @@ class Server(loop.Part):
             channel.send(
                 state=str(machine.state),
                 step=process_steps.current(),
+                first_step=machine.first_step,
                 steps_taken=machine.steps_taken,
                 path=job.local_path,
             )

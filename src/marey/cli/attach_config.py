@@ -1,0 +1,67 @@
+"""`marey attach --config`: a request in Kineto's terms, and the JSON files that it asks for."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+
+from marey.capture import options
+from marey.capture.notices import tell
+from marey.cli.errors import fail, input_errors
+from marey.control import kineto_config
+from marey.control.kineto_config import Config
+from marey.control.request import Request
+
+
+def read(path: str) -> Config:
+    try:
+        with input_errors(f"read the base config, which {kineto_config.BASE_VARIABLE} names"):
+            base = kineto_config.read_base()
+        with input_errors(f"read {path}"):
+            config = kineto_config.read(path)
+    except kineto_config.ConfigError as error:
+        fail(str(error))
+    for warning in (*base.warnings, *config.warnings):
+        tell(warning)
+    return config.over(base)
+
+
+def request_from(
+    config: Config, chosen: options.Options, python: str | None, has_steps: bool
+) -> Request:
+    try:
+        request = kineto_config.request_for(config, "", has_steps=has_steps)
+    except kineto_config.ConfigError as error:
+        fail(str(error))
+    if config.settings.get("iterations") and not request.steps:
+        tell("no step has been taken yet, so the trace is by time, as it would be in Kineto.")
+    asked = request.options
+    return request._replace(
+        options=chosen._replace(
+            python=chosen.python if python else asked.python,
+            shapes=chosen.shapes or asked.shapes,
+            memory=chosen.memory or asked.memory,
+        )
+    )
+
+
+def json_files(config: Config, pids: Sequence[int], force: bool) -> dict[int, str]:
+    log_file = config.settings.get("log_file")
+    files = {pid: kineto_config.output_name(log_file, pid) for pid in pids if log_file}
+    if len(set(files.values())) < len(files):
+        fail(f"several processes would write {log_file}. End ACTIVITIES_LOG_FILE in .json.")
+    for file in files.values():
+        if os.path.lexists(file) and not force:
+            fail(f"{file} already exists. Choose another ACTIVITIES_LOG_FILE, or use --force.")
+    return files
+
+
+def write_json_files(recording: str, files: dict[int, str], config: Config) -> None:
+    from marey.cli.convert import write_json
+
+    recorded = {name.split("-")[-2] for name in os.listdir(recording) if name.endswith(".mrec")}
+    for pid, file in files.items():
+        if str(pid) in recorded:
+            with input_errors(f"write {file}"):
+                write_json(recording, file, config.categories, pid)
+            tell(f"wrote {file}")
