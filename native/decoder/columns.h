@@ -64,6 +64,7 @@ class Texts {
   TextView store(std::string_view text);
   void push(const TextView& view) { views_.push_back(view); }
   void reserve(size_t rows) { views_.reserve(rows); }
+  void reserve_bytes(size_t bytes) { data_.reserve(bytes); }
   void fill_to(size_t rows) { views_.resize(rows); }  // With empty text.
   size_t bytes() const { return data_.size(); }
   ColumnData as_column(const char* name);

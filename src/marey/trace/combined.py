@@ -20,7 +20,7 @@ class Ranked(Protocol):
 
 
 def number_ranks(members: Sequence[Ranked]) -> list[HealthEntry]:
-    """Each source that names no rank gets the lowest free one. Those that share one are all kept."""
+    """A source that names no rank gets the lowest free one. Those that share one are all kept."""
     sources_of: dict[int, dict[str, None]] = {}
     for member in members:
         if member.rank is not None:

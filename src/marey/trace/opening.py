@@ -48,11 +48,13 @@ class Job:
     parts: list[Part] = field(default_factory=list)
     health: list[HealthEntry] = field(default_factory=list)
     passed_over: list[str] = field(default_factory=list)
+    _first_passed_over: str = ""
     _failures: list[Exception] = field(default_factory=list)
 
     def note_failure(self, part: Part, error: TraceError | OSError) -> None:
         if isinstance(error, NotATraceError) and not part.is_named:
             self.passed_over.append(os.path.basename(part.source))
+            self._first_passed_over = self._first_passed_over or str(error)
             return
         self._failures.append(error)
         reason = error.strerror if isinstance(error, OSError) else None
@@ -64,7 +66,8 @@ class Job:
             return
         if self._failures:
             raise self._failures[0]
-        raise TraceError(f"{self.label} holds no marey recording and no trace file.")
+        message = f"{self.label} holds no marey recording and no trace file."
+        raise TraceError(f"{message} {self._first_passed_over}".strip())
 
     def notes(self) -> list[str]:
         if not (names := self.passed_over):

@@ -110,6 +110,16 @@ class OnlyCategories:
         return (batch.filter(self._is_kept) for batch in self._whole.batches(process))
 
 
+class Exported:
+    """Columns from the native code, which Polars takes without a copy."""
+
+    def __init__(self, capsules: tuple[object, object]) -> None:
+        self._capsules = capsules
+
+    def __arrow_c_array__(self, requested_schema: object = None) -> tuple[object, object]:
+        return self._capsules
+
+
 def complete_batch(batch: pl.DataFrame, **constants: object) -> pl.DataFrame:
     """Add the missing columns, as the given constants or as null."""
     columns = [

@@ -6,7 +6,6 @@ import copy
 import os
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import polars as pl
 

@@ -23,6 +23,7 @@ from marey.trace.flops import FlopCounter
 from marey.trace.recording import chunks, timeline
 from marey.trace.recording.chunks import Chunk
 from marey.trace.recording.steps import Steps
+from marey.trace.stream import Exported
 
 _T = TypeVar("_T")
 
@@ -62,14 +63,6 @@ class Window(NamedTuple):
             -longest if self.from_ns is None else self.from_ns + offset_ns,
             longest if self.until_ns is None else min(self.until_ns + offset_ns, longest),
         )
-
-
-class _Exported:
-    def __init__(self, capsules: tuple[object, object]) -> None:
-        self._capsules = capsules
-
-    def __arrow_c_array__(self, requested_schema: object = None) -> tuple[object, object]:
-        return self._capsules
 
 
 @dataclass
@@ -264,4 +257,4 @@ def _frames(
     steps: Steps, flops: FlopCounter, capsules: tuple[object, object] | None
 ) -> Iterator[pl.DataFrame]:
     if capsules is not None:
-        yield flops.add_flops(steps.label(pl.DataFrame(_Exported(capsules))))
+        yield flops.add_flops(steps.label(pl.DataFrame(Exported(capsules))))

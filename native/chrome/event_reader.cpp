@@ -1,0 +1,250 @@
+#include "chrome/event_reader.h"
+
+#include <algorithm>
+
+#include "decoder/json.h"
+
+namespace marey::chrome {
+namespace {
+
+using namespace std::string_view_literals;
+
+constexpr size_t kLongestName = 1 << 20;
+constexpr size_t kBlockEvents = 1 << 17, kBlockBytes = 32 << 20;
+constexpr size_t kMostEvents = kNone - 1;
+
+constexpr std::pair<std::string_view, std::string_view> kRenamed[] = {
+    {"Operator", "cpu_op"},         {"Runtime", "cuda_runtime"},
+    {"Kernel", "kernel"},           {"Memcpy", "gpu_memcpy"},
+    {"Memset", "gpu_memset"},       {"gpu_user_Annotation", "gpu_user_annotation"},
+    {"User", "gpu_user_annotation"}};
+
+bool ends_with(std::string_view text, std::string_view end) {
+  return text.size() >= end.size() && text.substr(text.size() - end.size()) == end;
+}
+
+template <class... Choices>
+bool is_among(std::string_view text, Choices... choices) {
+  return ((text == choices) || ...);
+}
+
+Role role_of(std::string_view category) {
+  if (is_among(category, "cpu_op", "user_annotation")) return Role::kRange;
+  if (is_among(category, "python_function", "python_sample", "fee")) return Role::kFunction;
+  if (is_among(category, "kernel", "gpu_memcpy", "gpu_memset")) return Role::kWork;
+  if (category == "cuda_sync") return Role::kWait;
+  if (is_among(category, "gpu_user_annotation", "cuda_event", "cuda_profiler_range", "overhead",
+               "mtia_ccp_events", "mtia_insight")) {
+    return Role::kOnDevice;
+  }
+  const bool is_call = ends_with(category, "_runtime") || ends_with(category, "_driver");
+  return is_call ? Role::kCall : Role::kOther;
+}
+
+bool is_step(std::string_view name) {
+  constexpr auto kPrefix = "ProfilerStep#"sv;
+  const std::string_view number = name.substr(std::min(kPrefix.size(), name.size()));
+  return name.substr(0, kPrefix.size()) == kPrefix && !number.empty() && number.size() < 18 &&
+         number.find_first_not_of("0123456789") == std::string_view::npos;
+}
+
+// A number, also if it is written as a string.
+int64_t number_in(std::string_view json) {
+  if (json.size() >= 2 && json.front() == '"') json = json.substr(1, json.size() - 2);
+  int64_t value;
+  return parse_scaled(json, 0, value) ? value : kNoNumber;
+}
+
+uint64_t hash_of(std::initializer_list<std::string_view> parts) {
+  uint64_t hash = 0;
+  for (const std::string_view part : parts)
+    hash = hash * 0x9e3779b97f4a7c15 + std::hash<std::string_view>()(part);
+  return hash;
+}
+
+}  // namespace
+
+void EventReader::note_argument(std::string_view key, std::string_view json) {
+  if (key == "correlation" || key == "correlation_id") {
+    correlation_ = number_in(json);
+  } else if (key == "External id" || key == "external id") {
+    external_ = number_in(json);
+  } else if (key == "device" || key == "inDevice") {
+    device_ = number_in(json);
+  } else if (key == "stream") {
+    stream_ = number_in(json);
+  } else if (key == "finished") {
+    is_finished_ = json != "false";
+  }
+}
+
+bool EventReader::parse_args(Cursor& cursor) {
+  if (cursor.peek() != '{') {
+    args_ = "{\"value\":";
+    const bool is_whole = cursor.copy_value(args_, Cursor::kMember, 2);
+    args_ == "{\"value\":null" ? args_.clear() : args_.push_back('}');
+    return is_whole;
+  }
+  args_.clear();
+  const bool is_whole = cursor.for_each_member([&](std::string_view key) {
+    args_ += args_.empty() ? '{' : ',';
+    append_json_string(args_, key);
+    args_ += ':';
+    const size_t start = args_.size();
+    if (!cursor.copy_value(args_, Cursor::kMember, 3)) return false;
+    note_argument(key, std::string_view(args_).substr(start));
+    return true;
+  });
+  if (!args_.empty()) args_ += '}';
+  return is_whole;
+}
+
+bool EventReader::parse(Cursor& cursor) {
+  constexpr std::string_view kKeys[] = {"ph", "name", "cat", "pid", "tid", "ts", "dur", "id", "bp"};
+  std::fill(std::begin(fields_), std::end(fields_), ""sv);
+  seen_ = 0;
+  args_.clear();
+  correlation_ = device_ = stream_ = external_ = kNoNumber;
+  is_finished_ = true;
+  return cursor.for_each_member([&](std::string_view key) {
+    if (key == "args" || (key == "attr" && args_.empty())) return parse_args(cursor);
+    const size_t field = std::find(kKeys, kKeys + kFields, key == "id2" ? "id"sv : key) - kKeys;
+    if (field == kFields) return skipped_.clear(), cursor.copy_value(skipped_, Cursor::kMember, 2);
+    // A string that never ended has swallowed the start of the next event.
+    if (cursor.is_lenient() && seen_ >> field & 1) return false;
+    seen_ |= 1 << field;
+    const bool is_quoted = cursor.peek() == '"';
+    if (!cursor.read_scalar(fields_[field], rooms_[field])) return false;
+    if (!is_quoted && fields_[field] == "null") fields_[field] = "";
+    return true;
+  });
+}
+
+uint32_t EventReader::find_label(char phase) {
+  const std::string_view name = fields_[kName];
+  std::string_view category = fields_[kCategory];
+  if (name.size() > kLongestName) throw Refusal("it has a name of more than 1 MiB");
+  if (phase == 'C') category = "counter";
+  if (category.empty() && (phase | 32) == 'i') category = "cpu_instant_event";
+  key_.assign(category).append(1, '\0').append(name);
+  const auto [entry, is_new] = labels_.try_emplace(key_, index_.labels.size());
+  if (is_new) {
+    for (const auto& [old, current] : kRenamed) category = category == old ? current : category;
+    if (category == "cpu_op" && is_step(name)) category = "user_annotation";
+    index_.labels.push_back({std::string(name), std::string(category), role_of(category)});
+  }
+  return entry->second;
+}
+
+uint32_t EventReader::find_track(TrackKind kind) {
+  const bool is_device = kind == TrackKind::kDevice || kind == TrackKind::kWaits;
+  const int64_t place[] = {is_device ? device_ : kNoNumber, is_device ? stream_ : kNoNumber};
+  key_.assign(fields_[kPid]).append(1, '\0').append(fields_[kTid]) += static_cast<char>(kind);
+  if (is_device) key_.append(reinterpret_cast<const char*>(place), sizeof place);
+  const auto [entry, is_new] = tracks_.try_emplace(key_, index_.tracks.size());
+  if (is_new) {
+    index_.tracks.push_back(
+        {std::string(fields_[kPid]), std::string(fields_[kTid]), kind, place[0], place[1]});
+  }
+  return entry->second;
+}
+
+uint64_t EventReader::pairing_key(bool is_async) const {
+  if (!is_async) return hash_of({fields_[kPid], fields_[kTid]});
+  return hash_of({fields_[kPid], fields_[kCategory], fields_[kId], fields_[kName]});
+}
+
+void EventReader::add_event(char phase, int64_t time_ns) {
+  const bool is_async = phase == 'b' || phase == 'S';
+  int64_t duration_ns = 0;
+  const bool is_open = phase == 'B' || is_async || (phase == 'X' && fields_[kDuration].empty());
+  if (phase == 'X' && !is_open &&
+      (!parse_scaled(fields_[kDuration], 3, duration_ns) || duration_ns < 0)) {
+    ++index_.counts["bad_duration"];
+    duration_ns = 0;
+  }
+  const uint32_t number = find_label(phase);
+  const Label& label = index_.labels[number];
+  TrackKind kind = is_async ? TrackKind::kAsync : TrackKind::kThread;
+  if (label.role == Role::kWork || label.role == Role::kOnDevice) kind = TrackKind::kDevice;
+  if (label.role == Role::kWait) kind = TrackKind::kWaits;
+  if (label.role == Role::kRange && is_step(label.name)) kind = TrackKind::kSteps;
+  if (label.category == "Trace") kind = TrackKind::kProfiler;
+
+  if (index_.events.size() == kMostEvents) throw Refusal("it has more than 4 billion events");
+  const Block& block = index_.blocks.back();
+  if (index_.events.size() - block.first_event == kBlockEvents ||
+      index_.args_size - block.args_offset >= kBlockBytes) {
+    index_.blocks.push_back({index_.events.size(), index_.args_size});
+  }
+  const uint32_t track = find_track(kind);
+  ++index_.tracks[track].events;
+  if (phase == 'B' || is_async) {
+    const auto event = static_cast<uint32_t>(index_.events.size());
+    index_.halves.push_back({pairing_key(is_async), time_ns, event, 0});
+  }
+  // Async events nest only if they share an id.
+  const uint64_t external = is_async                 ? hash_of({fields_[kId]})
+                            : external_ == kNoNumber ? 0
+                                                     : external_;
+  const bool is_instant = phase != 'X' && !is_open;
+  index_.events.push_back({time_ns, is_open ? -1 : duration_ns, 0, correlation_, number, track,
+                           kNone, static_cast<uint32_t>(external),
+                           static_cast<uint32_t>(args_.size()), 0,
+                           is_instant || (is_finished_ && !is_open), false, false, is_instant});
+  index_.new_args += args_;
+  index_.args_size += args_.size();
+}
+
+void EventReader::add_end(bool is_async, int64_t time_ns) {
+  Half end{pairing_key(is_async), time_ns, kNone, 0};
+  if (!args_.empty()) {
+    end.late_args = index_.late_args.size();
+    index_.late_args.push_back(args_);
+  }
+  // Two halves in a row belong together, whatever else has the same times.
+  const Half* last = index_.halves.empty() ? nullptr : &index_.halves.back();
+  if (!is_async || last == nullptr || last->key != end.key || last->time_ns > time_ns ||
+      last->event + size_t{1} != index_.events.size()) {
+    return index_.halves.push_back(end);
+  }
+  index_.events.back().duration_ns = time_ns - last->time_ns;
+  index_.events.back().is_finished = true;
+  if (end.late_args != 0) index_.late_args_of[last->event] = end.late_args;
+  index_.halves.pop_back();
+}
+
+void EventReader::add_flow_point(char phase, int64_t time_ns) {
+  // Kineto's flows from launches say no more than the correlations do.
+  const bool is_launch = is_among(fields_[kCategory], "ac2g", "async_gpu", "async_cpu_to_gpu") ||
+                         (fields_[kCategory] == "async" && fields_[kName] == "launch");
+  if (is_launch) return;
+  index_.flow_points.push_back({hash_of({fields_[kCategory], fields_[kName], fields_[kId]}),
+                                time_ns, find_track(TrackKind::kThread), phase == 's',
+                                phase == 'f' && fields_[kBinding] != "e"});
+}
+
+void EventReader::commit() {
+  if (seen_ == 0) return;
+  const char phase = fields_[kPhase].size() == 1 ? fields_[kPhase][0] : '?';
+  int64_t time_ns;
+  if (phase == 'M') {
+    const bool is_thread = fields_[kName] == "thread_name";
+    if (!is_thread && fields_[kName] != "process_name") return;
+    index_.labels_of_tracks[{std::string(fields_[kName]), std::string(fields_[kPid]),
+                             std::string(is_thread ? fields_[kTid] : "")}] = args_;
+  } else if ("XBEiIRCbenSTpFstf"sv.find(phase) == std::string_view::npos) {
+    ++index_.counts[std::string("phase ") + (phase > ' ' && phase < 127 ? phase : '?')];
+  } else if (!parse_scaled(fields_[kTime], 3, time_ns) ||
+             std::abs(time_ns) > 4'000'000'000'000'000'000) {
+    ++index_.counts["bad_time"];
+  } else if (phase == 'E' || phase == 'e' || phase == 'F') {
+    add_end(phase != 'E', time_ns);
+  } else if (phase == 's' || phase == 't' || phase == 'f') {
+    add_flow_point(phase, time_ns);
+  } else {
+    add_event(phase, time_ns);
+  }
+}
+
+}  // namespace marey::chrome

@@ -1,0 +1,40 @@
+// Reads one element of traceEvents into the index.
+#pragma once
+
+#include "chrome/index.h"
+#include "chrome/json_cursor.h"
+
+namespace marey::chrome {
+
+class EventReader {
+ public:
+  explicit EventReader(Index& index) : index_(index) {}
+
+  // Reads the object, and changes nothing yet.
+  bool parse(Cursor& cursor);
+  // Adds what `parse` has just read. The input must still be there.
+  void commit();
+
+ private:
+  enum Field { kPhase, kName, kCategory, kPid, kTid, kTime, kDuration, kId, kBinding, kFields };
+
+  bool parse_args(Cursor& cursor);
+  void note_argument(std::string_view key, std::string_view json);
+  uint32_t find_label(char phase);
+  uint32_t find_track(TrackKind kind);
+  uint64_t pairing_key(bool is_async) const;
+  void add_event(char phase, int64_t time_ns);
+  void add_end(bool is_async, int64_t time_ns);
+  void add_flow_point(char phase, int64_t time_ns);
+
+  Index& index_;
+  std::string_view fields_[kFields];
+  std::string rooms_[kFields];
+  uint32_t seen_ = 0;
+  std::string args_, skipped_, key_;
+  int64_t correlation_, device_, stream_, external_;
+  bool is_finished_;
+  std::unordered_map<std::string, uint32_t> labels_, tracks_;
+};
+
+}  // namespace marey::chrome
