@@ -1,4 +1,5 @@
 // marey._decoder: turns a recording file's chunks into columns, and columns into text.
+#include "decoder/packet_writer.h"
 #include "decoder/replay.h"
 #include "decoder/row_writer.h"
 #include "python/module.h"
@@ -167,7 +168,9 @@ PyMethodDef methods[] = {
 
 PyMODINIT_FUNC PyInit__decoder() {
   using namespace marey;
-  static PyMethodDef functions[] = {{"write_rows", write_rows, METH_VARARGS, nullptr}, {}};
+  static PyMethodDef functions[] = {{"write_rows", write_rows, METH_VARARGS, nullptr},
+                                    {"write_packets", write_packets, METH_VARARGS, nullptr},
+                                    {}};
   static PyModuleDef definition{PyModuleDef_HEAD_INIT, "marey._decoder",
                                 "The per-event half of reading and exporting.", -1, functions};
   decoder_type.tp_new = create;

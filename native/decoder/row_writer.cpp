@@ -3,32 +3,11 @@
 #include <algorithm>
 #include <charconv>
 
-#include "decoder/arrow.h"
-#include "decoder/columns.h"
+#include "decoder/arrow_rows.h"
 #include "decoder/json.h"
-#include "format.h"
 
 namespace marey {
 namespace {
-
-// Small enough to stay in the cache. Building whole batches as text costs more in page faults than
-// in formatting.
-constexpr size_t kPieceSize = 96 << 10;
-
-template <class Node>
-struct Owned : Node {
-  Owned() : Node{} {}
-  ~Owned() {
-    if (this->release != nullptr) this->release(this);
-  }
-};
-
-std::string_view text_at(const ArrowArray& column, int64_t row) {
-  const TextView& view = static_cast<const TextView*>(column.buffers[1])[row];
-  if (view.length <= sizeof view.rest) return {view.rest, view.length};
-  const auto* data = static_cast<const char*>(column.buffers[2 + load<uint32_t>(view.rest + 4)]);
-  return {data + load<uint32_t>(view.rest + 8), view.length};
-}
 
 // Unlike std::string, appends inline.
 class Text {
@@ -75,8 +54,6 @@ struct Quoted {
   std::string json;
 };
 
-bool is_integer(char format) { return format == 'i' || format == 'u'; }
-
 void append_cell(Text& out, char format, const ArrowArray& column, int64_t row, Quoted& last) {
   if (is_integer(format)) {
     return out.append_integer(static_cast<const int64_t*>(column.buffers[1])[row], format == 'u');
@@ -96,23 +73,6 @@ void append_cell(Text& out, char format, const ArrowArray& column, int64_t row, 
     out.append(",");
     out.append(text.substr(1, text.size() - 2));
   }
-}
-
-bool matches(const ArrowSchema& schema, const ArrowArray& rows, std::string_view formats) {
-  if (schema.child_count != static_cast<int64_t>(formats.size())) return false;
-  for (size_t index = 0; index < formats.size(); ++index) {
-    const std::string_view type = schema.children[index]->format;
-    if (type != (is_integer(formats[index]) ? "l" : "vu") || rows.children[index]->null_count > 0)
-      return false;
-  }
-  return true;
-}
-
-bool flush(Text& text, PyObject* write) {
-  const std::string_view piece = text.take();
-  PyObject* result = PyObject_CallFunction(write, "y#", piece.data(), piece.size());
-  Py_XDECREF(result);
-  return result != nullptr;
 }
 
 }  // namespace
@@ -151,10 +111,10 @@ PyObject* write_rows(PyObject*, PyObject* args) {
         append_cell(text, formats[index], column, row + column.offset, last[index]);
       }
       text.append(literals.back());
-      if (text.size() >= kPieceSize && !flush(text, write)) return nullptr;
+      if (text.size() >= kPieceSize && !hand_over(text.take(), write)) return nullptr;
     }
   }
-  if (!flush(text, write)) return nullptr;
+  if (!hand_over(text.take(), write)) return nullptr;
   Py_RETURN_NONE;
 }
 
