@@ -1,0 +1,108 @@
+"""Finds one rank's part in each collective."""
+
+from __future__ import annotations
+
+import polars as pl
+
+from marey.analysis.question import NoDataError
+from marey.analysis.rank import Rank
+
+# NCCL's and RCCL's kernels, and the hand-written ones of serving frameworks.
+_KERNEL = r"(?i)nccl|rccl|all_?reduce|all_?gather|reduce_?scatter|all_?to_?all|cross_device_reduce"
+# These backends work on the host, so their range is the collective and not just its launch.
+_HOST_BACKENDS = ("gloo:", "mpi:")
+_DESCRIBING_OPERATOR = "record_param_comms"
+
+# The first that fits a name wins.
+_KINDS = {
+    "reduce_scatter": "reduce_?scatter",
+    "all_reduce": "all_?reduce|cross_device_reduce",
+    "all_gather": "all_?gather",
+    "all_to_all": "all_?to_?all",
+    "barrier": "barrier",
+    "broadcast": "broadcast",
+    "send_recv": "send_?recv",
+    "send": r"(^|:)send",
+    "recv": r"(^|:)recv",
+    "reduce": r"(^|:|kernel_)reduce",
+    "gather": r"(^|:)gather",
+    "scatter": r"(^|:)scatter",
+}
+_ELEMENT_BYTES = {
+    "complexdouble": 16,
+    "double|^long|complexfloat|int64": 8,
+    "half|float16|short|int16": 2,
+    "byte|char|bool|float8": 1,
+    "float|int": 4,
+}
+
+
+def is_collective_kernel(events: pl.DataFrame) -> pl.Expr:
+    is_kernel = pl.col("category") == "kernel"
+    names = events.select(pl.col("name").filter(is_kernel).unique()).to_series()
+    return is_kernel & pl.col("name").is_in(names.filter(names.str.contains(_KERNEL)).implode())
+
+
+def is_host_collective() -> pl.Expr:
+    is_named = pl.any_horizontal(pl.col("name").str.starts_with(each) for each in _HOST_BACKENDS)
+    return is_named & pl.col("device").is_null()
+
+
+def relevant(batch: pl.DataFrame) -> pl.DataFrame:
+    """The few rows that `calls_of` needs."""
+    describes = pl.col("name") == _DESCRIBING_OPERATOR
+    return batch.filter(is_collective_kernel(batch) | is_host_collective() | describes)
+
+
+def _first_fit(text: pl.Expr, patterns: list[tuple[str, str | int]]) -> pl.Expr:
+    return pl.coalesce(
+        pl.when(text.str.contains(f"(?i){pattern}")).then(pl.lit(value))
+        for pattern, value in patterns
+    )
+
+
+def _argument(key: str) -> pl.Expr:
+    return pl.col("facts").str.extract(rf'"{key}": ?("[^"]*|\d+)').str.strip_prefix('"')
+
+
+def _size() -> pl.Expr:
+    elements = pl.max_horizontal(
+        _argument(f"{side} msg nelems").cast(pl.Int64, strict=False) for side in ("In", "Out")
+    )
+    shape = pl.col("facts").str.extract(r'"Input Dims": ?\[\[([\d, ]+)\]').str.extract_all(r"\d+")
+    of_shape = shape.list.eval(pl.element().cast(pl.Int64, strict=False).product()).list.first()
+    input_type = pl.col("facts").str.extract(r'"Input type": ?\["([^"]*)"')
+    width = _first_fit(pl.coalesce(_argument("dtype"), input_type), list(_ELEMENT_BYTES.items()))
+    return pl.coalesce(elements, of_shape) * width
+
+
+def calls_of(rank: Rank) -> pl.DataFrame:
+    """One row for each collective, in the order in which the program asked for them."""
+    events = rank.events
+    calls = events.filter(is_collective_kernel(events) | is_host_collective())
+    if calls.is_empty():
+        raise NoDataError(
+            "the trace has no collectives. Record a distributed job with the torch source, and "
+            "with cuda or rocm for NCCL's kernels (--sources)."
+        )
+    operators = events.filter(pl.col("name") == _DESCRIBING_OPERATOR).select(
+        external_id="id", operator_args="args"
+    )
+    calls = calls.join(operators.unique("external_id"), on="external_id", how="left").with_columns(
+        facts=pl.concat_str("args", "operator_args", ignore_nulls=True)
+    )
+    kinds: list[tuple[str, str | int]] = [(pattern, kind) for kind, pattern in _KINDS.items()]
+    launcher = pl.when(pl.col("launcher").str.contains(":")).then("launcher")
+    names = (_argument("Collective name"), launcher, pl.col("name"))
+    return calls.sort(pl.coalesce("launch_ns", "start_ns"), "start_ns", "id").select(
+        "host",
+        "step",
+        "start_ns",
+        "duration_ns",
+        "finished",
+        group=_argument("Process Group Name"),
+        members=_argument("Process Group Ranks"),
+        collective=pl.coalesce(*(_first_fit(name, kinds) for name in names), pl.lit("other")),
+        sequence=_argument("Seq").cast(pl.Int64, strict=False),
+        bytes=_size(),
+    )
