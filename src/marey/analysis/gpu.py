@@ -1,53 +1,53 @@
-"""How busy the GPUs were, and with what."""
+"""How busy the GPUs were, and with what: for each rank, each device and each stream.
+
+A null `stream` stands for all of the device's streams, and a null `device` for all of the rank's.
+`span_ns` runs from the first start to the last end of kernels, copies and sets, and `idle_ns` is
+the part in which none ran. `communication_ns` is the time in which a collective's kernel ran,
+`compute_ns` that in which any other kernel did, and `overlap_ns` that in which both did.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 import polars as pl
 
-from marey.trace.stream import DEVICE_WORK
+from marey.analysis import intervals, kinds
+from marey.analysis.question import NoDataError, Question
+from marey.analysis.rank import Rank
 
-# NCCL's and RCCL's kernels, and the hand-written ones of serving frameworks.
-_COLLECTIVE = (
-    r"(?i)nccl|rccl|all_?reduce|all_?gather|reduce_?scatter|all_?to_?all|cross_device_reduce"
+NO_WORK = (
+    "the trace has no kernels, copies or sets. Record on a GPU with the cuda or rocm source "
+    "(`marey doctor` checks them), or with torch.profiler's CUDA activity."
 )
 
 
-def device_work(batch: pl.DataFrame) -> pl.DataFrame:
-    """The few columns that `totals` needs, of a batch's kernels, copies and sets."""
-    work = batch.select("name", "category", "start_ns", "duration_ns").filter(
-        pl.col("category").is_in(DEVICE_WORK)
-    )
-    names = work["name"].unique()
-    collectives = names.filter(names.str.contains(_COLLECTIVE))
-    return work.select(
-        "start_ns",
-        end_ns=pl.col("start_ns") + pl.col("duration_ns"),
-        is_kernel=pl.col("category") == "kernel",
-        is_collective=pl.col("name").is_in(collectives.implode()),
-    )
-
-
-def _union_ns(in_order: pl.DataFrame) -> int:
-    covered = pl.max_horizontal("start_ns", pl.col("end_ns").cum_max().shift())
-    return int(in_order.select((pl.col("end_ns") - covered).clip(0).sum()).item())
-
-
-def totals(parts: Sequence[pl.DataFrame]) -> dict[str, int] | None:
-    """None if there is no work."""
-    if not any(part.height for part in parts):
+def totals(work: pl.DataFrame) -> dict[str, int] | None:
+    """Of kernels, copies and sets. None if there are none."""
+    if work.is_empty():
         return None
-    work = pl.concat(parts).sort("start_ns")
-    kernels = work.filter("is_kernel")
+    work = work.select(*intervals.TIMES, kind=kinds.work_kind(work))
+    compute = intervals.union(work.filter(kind="compute"))
+    communication = intervals.union(work.filter(kind="communication"))
     span_ns = work.select(pl.col("end_ns").max() - pl.col("start_ns").min()).item()
-    compute_ns = _union_ns(kernels.filter(~pl.col("is_collective")))
-    communication_ns = _union_ns(kernels.filter("is_collective"))
     return {
         "events": work.height,
         "span_ns": span_ns,
-        "idle_ns": span_ns - _union_ns(work),
-        "compute_ns": compute_ns,
-        "communication_ns": communication_ns,
-        "overlap_ns": compute_ns + communication_ns - _union_ns(kernels),
+        "idle_ns": span_ns - intervals.length_ns(intervals.union(work)),
+        "compute_ns": intervals.length_ns(compute),
+        "communication_ns": intervals.length_ns(communication),
+        "overlap_ns": int(intervals.overlap_ns(communication, compute).sum()),
     }
+
+
+def _reduce(rank: Rank) -> pl.DataFrame:
+    work = rank.work.select("name", "category", "device", "stream", *intervals.TIMES)
+    if work.is_empty():
+        raise NoDataError(NO_WORK)
+    rows = []
+    for keys in ((), ("device",), ("device", "stream")):
+        for own in work.drop_nulls(keys).partition_by(keys) if keys else [work]:
+            place = {"device": None, "stream": None} | {key: own[key][0] for key in keys}
+            rows.append(place | (totals(own) or {}))
+    return pl.DataFrame(rows, dict.fromkeys(rows[0], pl.Int64)).sort("device", "stream")
+
+
+QUESTION = Question(_reduce)

@@ -2,14 +2,20 @@
 
 from __future__ import annotations
 
-import itertools
+import functools
 from collections.abc import Iterable
+from dataclasses import dataclass
 from typing import Any
 
 import polars as pl
 
-from marey.analysis.gpu import device_work, totals
+from marey.analysis.findings.evidence import Evidence
+from marey.analysis.findings.ranking import Clues, clues_of, findings_of
+from marey.analysis.gpu import totals
 from marey.analysis.in_progress import OpenEvents
+from marey.analysis.kinds import WAITING_FRAME
+from marey.analysis.scale import HERE, Reduced, Running, each_rank
+from marey.trace.opening import Job, by_rank, job_of_stream
 from marey.trace.stream import DEVICE_WORK, STEP_LANE, EventStream, Process
 
 DEFAULT_LIMIT = 1000
@@ -17,57 +23,92 @@ DEFAULT_LIMIT = 1000
 _KEYS = ("name", "category")
 _SUMS = ("count", "total_ns", "self_ns", "background_wait_ns", "device_ns")
 _EMPTY = pl.DataFrame(schema={**dict.fromkeys(_KEYS, pl.String), **dict.fromkeys(_SUMS, pl.Int64)})
-# Where threads of the standard library sit when they have nothing to do.
-_WAITING = (
-    r"^(threading\.py\(\d+\): (Condition\.wait|Thread\.(_wait_for_tstate_lock|join))"
-    r"|selectors\.py\(\d+\): \w+\.select"
-    r"|socket\.py\(\d+\): socket\.accept"
-    r"|concurrent/futures/thread\.py\(\d+\): _worker"
-    r"|multiprocessing/connection\.py\(\d+\): Connection\._recv"
-    r"|multiprocessing/pool\.py\(\d+\): Pool\._handle_tasks)$"
-)
+_MANY_RANKS, _LIMIT_AMONG_MANY = 64, 20
+_MOST_TABLES_PENDING = 32
+
+
+@dataclass
+class _RankSummary:
+    processes: list[dict[str, Any]]
+    names: pl.DataFrame
+    gpu: dict[str, int] | None
+    clues: Clues
 
 
 def summarise(stream: EventStream, limit: int = DEFAULT_LIMIT) -> dict[str, Any]:
     """Each list of names has up to `limit` sampled frames, kinds of GPU work, and other events."""
-    processes, whole, gpus = [], _EMPTY, {}
-    for rank, members in itertools.groupby(stream.processes, lambda process: process.rank):
-        work = []
-        for process in members:
-            open_events = OpenEvents()
-            names, steps, own_work = _reduce(
-                process, map(open_events.note, stream.batches(process))
-            )
-            facts = {"gpu": totals(own_work), "in_progress": open_events.by_thread(process)}
-            processes.append(_describe(process, names, steps, limit) | facts)
-            whole = _add_up([whole, names])
-            work += own_work
-        if rank is not None:
-            gpus[rank] = totals(work)
+    return _summarise(job_of_stream(stream), len(by_rank(stream.processes)), limit, HERE)
+
+
+def summarise_job(job: Job, limit: int = DEFAULT_LIMIT, running: Running = HERE) -> dict[str, Any]:
+    return _summarise(job, len(job.parts), limit, running)
+
+
+def _summarise(job: Job, rank_count: int, limit: int, running: Running) -> dict[str, Any]:
+    own_limit = limit if rank_count <= _MANY_RANKS else min(limit, _LIMIT_AMONG_MANY)
+    everyone, tables = [], [_EMPTY]
+    for each in each_rank(job, functools.partial(_reduce_rank, limit=own_limit), running):
+        everyone.append(each)
+        tables = _gather(tables, each.value.names)
+        each.value.names = _EMPTY
+    everyone.sort(key=lambda each: (each.rank is None, each.rank or 0))
+    ranks = [each for each in everyone if each.rank is not None]
+    is_repeated = len({each.rank for each in ranks}) < len(ranks)
     return {
-        "ranks": [{"rank": rank, "gpu": gpus[rank]} for rank in sorted(gpus)],
-        "top": _top(whole, limit),
-        "processes": processes,
-        "findings": [],
-        "health": stream.health(),
+        "ranks": [
+            {"rank": each.rank, **({"source": each.source} if is_repeated else {})}
+            | {"gpu": each.value.gpu}
+            for each in ranks
+        ],
+        "top": _top(_add_up(tables), limit),
+        "processes": [
+            process | {"rank": each.rank} for each in everyone for process in each.value.processes
+        ],
+        **findings_of([Reduced(each.rank, each.source, each.value.clues) for each in ranks]),
+        "health": job.health,
     }
+
+
+def _reduce_rank(stream: EventStream, processes: list[Process], limit: int) -> _RankSummary:
+    evidence, read = Evidence(), []
+    for process in processes:
+        open_events = OpenEvents()
+        names = _reduce(process, map(open_events.note, stream.batches(process)), evidence)
+        read.append((process, names, open_events.by_thread(process)))
+    rank = evidence.rank(processes)
+    gpu = totals(rank.work)
+    described = [
+        _describe(process, names, rank.steps.filter(pid=process.pid), limit)
+        | {
+            "gpu": gpu if len(processes) == 1 else totals(rank.work.filter(pid=process.pid)),
+            "in_progress": in_progress,
+        }
+        for process, names, in_progress in read
+    ]
+    on_host = {process.pid: _on_host(names) for process, names, _ in read}
+    whole = pl.concat(names for _, names, _ in read)
+    return _RankSummary(described, whole, gpu, clues_of(rank, evidence, on_host))
+
+
+def _on_host(names: pl.DataFrame) -> pl.DataFrame:
+    own = names.filter(~pl.col("category").is_in([*DEVICE_WORK, "gpu_user_annotation", "gc"]))
+    return own.select("name", self_ns=pl.col("self_ns") - pl.col("background_wait_ns"))
 
 
 def _add_up(tables: list[pl.DataFrame]) -> pl.DataFrame:
     return pl.concat(tables).group_by(_KEYS).agg(pl.col(*_SUMS).sum())
 
 
-def _reduce(
-    process: Process, batches: Iterable[pl.DataFrame]
-) -> tuple[pl.DataFrame, list[tuple[int, int]], list[pl.DataFrame]]:
-    tables, steps, work = [_EMPTY], [], []
-    is_step = pl.col("lane") == STEP_LANE
+def _gather(tables: list[pl.DataFrame], table: pl.DataFrame) -> list[pl.DataFrame]:
+    return [_add_up([*tables, table])] if len(tables) > _MOST_TABLES_PENDING else [*tables, table]
+
+
+def _reduce(process: Process, batches: Iterable[pl.DataFrame], evidence: Evidence) -> pl.DataFrame:
+    tables = [_EMPTY]
     for batch in batches:
-        times = batch.select("start_ns", "duration_ns", "lane").filter(is_step)
-        steps += [(duration, start + duration) for start, duration, _ in times.rows()]
-        tables.append(
+        names = (
             batch.lazy()
-            .filter(~is_step)
+            .filter(pl.col("lane") != STEP_LANE)
             .group_by(_KEYS)
             .agg(
                 count=pl.len().cast(pl.Int64),
@@ -78,12 +119,14 @@ def _reduce(
             )
             .collect()
         )
-        if batch["device"].null_count() < batch.height:
-            work.append(device_work(batch))
+        evidence.note(process, batch, names)
+        tables.append(names)
         if "launcher" in batch.columns:
             tables.append(_launched(batch))
-    is_waiting = (pl.col("category") == "python_sample") & pl.col("name").str.contains(_WAITING)
-    return _add_up(tables).with_columns(pl.col("background_wait_ns") * is_waiting), steps, work
+    is_waiting = (pl.col("category") == "python_sample") & pl.col("name").str.contains(
+        WAITING_FRAME
+    )
+    return _add_up(tables).with_columns(pl.col("background_wait_ns") * is_waiting)
 
 
 def _launched(batch: pl.DataFrame) -> pl.DataFrame:
@@ -105,10 +148,10 @@ def _top(names: pl.DataFrame, limit: int) -> list[dict[str, Any]]:
 
 
 def _describe(
-    process: Process, names: pl.DataFrame, steps: list[tuple[int, int]], limit: int
+    process: Process, names: pl.DataFrame, steps: pl.DataFrame, limit: int
 ) -> dict[str, Any]:
     # What follows the last call of step() is not a whole step.
-    whole = [duration for duration, end_ns in steps if end_ns < process.end_ns]
+    whole = steps.filter(pl.col("end_ns") < process.end_ns)["duration_ns"].to_list()
     typical = sorted(whole[1:] or whole)  # The first holds the start-up.
     return {
         "host": process.host,
@@ -117,7 +160,7 @@ def _describe(
         "program": process.program,
         "is_worker": process.is_worker,
         "duration_ns": process.recorded_ns,
-        "events": int(names["count"].sum()) + len(steps),
+        "events": int(names["count"].sum()) + steps["id"].count(),
         "names": names.height,
         "steps": {"count": len(whole), "median_ns": typical[len(typical) // 2]} if whole else None,
         "top": _top(names, limit),

@@ -4,31 +4,35 @@ from __future__ import annotations
 
 import json
 import sys
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from marey.cli.errors import input_errors
+from marey.cli.tables import AsJson, Cluster, Paths, progress, tell_notes
 
 
 def summary(
-    path: Annotated[Path, typer.Argument(metavar="PATH", help="A recording.", readable=False)],
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON instead.")] = False,
+    paths: Paths,
+    as_json: AsJson = False,
     limit: Annotated[
         int | None,
         typer.Option(min=1, metavar="N", help="Rows in each table. [default: 12, or 1000 in JSON]"),
     ] = None,
+    cluster: Cluster = None,
 ) -> None:
-    """Show where the time went, and what the recording lacks."""
-    from marey.analysis.summary import DEFAULT_LIMIT, summarise
+    """Show where the time went, what the trace lacks, and what is most worth fixing."""
+    from marey.analysis.summary import DEFAULT_LIMIT, summarise_job
     from marey.report.terminal import print_summary
-    from marey.trace.recording import Recording
+    from marey.trace.opening import find_job
 
-    with input_errors(f"read {path}"):
+    with input_errors(f"read {', '.join(map(str, paths))}"), progress(cluster) as running:
+        job = find_job(paths)
         least = 1 if as_json and limit else DEFAULT_LIMIT
-        result = summarise(Recording(path), max(limit or 0, least))
+        result = summarise_job(job, max(limit or 0, least), running)
+    tell_notes(job)
     if as_json:
-        print(json.dumps(result, indent=2))
+        json.dump(result, sys.stdout, indent=2)
+        print()
     else:
         print_summary(result, sys.stdout, rows=limit or 12)

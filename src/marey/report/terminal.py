@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import sys
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any, TextIO
 
@@ -12,6 +13,7 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
+from marey.analysis.durations import format_duration as format_duration
 from marey.capture.notices import printable
 from marey.trace.stream import DEVICE_WORK
 
@@ -19,6 +21,8 @@ Row = Mapping[str, Any]
 
 _WIDTH_OF_A_LOG = 120
 _MOST_PROCESSES_LISTED = 12
+_MOST_RANKS_DETAILED = 4
+_MOST_ENTRIES_OF_A_CODE = 8
 _FRAMES_IN_PROGRESS = 3
 _KINDS = {
     "cpu_op": "operator",
@@ -29,15 +33,13 @@ _KINDS = {
     "cuda_runtime": "GPU call",
     "cuda_driver": "GPU call",
 }
-_ON_THE_GPU = (*DEVICE_WORK, "cuda_sync", "gpu_user_annotation")
-
-
-def format_duration(nanoseconds: float) -> str:
-    for unit, size in (("s", 1e9), ("ms", 1e6), ("us", 1e3)):
-        if nanoseconds >= size:
-            value = nanoseconds / size
-            return f"{value:,.{2 if value < 10 else 1 if value < 100 else 0}f} {unit}"
-    return f"{nanoseconds:.0f} ns"
+_NOT_TIMED_ON_THE_HOST = (
+    *DEVICE_WORK,
+    "cuda_sync",
+    "gpu_user_annotation",
+    "python_sample",
+    "Trace",
+)
 
 
 def make_console(file: TextIO) -> Console:
@@ -56,24 +58,62 @@ def summary_as_text(summary: Row) -> str:
 def print_summary(
     summary: Row, file: TextIO = sys.stdout, *, rows: int = 12, detailed: int | None = None
 ) -> None:
-    """`detailed` is how many processes get tables. The default is all."""
+    """`detailed` is how many processes get tables. The default is all, unless they are many."""
     console = make_console(file)
-    processes = summary["processes"]
+    processes, is_asked_for = summary["processes"], detailed is None
+    if detailed is None and len(summary["ranks"]) > _MOST_RANKS_DETAILED:
+        detailed = 1
+    elif detailed is None and len(processes) > _MOST_PROCESSES_LISTED:
+        detailed = _MOST_PROCESSES_LISTED
     if len(processes) > 1:
         console.print(_process_table(processes, detailed is not None))
     for process in _most_telling(processes, detailed):
         for part in _process_parts(process, rows, console.width):
             console.print(part)
-    console.print()
-    if not summary["health"]:
-        console.print(Text.assemble(("Health: ", "bold"), ("nothing is missing", "green")))
+    if is_asked_for and detailed is not None:
+        console.print(Text("\nFor the other processes' tables, use --json.", "dim"))
+    unchecked = summary["unchecked"] if is_asked_for else []
+    for part in (
+        *_health_parts(summary["health"]),
+        *_finding_parts(summary["findings"], unchecked),
+    ):
+        console.print(part)
+
+
+def _indented(title: str, style: str, message: str) -> Padding:
+    line = Text.assemble((printable(title), style), printable(message))
+    return Padding(line, (0, 0, 0, 2), expand=False)
+
+
+def _health_parts(health: list[Row]) -> Iterator[RenderableType]:
+    yield ""
+    if not health:
+        yield Text.assemble(("Health: ", "bold"), ("nothing is missing", "green"))
         return
-    console.print(Text("Health", "bold"))
-    for entry in summary["health"]:
-        count = f" ({entry['count']:,})" if entry["count"] > 1 else ""
-        title = printable(f"{entry['code']}{count}: ")
-        line = Text.assemble((title, "yellow"), printable(entry["message"]))
-        console.print(Padding(line, (0, 0, 0, 2), expand=False))
+    yield Text("Health", "bold")
+    seen: Counter[str] = Counter()
+    for entry in health:
+        seen[entry["code"]] += 1
+        if seen[entry["code"]] <= _MOST_ENTRIES_OF_A_CODE:
+            count = f" ({entry['count']:,})" if entry["count"] > 1 else ""
+            yield _indented(f"{entry['code']}{count}: ", "yellow", entry["message"])
+    for code, entries in seen.items():
+        if (more := entries - _MOST_ENTRIES_OF_A_CODE) > 0:
+            yield _indented(f"{code}: ", "yellow", f"And {more:,} more: see --json.")
+
+
+def _finding_parts(findings: list[Row], unchecked: list[Row]) -> Iterator[RenderableType]:
+    if findings:
+        yield ""
+    yield Text.assemble(("Findings", "bold"), "" if findings else ": none")
+    for number, finding in enumerate(findings, 1):
+        yield _indented(f"{number}. {finding['code']}: ", "bold yellow", finding["message"])
+    by_need: dict[str, list[str]] = {}
+    for each in unchecked:
+        by_need.setdefault(each["needs"], []).append(each["code"])
+    if by_need:
+        lacks = (f"{needs} ({', '.join(codes)})" for needs, codes in by_need.items())
+        yield _indented(f"Not checked, for lack of: {'; '.join(lacks)}.", "dim", "")
 
 
 def _most_telling(processes: list[Row], count: int | None) -> list[Row]:
@@ -96,7 +136,10 @@ def _table(*numeric: str, last: str) -> Table:
 
 
 def _process_table(processes: list[Row], is_brief: bool) -> Table:
-    table = _table("Rank", "Pid", "Time", "Events", last="Process")
+    has_gpu = any(process["gpu"] for process in processes)
+    shares = ("idle", "compute", "communication") * has_gpu
+    titles = ("GPU idle", "Compute", "Comm") * has_gpu
+    table = _table("Rank", "Pid", "Time", "Events", *titles, last="Process")
     shown = processes[:_MOST_PROCESSES_LISTED] if is_brief else processes
     has_hosts = len({process["host"] for process in processes}) > 1
     for process in shown:
@@ -105,11 +148,16 @@ def _process_table(processes: list[Row], is_brief: bool) -> Table:
             str(process["pid"]),
             format_duration(process["duration_ns"]),
             f"{process['events']:,}",
+            *(_gpu_share(process["gpu"], part) for part in shares),
             printable(process["program"] + (f" on {process['host']}" if has_hosts else "")),
         )
     if len(shown) < len(processes):
-        table.add_row("", "", "", "", f"and {len(processes) - len(shown):,} more")
+        table.add_row(*[""] * (4 + len(titles)), f"and {len(processes) - len(shown):,} more")
     return table
+
+
+def _gpu_share(gpu: Row | None, part: str) -> str:
+    return f"{gpu[f'{part}_ns'] / max(gpu['span_ns'], 1):.1%}" if gpu else "-"
 
 
 def _process_parts(process: Row, rows: int, width: int) -> Iterator[RenderableType]:
@@ -121,9 +169,7 @@ def _process_parts(process: Row, rows: int, width: int) -> Iterator[RenderableTy
     yield ""
     yield Text.assemble((printable(process["program"]), "bold"), (f"  {', '.join(facts)}", "dim"))
 
-    timed = [
-        row for row in process["top"] if row["category"] not in ("python_sample", *_ON_THE_GPU)
-    ]
+    timed = [row for row in process["top"] if row["category"] not in _NOT_TIMED_ON_THE_HOST]
     if timed:
         yield _host_table(timed, process, rows, width)
     if process["gpu"]:
@@ -178,7 +224,7 @@ def _gpu_parts(process: Row, rows: int, width: int) -> Iterator[RenderableType]:
     for part in ("idle", "compute", "communication", "overlap")[
         : 4 if gpu["communication_ns"] else 2
     ]:
-        facts.append(f"{part} {gpu[f'{part}_ns'] / span_ns:.1%}")
+        facts.append(f"{part} {_gpu_share(gpu, part)}")
     yield ""
     yield Text.assemble(("GPU", "bold"), (f"  {', '.join(facts)}", "dim"))
     table = _table("Time", "%", "Mean", "Count", last="Kernels, copies and sets")

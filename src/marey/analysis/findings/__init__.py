@@ -1,0 +1,1 @@
+"""The few things most worth fixing, ranked by the time at stake."""

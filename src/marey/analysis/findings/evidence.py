@@ -1,0 +1,73 @@
+"""Keeps, of the batches that stream past, only the rows that findings are made from."""
+
+from __future__ import annotations
+
+import polars as pl
+
+from marey.analysis import intervals, kinds
+from marey.analysis.rank import Rank
+from marey.trace.stream import DEVICE_WORK, STEP_LANE, Process
+
+_NAMES = "|".join(
+    (
+        kinds.BLOCKING_CALL,
+        kinds.COMPILATION,
+        kinds.DATA_LOADING,
+        kinds.HOST_COLLECTIVE,
+        kinds.IMPORT,
+        kinds.OPTIMIZER_STEP,
+        kinds.RECOMPILED_REGION,
+        r"^(cuda|cu|hip)Memcpy|^record_param_comms$",
+    )
+)
+_WITH_ARGUMENTS = f"{kinds.COLLECTIVE_KERNEL}|{kinds.HOST_COLLECTIVE}|^record_param_comms$"
+_COLUMNS = (
+    *("id", "parent_id", "name", "category", "host", "pid", "tid", "lane", "step", "device"),
+    *("start_ns", "duration_ns", "finished", "launch_ns", "external_id", "launcher"),
+)
+# Operators this close together count as one, so that millions of them take no room.
+_BETWEEN_OPERATORS_NS = 100_000
+
+
+class Evidence:
+    """Of one rank."""
+
+    def __init__(self) -> None:
+        self._rows: list[pl.DataFrame] = []
+        self._computing: dict[int, list[pl.DataFrame]] = {}
+
+    def note(self, process: Process, batch: pl.DataFrame, names: pl.DataFrame) -> None:
+        """`names` has the batch's distinct names and categories."""
+
+        def is_named(pattern: str) -> pl.Expr:
+            found = names["name"].filter(names["name"].str.contains(pattern))
+            return pl.col("name").is_in(found.implode()) if found.len() else pl.lit(False)
+
+        is_kept = is_named(_NAMES) | (pl.col("lane") == STEP_LANE)
+        if categories := set(names["category"].unique()) & {"gc", *DEVICE_WORK}:
+            is_kept |= pl.col("category").is_in(categories)
+        if "launch_ns" in batch.columns:  # One launch is enough to tell that a thread launches.
+            launching = pl.when(pl.col("launch_ns").is_not_null()).then("tid")
+            is_kept |= launching.is_first_distinct() & launching.is_not_null()
+        columns = [name for name in _COLUMNS if name in batch.columns]
+        arguments = pl.when(is_named(_WITH_ARGUMENTS)).then("args")
+        self._rows.append(batch.lazy().filter(is_kept).select(*columns, arguments).collect())
+        if process.metadata.get("world_size") != 1:
+            self._note_computing(process, batch, kinds.computing_operators(names)["name"])
+
+    def _note_computing(self, process: Process, batch: pl.DataFrame, names: pl.Series) -> None:
+        operators = (
+            batch.lazy()
+            .filter(pl.col("name").is_in(names.implode()))
+            .select("start_ns", end_ns=pl.col("start_ns") + pl.col("duration_ns"))
+            .collect()
+        )
+        cover = intervals.union(operators, bridging_ns=_BETWEEN_OPERATORS_NS)
+        self._computing.setdefault(process.pid, []).append(cover)
+
+    def rank(self, processes: list[Process]) -> Rank:
+        return Rank(processes, self._rows)
+
+    def computing(self, pid: int) -> pl.DataFrame:
+        """A cover of the time in which the process ran operators. Empty if it has no peers."""
+        return intervals.union(*self._computing.get(pid, []))

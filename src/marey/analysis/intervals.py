@@ -1,0 +1,114 @@
+"""Sets of times, as tables with `start_ns` and `end_ns`.
+
+A cover is such a table whose rows are in order and do not overlap.
+"""
+
+from __future__ import annotations
+
+import polars as pl
+
+TIMES = ("start_ns", "end_ns")
+NOTHING = pl.DataFrame(schema=dict.fromkeys(TIMES, pl.Int64))
+LENGTH = pl.col("end_ns") - pl.col("start_ns")
+
+_FOREVER = 2**63 - 1
+_START, _END = pl.col("start_ns"), pl.col("end_ns")
+
+
+def between(start_ns: int, end_ns: int) -> pl.DataFrame:
+    return pl.DataFrame([(start_ns, end_ns)], schema=NOTHING.schema, orient="row")
+
+
+def union(*tables: pl.DataFrame, bridging_ns: int = 0) -> pl.DataFrame:
+    """A cover. Gaps of up to `bridging_ns` are filled."""
+    if not (parts := [table.select(TIMES) for table in tables if table.height]):
+        return NOTHING
+    is_first = (_START > _END.shift() + bridging_ns).fill_null(True)
+    return (
+        pl.concat(parts)
+        .lazy()
+        .filter(_END > _START)
+        .sort("start_ns")
+        .with_columns(_END.cum_max())
+        .select(_START.filter(is_first), _END.filter(is_first.shift(-1, fill_value=True)))
+        .collect()
+    )
+
+
+def length_ns(cover: pl.DataFrame) -> int:
+    return int((cover["end_ns"] - cover["start_ns"]).sum())
+
+
+def overlap_ns(windows: pl.DataFrame, cover: pl.DataFrame) -> pl.Series:
+    """For each window, how much of it is covered."""
+    if cover.is_empty() or windows.is_empty():
+        return pl.zeros(windows.height, pl.Int64, eager=True)
+    lengths = cover["end_ns"] - cover["start_ns"]
+    earlier = lengths.cum_sum() - lengths
+
+    def covered_by(times: pl.Series) -> pl.Series:
+        index = (cover["start_ns"].search_sorted(times, "right").cast(pl.Int64) - 1).clip(0)
+        inside = (times - cover["start_ns"].gather(index)).clip(0)
+        whole = lengths.gather(index)
+        return earlier.gather(index) + inside.zip_with(inside < whole, whole)
+
+    return (covered_by(windows["end_ns"]) - covered_by(windows["start_ns"])).clip(0)
+
+
+def inside(windows: pl.DataFrame, cover: pl.DataFrame) -> pl.DataFrame:
+    """The pieces of the windows that are covered. Of a column that both have, the cover's wins."""
+    labels = cover.drop(TIMES)
+    if cover.is_empty() or windows.is_empty():
+        return windows.clear().with_columns(*labels.clear())
+    pieces = (
+        windows.with_columns(
+            _first=cover["end_ns"].search_sorted(windows["start_ns"], "right"),
+            _stop=cover["start_ns"].search_sorted(windows["end_ns"], "left"),
+        )
+        .filter(pl.col("_stop") > pl.col("_first"), _END > _START)
+        .with_columns(_first=pl.int_ranges("_first", "_stop"))
+        .explode("_first")
+    )
+    met = cover[pieces["_first"]]
+    return pieces.drop("_first", "_stop").with_columns(
+        *met.drop(TIMES),
+        start_ns=pl.max_horizontal(_START, met["start_ns"]),
+        end_ns=pl.min_horizontal(_END, met["end_ns"]),
+    )
+
+
+def outside(windows: pl.DataFrame, cover: pl.DataFrame) -> pl.DataFrame:
+    """The pieces of the windows that are not covered."""
+    if cover.is_empty() or windows.is_empty():
+        return windows
+    rest = pl.DataFrame(
+        {
+            "start_ns": pl.concat([pl.Series([-_FOREVER]), cover["end_ns"]]),
+            "end_ns": pl.concat([cover["start_ns"], pl.Series([_FOREVER])]),
+        }
+    )
+    return inside(windows, rest.filter(_END > _START))
+
+
+def outermost(events: pl.DataFrame) -> pl.DataFrame:
+    """A cover that gives each moment to the open event that began first."""
+    ordered = events.sort(TIMES, descending=[False, True])
+    clipped = ordered.with_columns(start_ns=pl.max_horizontal(_START, _END.cum_max().shift()))
+    return clipped.filter(_END > _START)
+
+
+def innermost(events: pl.DataFrame) -> pl.DataFrame:
+    """A cover that gives each moment to the open event that began last. The events must nest."""
+    ordered = events.filter(_END > _START).sort(TIMES, descending=[False, True])
+    opens = ordered.select(start_ns=_START, change=1, row=pl.int_range(pl.len()))
+    closes = ordered.select(start_ns=_END, change=-1, row=pl.lit(None, pl.Int64))
+    if ordered.is_empty():
+        return ordered
+    stretches = (
+        pl.concat([closes, opens])
+        .sort("start_ns", maintain_order=True)
+        .with_columns(depth=pl.col("change").cum_sum(), end_ns=_START.shift(-1))
+        .with_columns(pl.col("row").forward_fill().over("depth"))
+        .filter(pl.col("depth") > 0, _END > _START)
+    )
+    return ordered[stretches["row"]].with_columns(*stretches.select(TIMES))
