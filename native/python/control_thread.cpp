@@ -43,9 +43,9 @@ void ring() {
 void run_turn() {
   due_ns = INT64_MAX;
   const PyGILState_STATE gil = PyGILState_Ensure();
-  PyThreadState_EnterTracing(PyThreadState_Get());  // Hides the turn from profile hooks, ours too.
+  // Hides the turn from profile hooks, ours too. The thread state ends with the turn.
+  PyThreadState_EnterTracing(PyThreadState_Get());
   PyObject *result = PyObject_CallNoArgs(take_turn), *descriptors;
-  PyThreadState_LeaveTracing(PyThreadState_Get());
   long long next_ns;
   watched.clear();
   if (result != nullptr && PyArg_ParseTuple(result, "O!L", &PyList_Type, &descriptors, &next_ns)) {

@@ -78,6 +78,11 @@ def _not_listening(pid: int) -> str:
     )
 
 
+def _listening_family(pid: int, listeners: dict[int, Target]) -> list[int]:
+    """An exec leaves a socket behind that nothing answers."""
+    return [each for each in client.family_of(pid, listeners) if listeners[each].connect()]
+
+
 def _family(pid: int, listeners: dict[int, Target], problems: list[str]) -> list[int]:
     if (owner := client.owner_of(pid)) is None:
         problems.append(f"there is no process {pid}. `marey ps` lists those that listen.")
@@ -85,7 +90,7 @@ def _family(pid: int, listeners: dict[int, Target], problems: list[str]) -> list
         problems.append(
             f"process {pid} is another user's (uid {owner}). Run this as that user, or as root."
         )
-    elif family := client.family_of(pid, listeners):
+    elif family := _listening_family(pid, listeners):
         return family
     elif not remote.is_possible():
         problems.append(_not_listening(pid))
@@ -104,7 +109,7 @@ def _visit(pid: int, owner: int, listeners: dict[int, Target], problems: list[st
             if each != pid or not under or _is_python_program(pid):
                 problems.append(f"process {each} {error} Start it with MAREY_LISTEN=1.")
     listeners |= {each.pid: each for each in client.find_listeners() if each.pid not in listeners}
-    family = client.family_of(pid, listeners)
+    family = _listening_family(pid, listeners)
     problems += [] if family or problems else [_not_listening(pid)]
     return family
 

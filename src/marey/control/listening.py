@@ -8,6 +8,7 @@ from typing import Any
 
 from marey import sources
 from marey.capture import hooks, lifecycle, process_steps
+from marey.capture.imports import when_imported
 from marey.capture.notices import warn
 from marey.control import kineto, loop, places
 from marey.control.on_demand import OnDemand
@@ -42,8 +43,15 @@ def listen(preempt: Callable[[], object], folder: str | None = None) -> None:
     places.remove_stale_sockets()
     sources.register_early()
     process_steps.count_optimizer_steps()
+    when_imported("torch", _get_ready)
     hooks.wrap(os, "_exit", _exit_after_closing)
     lifecycle.after_continuing_in_child.append(lambda: _renew(preempt, folder))
+
+
+def _get_ready(_torch: object) -> None:
+    """Next to torch's import this is nothing. In a busy job it would double a request's wait."""
+    __import__("marey.sources.torch_bridge")
+    sources.find_sources()
 
 
 def _open(preempt: Callable[[], object], folder: str | None, *, is_forked: bool) -> None:
