@@ -17,7 +17,7 @@ struct StallWatch {
   int64_t limit_ns, not_before_ns;
   std::string source, folder, name, note;
   uint64_t steps;          // As last seen.
-  int64_t changed_ns = 0;  // 0 until a step has been taken.
+  int64_t changed_ns = 0;  // 0 until a step has been taken, and again after a stall.
 };
 
 // By the id that Python gave. Guarded by fork_safe_mutex().
@@ -32,6 +32,7 @@ void dump_stall(uint64_t id, const StallWatch& watch) {
     warn("the program has stopped taking steps. Its last events are in " + watch.folder);
   } catch (const std::system_error& error) {
     warn("cannot dump into " + watch.folder + ": " + error.code().message());
+    rmdir(watch.folder.c_str());
   }
   const PyGILState_STATE gil = PyGILState_Ensure();
   PyObject* result = PyObject_CallFunction(on_stall, "K", id);
@@ -46,14 +47,14 @@ BackgroundThread::Clock::time_point look_for_stalls() {
   int64_t pause_ns = 1'000'000'000;
   std::map<uint64_t, StallWatch> stalled;
   std::unique_lock lock(fork_safe_mutex());
-  for (auto entry = watches.begin(); entry != watches.end();) {
-    StallWatch& watch = entry->second;
+  for (auto& [id, watch] : watches) {
     pause_ns = std::min(pause_ns, std::max<int64_t>(watch.limit_ns / 10, 1'000'000));
     if (std::exchange(watch.steps, steps) != steps) watch.changed_ns = now_ns;
     const bool is_due = watch.pid == getpid() && watch.changed_ns != 0 &&
                         now_ns >= std::max(watch.changed_ns + watch.limit_ns, watch.not_before_ns);
-    const auto current = entry++;
-    if (is_due) stalled.insert(watches.extract(current));
+    if (!is_due) continue;
+    watch.changed_ns = 0;
+    stalled.emplace(id, watch);
   }
   lock.unlock();
   for (const auto& [id, watch] : stalled) dump_stall(id, watch);
@@ -62,7 +63,7 @@ BackgroundThread::Clock::time_point look_for_stalls() {
 
 OwnThread watchdog([] { return new BackgroundThread("marey-stalls", look_for_stalls); });
 
-// It fires once. The clock starts at the next step.
+// The clock starts at the next step. `on_stall` calls this again, with the next dump's folder.
 PyObject* watch_for_stall(PyObject*, PyObject* args) {
   unsigned long long id;
   long long limit_ns, not_before_ns;
@@ -75,8 +76,9 @@ PyObject* watch_for_stall(PyObject*, PyObject* args) {
   Py_XSETREF(on_stall, Py_NewRef(callback));
   {
     std::lock_guard lock(fork_safe_mutex());
-    watches[id] = {getpid(), limit_ns, not_before_ns, source,
-                   folder,   name,     note,          signs_of_progress()};
+    // Steps may have come and stopped again while `on_stall` waited for the GIL.
+    const uint64_t steps = watches.count(id) ? watches[id].steps : signs_of_progress();
+    watches[id] = {getpid(), limit_ns, not_before_ns, source, folder, name, note, steps};
   }
   return PyBool_FromLong(watchdog.start());
 }

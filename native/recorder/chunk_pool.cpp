@@ -201,8 +201,9 @@ size_t ChunkPool::chunks_ahead() const {
 }
 
 ChunkHeader* ChunkPool::produce() {
-  // The second chunk is a spare, for what the next overwrite has to rescue.
-  stock(2);
+  // The spares are for what the next overwrite has to rescue.
+  const size_t most_spares = std::max<size_t>(file_.size() / chunk_size_ / 8, 1);
+  stock(1 + std::min(kept_.spare_chunks_wanted(), most_spares));
   if (free_.empty()) return nullptr;
   ChunkHeader* chunk = free_.front();
   free_.pop_front();
@@ -210,7 +211,7 @@ ChunkHeader* ChunkPool::produce() {
 }
 
 bool ChunkPool::stock(size_t wanted) {
-  while (!flush_kept() || free_.size() < wanted) {
+  while (!flush_kept(true) || free_.size() < wanted) {
     if (untouched_offset_ < file_.size() || grow()) {
       free_.push_back(reinterpret_cast<ChunkHeader*>(file_.base() + untouched_offset_));
       untouched_offset_ += chunk_size_;
@@ -253,7 +254,7 @@ bool ChunkPool::overwrite_oldest() {
   if (intact) {
     const std::string_view body(bytes_of(chunk) + sizeof header, header.committed - sizeof header);
     lost = kept_.rescue(header.sequence, body, file_.size() / 16);
-    flush_kept();
+    flush_kept(false);  // Until the chunk is gone, a reader needs the other halves of its events.
   }
   lock.lock();
   status_.events_overwritten += lost.events;
@@ -272,7 +273,7 @@ void ChunkPool::discard(ChunkHeader* chunk) {
   if (track_changes_) changes_.insert(index_of(chunk));
 }
 
-bool ChunkPool::flush_kept() {
+bool ChunkPool::flush_kept(bool may_compact) {
   const auto open_kept = [this]() -> ChunkHeader* {
     if (free_.empty()) return nullptr;
     ChunkHeader* chunk = free_.front();
@@ -281,7 +282,7 @@ bool ChunkPool::flush_kept() {
     open(chunk, ChunkKind::kKept);
     return chunk;
   };
-  return kept_.flush(open_kept, [this](ChunkHeader* chunk) { discard(chunk); });
+  return kept_.flush(open_kept, [this](ChunkHeader* chunk) { discard(chunk); }, may_compact);
 }
 
 bool ChunkPool::set_note(const std::string& key, std::string_view text) {

@@ -70,7 +70,7 @@ class ChunkPool {
   bool stock(size_t wanted);
   bool grow();
   bool overwrite_oldest();
-  bool flush_kept();
+  bool flush_kept(bool may_compact);
   void discard(ChunkHeader* chunk);
   void repair();
 

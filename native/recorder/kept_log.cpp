@@ -135,11 +135,13 @@ void KeptLog::rewrite() {
 }
 
 bool KeptLog::flush(const std::function<ChunkHeader*()>& open,
-                    const std::function<void(ChunkHeader*)>& discard) {
-  size_t log_bytes = logged_bytes_;
-  for (const std::string& entry : backlog_) log_bytes += entry.size();
+                    const std::function<void(ChunkHeader*)>& discard, bool may_compact) {
+  size_t new_bytes = 0;
+  for (const std::string& entry : backlog_) new_bytes += entry.size();
+  const size_t live_bytes = note_bytes_ + carried_bytes_;
+  largest_write_ = std::max({largest_write_, new_bytes, live_bytes});
   // Decided before writing, because what one chunk leaves behind can be larger than the chunk.
-  if (log_bytes > (note_bytes_ + carried_bytes_) * 3 / 2 + chunk_size_ / 2) rewrite();
+  if (may_compact && logged_bytes_ + new_bytes > live_bytes * 3 / 2 + chunk_size_ / 2) rewrite();
 
   for (; !backlog_.empty(); backlog_.pop_front()) {
     const std::string& entry = backlog_.front();

@@ -33,7 +33,10 @@ class KeptLog {
   // Writes what is new, and compacts the log once most of it is outdated. `open` gives an empty
   // chunk or null. Returns false if it needs more chunks.
   bool flush(const std::function<ChunkHeader*()>& open,
-             const std::function<void(ChunkHeader*)>& discard);
+             const std::function<void(ChunkHeader*)>& discard, bool may_compact);
+
+  // With this many at hand, a flush is unlikely to leave the file without part of the log.
+  size_t spare_chunks_wanted() const { return largest_write_ * 9 / 8 / chunk_size_ + 1; }
 
   // Starts the log again from what is in memory.
   void rewrite();
@@ -54,6 +57,7 @@ class KeptLog {
   std::vector<ChunkHeader*> superseded_;
   size_t tail_ = 0;
   size_t logged_bytes_ = 0;
+  size_t largest_write_ = 0;
 };
 
 }  // namespace marey

@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <chrono>
 #include <system_error>
 #include <utility>
 #include <vector>
@@ -15,7 +16,8 @@ namespace marey {
 namespace {
 
 constexpr int kMostReadsOfKept = 50;
-constexpr int kMostAttempts = 5;
+constexpr int kFewestAttempts = 3;
+constexpr std::chrono::seconds kPatience{5};
 
 [[noreturn]] void fail(int error) { throw std::system_error(error, std::generic_category()); }
 
@@ -24,11 +26,38 @@ struct Listed {
   ChunkHeader header;
 };
 
+struct Copied {
+  Listed chunk;
+  uint64_t block;  // In the copy.
+  bool is_gone = false;
+};
+
+Status status_of(const FileHeader& header) { return header.status[header.status_serial % 2]; }
+
+std::string_view body_of(std::string_view chunk) { return chunk.substr(sizeof(ChunkHeader)); }
+
+// Whether its value is the time at which it was written.
+bool is_stamped(const Record& record) {
+  const RecordKind kind = record.kind();
+  return (kind >= RecordKind::kBegin && kind <= RecordKind::kInstant) ||
+         kind == RecordKind::kStep || kind == RecordKind::kDetach;
+}
+
+void cut_after(uint64_t ticks, std::string& chunk) {
+  auto size = static_cast<uint32_t>(chunk.size());
+  for_each_record(body_of(chunk), [&](const Record& record, std::string_view bytes) {
+    if (!is_stamped(record) || record.value <= ticks) return;
+    size = std::min<uint32_t>(size, bytes.data() - chunk.data());
+  });
+  chunk.resize(size);
+  std::memcpy(chunk.data() + offsetof(ChunkHeader, committed), &size, sizeof size);
+}
+
 class Copier {
  public:
   Copier(int source, int target) : source_(source), target_(target) {}
 
-  // Returns false if the ring went all the way round meanwhile.
+  // Returns false if the ring changed too much meanwhile.
   bool copy(uint32_t sealed_from_ms, std::string_view note);
 
  private:
@@ -36,12 +65,17 @@ class Copier {
   bool read_chunk_header(off_t offset, ChunkHeader& header) const;
   std::vector<Listed> list() const;
   bool read_chunk(const Listed& chunk, std::string& bytes) const;
-  std::vector<std::string> read_kept() const;
+  uint64_t find_last_ticks() const;
+  bool is_recent(const ChunkHeader& header) const;
+  bool is_there(const Listed& chunk) const;
+  std::vector<Listed> list_kept() const;
+  bool read_kept(std::vector<Copied>& others, std::vector<std::string>& kept) const;
   void append(std::string_view bytes);
   void append_note(std::string_view note, const Status& status);
 
   const int source_, target_;
   size_t chunk_size_ = 0;
+  int64_t began_ms_ = 0;  // No later than the start of the copy, since the start of the file.
   uint64_t blocks_ = 1;
 };
 
@@ -75,43 +109,64 @@ std::vector<Listed> Copier::list() const {
 
 // False if the ring took the chunk before the read was over.
 bool Copier::read_chunk(const Listed& chunk, std::string& bytes) const {
-  ChunkHeader before, after;
+  ChunkHeader before;
   if (!read_chunk_header(chunk.offset, before)) return false;
   bytes.resize(before.committed);
   if (pread(source_, bytes.data(), bytes.size(), chunk.offset) != before.committed) return false;
   std::memcpy(bytes.data(), &before, sizeof before);
-  const uint64_t sequence = chunk.header.sequence;
-  return before.sequence == sequence && read_chunk_header(chunk.offset, after) &&
-         after.sequence == sequence;
+  return before.sequence == chunk.header.sequence && is_there(chunk);
 }
 
-// The writer moves these as it compacts them, so they count only if none has moved meanwhile.
-std::vector<std::string> Copier::read_kept() const {
-  const auto list_kept = [this] {
-    std::vector<Listed> chunks = list();
-    const auto is_other = [](const Listed& each) { return each.header.kind != ChunkKind::kKept; };
-    chunks.erase(std::remove_if(chunks.begin(), chunks.end(), is_other), chunks.end());
-    return chunks;
-  };
+// Chunks are read one after another, so each is cut at the latest time that any had at the start.
+uint64_t Copier::find_last_ticks() const {
+  uint64_t last_ticks = 0;
+  std::string bytes;
+  for (const Listed& chunk : list()) {
+    if (!is_recent(chunk.header) || !read_chunk(chunk, bytes)) continue;
+    for_each_record(body_of(bytes), [&](const Record& record, std::string_view) {
+      if (is_stamped(record)) last_ticks = std::max(last_ticks, record.value);
+    });
+  }
+  return last_ticks;
+}
+
+bool Copier::is_recent(const ChunkHeader& header) const {
+  return header.kind == ChunkKind::kEvents && (!header.sealed || header.sealed_ms >= began_ms_);
+}
+
+bool Copier::is_there(const Listed& chunk) const {
+  ChunkHeader header;
+  return read_chunk_header(chunk.offset, header) && header.sequence == chunk.header.sequence;
+}
+
+std::vector<Listed> Copier::list_kept() const {
+  std::vector<Listed> chunks = list();
+  const auto is_other = [](const Listed& each) { return each.header.kind != ChunkKind::kKept; };
+  chunks.erase(std::remove_if(chunks.begin(), chunks.end(), is_other), chunks.end());
+  return chunks;
+}
+
+// Compacting forgets the events whose halves are both overwritten. So the kept chunks go only with
+// the others that were in the file at the same time, and count only if none has moved meanwhile.
+bool Copier::read_kept(std::vector<Copied>& others, std::vector<std::string>& kept) const {
   const auto is_same = [](const Listed& left, const Listed& right) {
     return left.header.sequence == right.header.sequence;
   };
-  std::vector<std::string> best;
   std::vector<Listed> listed = list_kept();
   for (int attempt = 0; attempt < kMostReadsOfKept; ++attempt) {
+    for (Copied& other : others) other.is_gone = other.is_gone || !is_there(other.chunk);
     std::vector<std::string> copies;
     for (const Listed& chunk : listed) {
       if (std::string bytes; read_chunk(chunk, bytes)) copies.push_back(std::move(bytes));
     }
     const std::vector<Listed> before = std::exchange(listed, list_kept());
-    const bool is_whole = !copies.empty() && copies.size() == before.size();
-    if (is_whole) best = std::move(copies);
-    if (is_whole &&
-        std::equal(before.begin(), before.end(), listed.begin(), listed.end(), is_same)) {
-      break;
-    }
+    if (copies.size() < before.size()) continue;
+    if (!copies.empty()) kept = std::move(copies);
+    const bool is_still =
+        std::equal(before.begin(), before.end(), listed.begin(), listed.end(), is_same);
+    if (is_still && !before.empty()) return true;
   }
-  return best;
+  return listed.empty();
 }
 
 void write_all(int target, std::string_view bytes, off_t offset) {
@@ -141,47 +196,59 @@ void Copier::append_note(std::string_view note, const Status& status) {
 
 bool Copier::copy(uint32_t sealed_from_ms, std::string_view note) {
   FileHeader header = read_header();
-  Status status = header.status[header.status_serial % 2];
   chunk_size_ = header.chunk_size;
+  began_ms_ = (status_of(header).latest.monotonic_ns - header.started.monotonic_ns) / 1'000'000;
+  uint64_t last_ticks = find_last_ticks();
+  header = read_header();
+  Status status = status_of(header);
+  last_ticks = std::max(last_ticks, status.latest.ticks);
+
   std::vector<Listed> chunks = list();
   // Newest first: the ring takes the oldest, so each thread keeps an unbroken run of its records.
   std::sort(chunks.begin(), chunks.end(), [](const Listed& left, const Listed& right) {
     return left.header.sequence > right.header.sequence;
   });
   std::string bytes;
-  uint64_t oldest_ticks = status.latest.ticks;
+  std::vector<Copied> copied;
   for (const Listed& chunk : chunks) {
     const ChunkHeader& listed = chunk.header;
     const bool is_early = listed.sealed && listed.sealed_ms < sealed_from_ms;
-    if (listed.kind == ChunkKind::kKept || listed.sequence >= status.next_sequence || is_early) {
+    const bool is_late = listed.sequence >= status.next_sequence;
+    if (listed.kind == ChunkKind::kKept || is_early || is_late || !read_chunk(chunk, bytes)) {
       continue;
     }
-    if (read_chunk(chunk, bytes)) {
-      append(bytes);
-      oldest_ticks = listed.opened.ticks;
-    } else {
-      status.overwritten_until_ticks = std::max(status.overwritten_until_ticks, oldest_ticks);
-    }
+    if (is_recent(listed)) cut_after(last_ticks, bytes);
+    copied.push_back({chunk, blocks_});
+    append(bytes);
   }
   // Last, so that they hold what was rescued from the chunks that we were too late for.
-  for (const std::string& kept : read_kept()) append(kept);
+  std::vector<std::string> kept;
+  const bool is_settled = read_kept(copied, kept);
+  const Status now = status_of(read_header());
+  for (const Copied& each : copied) {
+    if (each.is_gone) write_all(target_, {"\0\0\0", 4}, each.block * chunk_size_);
+  }
+  for (const std::string& each : kept) append(each);
   if (!note.empty()) append_note(note, status);
 
-  const FileHeader after = read_header();
-  const Status& now = after.status[after.status_serial % 2];
+  const bool is_lapped =
+      now.overwritten_until_ticks > std::max(last_ticks, status.overwritten_until_ticks);
   status.events_overwritten = now.events_overwritten;
+  status.overwritten_until_ticks = std::min(now.overwritten_until_ticks, last_ticks);
   status.chunks_used = blocks_;
   header.status[0] = header.status[1] = status;
   write_all(target_, {reinterpret_cast<const char*>(&header), sizeof header}, 0);
   if (ftruncate(target_, blocks_ * chunk_size_) != 0) fail(errno);
-  return now.next_sequence - status.next_sequence < now.chunks_used * 3 / 4 + 1;
+  return is_settled && !is_lapped;
 }
 
 }  // namespace
 
 void copy_snapshot(int source, int target, uint32_t sealed_from_ms, std::string_view note) {
+  // A tiny ring can go round in less time than a copy takes, but its copies cost little.
+  const auto deadline = std::chrono::steady_clock::now() + kPatience;
   for (int attempt = 1; !Copier(source, target).copy(sealed_from_ms, note); ++attempt) {
-    if (attempt == kMostAttempts) return;
+    if (attempt >= kFewestAttempts && std::chrono::steady_clock::now() > deadline) return;
     if (ftruncate(target, 0) != 0) fail(errno);
   }
 }
