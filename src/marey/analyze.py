@@ -59,8 +59,8 @@ def _warn(*jobs: Job, stacklevel: int) -> None:
         warnings.warn(entry["message"], RuntimeWarning, stacklevel + 1)
 
 
-def _ask(name: str, job: Job, cluster: str | None) -> pl.DataFrame:
-    table = ask(question_named(name), job, Running(cluster))
+def _ask(name: str, job: Job, cluster: str | None, step: int | None = None) -> pl.DataFrame:
+    table = ask(question_named(name, step), job, Running(cluster))
     _warn(job, stacklevel=3)
     return table
 
@@ -120,9 +120,11 @@ def stragglers(trace: _Source, *more: _Path, cluster: str | None = None) -> pl.D
     return _ask("stragglers", _job(trace, *more), cluster)
 
 
-def critical_path(trace: _Source, *more: _Path, cluster: str | None = None) -> pl.DataFrame:
-    """What a step's elapsed time depended on."""
-    return _ask("critical-path", _job(trace, *more), cluster)
+def critical_path(
+    trace: _Source, *more: _Path, step: int | None = None, cluster: str | None = None
+) -> pl.DataFrame:
+    """What a step's elapsed time depended on. The default is each rank's median step."""
+    return _ask("critical-path", _job(trace, *more), cluster, step)
 
 
 def diff(a: _Source, b: _Source, *, cluster: str | None = None) -> pl.DataFrame:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import polars as pl
 
+from marey.analysis import step_ranges
 from marey.analysis.modules import module_times, place_in_modules
 from marey.analysis.operators import IS_OPERATOR
 from marey.analysis.question import NoDataError, Question, ask
@@ -22,7 +23,6 @@ _KINDS = {"cpu_op": "operator", "user_annotation": "span"}
 # These depend on how a trace was recorded, so their absence does not show that nothing ran.
 _OPTIONAL_KINDS = ("operator", "module", "python_function", "python_sample")
 _ELAPSED, _WHOLE = "elapsed", "elapsed, with no steps"
-_LAST_STEP_SHARE = 0.5  # Of the shortest other step.
 
 
 class Comparison(NamedTuple):
@@ -30,23 +30,15 @@ class Comparison(NamedTuple):
     notes: list[str]
 
 
-def _whole_steps(rank: Rank) -> pl.DataFrame:
-    """Of the process that stepped most, without the start-up and what follows the last step."""
+def _compared_steps(rank: Rank) -> pl.DataFrame:
+    """Those of the process that has most, after the start-up if there are any."""
     if rank.steps.is_empty():
         return rank.steps
-    pid = rank.steps["pid"].mode().min()
-    steps = rank.steps.filter(pl.col("pid") == pid)
-    if steps.height > 1 and _is_cut_short(rank, steps):
-        steps = steps.head(-1)
-    later = steps.filter(pl.col("step") != 0)
-    return later if later.height else steps
-
-
-def _is_cut_short(rank: Rank, steps: pl.DataFrame) -> bool:
-    last = steps.row(-1, named=True)
-    end_ns = max(each.end_ns for each in rank.processes if each.pid == last["pid"])
-    is_short = steps.head(-1)["duration_ns"].mul(_LAST_STEP_SHARE).gt(last["duration_ns"]).all()
-    return is_short or not last["finished"] or last["end_ns"] >= end_ns
+    pid = step_ranges.busiest(rank.steps, "pid")
+    steps = rank.steps.filter(pid=pid)
+    process = next((each for each in rank.processes if each.pid == pid), rank.processes[0])
+    steady = step_ranges.steady(steps, process)
+    return steady if steady.height else step_ranges.whole(steps, process)
 
 
 def _rows(table: pl.DataFrame, **constants: str) -> pl.DataFrame:
@@ -101,7 +93,7 @@ def _totals(events: pl.DataFrame, steps: pl.DataFrame) -> list[pl.DataFrame]:
 def per_step(rank: Rank) -> pl.DataFrame:
     if rank.events.is_empty():
         raise NoDataError("the trace has no events.")
-    tree, steps = Tree(rank.events), _whole_steps(rank)
+    tree, steps = Tree(rank.events), _compared_steps(rank)
     operators = rank.events["name"].gather(tree.nearest(tree.mask(IS_OPERATOR)))
     events = place_in_modules(tree).with_columns(operator=operators)
     if steps.height:

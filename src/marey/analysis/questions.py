@@ -24,8 +24,8 @@ QUESTIONS = {
 }
 
 
-def question_named(name: str) -> Question:
-    question: Question = importlib.import_module(
-        f"marey.analysis.{name.replace('-', '_')}"
-    ).QUESTION
+def question_named(name: str, step: int | None = None) -> Question:
+    """Only critical-path takes a step."""
+    module = importlib.import_module(f"marey.analysis.{name.replace('-', '_')}")
+    question: Question = module.QUESTION if step is None else module.question(step)
     return question

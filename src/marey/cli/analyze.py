@@ -29,6 +29,12 @@ def analyze(
         str, typer.Argument(metavar="QUESTION", help="See below.", callback=_known_question)
     ],
     paths: tables.Paths,
+    step: Annotated[
+        int | None,
+        typer.Option(
+            min=0, max=2**63 - 1, metavar="N", help="For critical-path. [default: the median step]"
+        ),
+    ] = None,
     as_json: tables.AsJson = False,
     as_csv: tables.AsCsv = False,
     limit: tables.Limit = None,
@@ -36,6 +42,8 @@ def analyze(
 ) -> None:
     """Answer one question about a trace, as a table."""
     output = tables.choose_format(as_json, as_csv)
+    if step is not None and question != "critical-path":
+        fail("--step is only for critical-path.", WRONG_USAGE)
 
     from marey.analysis.question import ask
     from marey.report.memory import write_curves
@@ -43,7 +51,7 @@ def analyze(
 
     with input_errors(f"read {', '.join(map(str, paths))}"), tables.progress(cluster) as running:
         job = find_job(paths)
-        table = ask(question_named(question), job, running)
+        table = ask(question_named(question, step), job, running)
     if question == "memory" and output == "text":
         write_curves(table, sys.stdout)
         table = table.filter(table["kind"] != "curve").drop("start_ns")

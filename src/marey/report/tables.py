@@ -87,7 +87,7 @@ def _style(name: str) -> tuple[str, Callable[[Any], str]]:
         return "change", lambda value: _signed_duration(value, "+")
     if name == "change":
         return "%", lambda value: f"{100 * value:+,.1f}"
-    if name.endswith("_ns") and name not in _MOMENTS:
+    if name.endswith("_ns") and not name.endswith(_MOMENTS):
         return name.removesuffix("_ns"), _signed_duration
     if name.endswith("bytes_per_second"):
         return "bandwidth", lambda value: format_amount(value, "B/s")
