@@ -12,7 +12,12 @@ from marey.capture.notices import tell
 
 
 def write_json(
-    recording: str, output: str, categories: list[str] | None, only_pid: int | None = None
+    recording: str,
+    output: str,
+    categories: list[str] | None,
+    only_pid: int | None = None,
+    *,
+    trace_name: str | None = None,
 ) -> None:
     from marey.trace.export import replacing
     from marey.trace.kineto_json import write_kineto_json
@@ -23,18 +28,27 @@ def write_json(
     stream = whole if categories is None else OnlyCategories(whole, categories)
     processes = [each for each in whole.processes if only_pid in (None, each.pid)]
     with replacing(Path(output)) as file:
-        write_kineto_json(stream, processes, file, trace_name=output)
+        write_kineto_json(stream, processes, file, trace_name=trace_name or output)
+
+
+def _enter_folder_of(output: str, allowed: str) -> str:
+    """Returns the file's name. From inside, no link that is put on the way later can mislead us."""
+    from marey.control.kineto import is_confined
+
+    folder, name = os.path.split(output)
+    if is_confined(output, allowed):
+        os.makedirs(folder, exist_ok=True)
+        os.chdir(folder)
+        if is_confined(os.path.join(os.getcwd(), name), allowed):
+            return name
+    raise OSError(f"it is not a new trace inside {allowed}")
 
 
 def main() -> None:
     recording, output, allowed, categories = json.loads(sys.argv[1])
     try:
         os.nice(10)
-        from marey.control.kineto import is_confined
-
-        if not is_confined(output, allowed):  # A link may have been put there since.
-            raise OSError(f"it is not a new trace inside {allowed}")
-        write_json(recording, output, categories)
+        write_json(recording, _enter_folder_of(output, allowed), categories, trace_name=output)
     except Exception as error:
         tell(f"cannot write {output}: {error}. The recording is kept in {recording}")
         sys.exit(1)

@@ -46,13 +46,19 @@ def dump(
     with input_errors(f"dump into {path}"):
         if any(os.path.realpath(path) == os.path.dirname(file) for file in files.values()):
             raise OSError(f"{path} is the flight recorder itself. Choose another output.")
-        folder.claim(path, job, force=force, remedy="Choose another output, or use --force.")
+        remedy = "Choose another output, or use --force."
+        copies = [os.path.join(path, os.path.basename(file)) for file in files.values()]
+        if not force and any(map(os.path.lexists, copies)):  # A job's commands share the folder.
+            raise FileExistsError(f"{path} already holds a recording. {remedy}")
+        folder.claim(path, job, force=force, remedy=remedy)
     for pid, file in files.items():
         try:
             dumps.copy_into(path, file, "`marey dump` was run")
         except OSError as error:
             tell(f"cannot copy {file} of process {pid} into {path}: {error.strerror}.")
             has_failed = True
+    if job is not None:
+        folder.mark_finished(path)
     if not folder.remove_if_unused(path):
         summarise_and_point_on(path, "dumped")
     raise typer.Exit(BAD_INPUT if has_failed else 0)

@@ -7,6 +7,7 @@ import os
 
 from marey import _native
 from marey.capture import folder, layout, lifecycle
+from marey.capture.job import find_job
 from marey.control import places
 
 
@@ -30,7 +31,9 @@ def dump_own(path: str, *, force: bool) -> None:
         )
     # Of equals the oldest, which goes back furthest.
     file = min(files, key=lambda each: (not each.options.is_ring, each.options.scope != "process"))
-    folder.claim(path, None, force=force, remedy="Choose another path, or pass force=True.")
+    # The ranks of a job share the folder, but none may replace its own dump unasked.
+    job = None if folder.has_own_file(path) and not force else find_job()
+    folder.claim(path, job, force=force, remedy="Choose another path, or pass force=True.")
     try:
         copy_into(path, file.local_path, "marey.dump() was called")
     finally:
@@ -58,5 +61,5 @@ def _open_files(pid: int) -> list[str]:
     return sorted(
         path
         for path in paths
-        if path.endswith(layout.FILE_SUFFIX) and f"-{pid}-" in os.path.basename(path)
+        if path.endswith(layout.FILE_SUFFIX) and path.split("-")[-2:-1] == [str(pid)]
     )

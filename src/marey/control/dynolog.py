@@ -22,6 +22,7 @@ _WANTS_ACTIVITIES, _WANTS_EVENTS = 2, 1
 _MOST_ANCESTORS = 10
 _LARGEST_DATAGRAM = 1 << 16
 _MOST_READ_IN_A_TURN = 16
+_MOST_LATE_ANSWERS = 3
 _REST_NS = 10**8
 
 
@@ -64,8 +65,10 @@ class DynologClient(loop.Part):
         self._period_ns = poll_seconds * 10**9
         self._poll_ns = time.monotonic_ns() + self._period_ns * is_forked
         self._rest_until_ns = 0
+        self._unanswered = 0  # The daemon speaks only when it is asked.
         self._daemon = _address("dynolog")
         self._own_address = _address(f"dynoconfigclient{uuid.uuid4()}")
+        self._has_file = not self._own_address.startswith(b"\0")
         self._pids = _lineage()
         self._own: loop.OwnSocket | None = None
         self._has_warned = False
@@ -92,7 +95,7 @@ class DynologClient(loop.Part):
         try:
             self._unlink()
             own.socket.bind(self._own_address)
-            if not self._own_address.startswith(b"\0"):
+            if self._has_file:
                 os.chmod(self._own_address, 0o666)  # The daemon may be another user.
         except OSError as error:
             own.close()
@@ -103,6 +106,9 @@ class DynologClient(loop.Part):
         return own
 
     def _poll(self) -> None:
+        if self._own is not None and self._has_file and not os.path.exists(self._own_address):
+            self._own.close()  # A cleaner of old files took it.
+            self._own = None
         self._own = self._own or self._bind()
         wanted = _WANTS_EVENTS | (0 if self._is_busy() else _WANTS_ACTIVITIES)
         pids = self._pids
@@ -112,6 +118,7 @@ class DynologClient(loop.Part):
                 self._own.socket.sendto(
                     _HEADER.pack(len(payload), _REQUEST) + payload, self._daemon
                 )
+                self._unanswered = min(self._unanswered + 1, _MOST_LATE_ANSWERS)
 
     def _receive(self, socket: _socket.socket) -> None:
         self._rest_until_ns = 0
@@ -120,16 +127,22 @@ class DynologClient(loop.Part):
                 data, sender = socket.recvfrom(_LARGEST_DATAGRAM)
             except OSError:
                 return
-            # The daemon may know a shared folder by another path.
-            name = os.fsencode(sender or b"").strip(b"\0").rpartition(b"/")[2]
-            if name == b"dynolog" and len(data) > _HEADER.size:
-                size, kind = _HEADER.unpack_from(data)
-                if size == len(data) - _HEADER.size and kind.startswith(_REQUEST):
-                    self._on_config(data[_HEADER.size :])
+            if self._unanswered and self._is_answer(data, os.fsencode(sender or b"")):
+                self._unanswered -= 1
+                if config := data[_HEADER.size :]:
+                    self._on_config(config)
         self._rest_until_ns = time.monotonic_ns() + _REST_NS  # A flood must not keep the GIL busy.
 
+    def _is_answer(self, data: bytes, sender: bytes) -> bool:
+        # The daemon may know a shared folder by another path.
+        is_by_name = self._has_file and os.path.basename(sender) == b"dynolog"
+        if not (is_by_name or sender == self._daemon) or len(data) < _HEADER.size:
+            return False
+        size, kind = _HEADER.unpack_from(data)
+        return bool(size == len(data) - _HEADER.size and kind.startswith(_REQUEST))
+
     def _unlink(self) -> None:
-        if not self._own_address.startswith(b"\0"):
+        if self._has_file:
             with contextlib.suppress(OSError):
                 os.unlink(self._own_address)
 

@@ -21,6 +21,7 @@ from marey.control.on_demand import Job, OnDemand
 ALLOWED_VARIABLE = "KINETO_ONDEMAND_TRACE_DIR"
 SIGNAL_CONFIG_PATH = "/tmp/libkineto.conf"
 
+_STEP_TIMEOUT_NS = 600 * 10**9  # A config has no key to raise it with.
 _CONVERT = "import sys; sys.path.append(sys.argv.pop()); import marey.cli.convert as c; c.main()"
 
 
@@ -30,9 +31,12 @@ def allowed_folder() -> str:
 
 def is_confined(path: str, allowed: str) -> bool:
     """Whoever asks is unknown, so they may not leave the folder, or replace what is no trace."""
+    name = os.path.basename(path)
     if not os.path.isabs(path) or ".." in path.split("/") or os.path.islink(path):
         return False
-    if os.path.lexists(path) and not (os.path.isfile(path) and ".json" in os.path.basename(path)):
+    if name in ("", ".") or (
+        os.path.lexists(path) and not (os.path.isfile(path) and ".json" in name)
+    ):
         return False
     return os.path.realpath(path).startswith(os.path.join(allowed, ""))
 
@@ -72,7 +76,7 @@ def submit(on_demand: OnDemand, config: Config, origin: str) -> None:
             config, recording, has_steps=process_steps.current() > 0
         )
         folder.claim(recording, None, force=False, remedy="")
-        on_demand.submit(request, on_change)
+        on_demand.submit(request._replace(step_timeout_ns=_STEP_TIMEOUT_NS), on_change)
     except (ConfigError, RefusedError, OSError) as error:
         folder.remove_if_unused(recording)
         tell(f"the request from {origin} is refused: {error}")
@@ -109,7 +113,6 @@ class _Signalled(loop.Part):
     def __init__(self, on_demand: OnDemand, base: Config) -> None:
         self._on_demand = on_demand
         self._base = base
-        _native.catch_sigusr2()
 
     def take_turn(self) -> None:
         if not _native.take_sigusr2():
@@ -122,12 +125,19 @@ class _Signalled(loop.Part):
     @staticmethod
     def _read() -> Config:
         try:
-            found = os.stat(SIGNAL_CONFIG_PATH)
+            # Anyone may put a link or a pipe there, and change it at any moment.
+            place = os.open(SIGNAL_CONFIG_PATH, os.O_PATH | os.O_NOFOLLOW)
         except FileNotFoundError:
             return Config({})
-        if not stat.S_ISREG(found.st_mode) or found.st_uid not in (0, os.geteuid()):
-            raise ConfigError(f"{SIGNAL_CONFIG_PATH} is not a file of this user's or root's.")
-        return kineto_config.read(SIGNAL_CONFIG_PATH)
+        try:
+            found = os.fstat(place)
+            if not stat.S_ISREG(found.st_mode) or found.st_uid not in (0, os.geteuid()):
+                raise ConfigError(f"{SIGNAL_CONFIG_PATH} is not a file of this user's or root's.")
+            with open(f"/proc/self/fd/{place}", "rb") as file:
+                data = file.read(kineto_config.LARGEST_CONFIG + 1)
+        finally:
+            os.close(place)
+        return kineto_config.parse(data, SIGNAL_CONFIG_PATH)
 
 
 def ways_in(on_demand: OnDemand, *, has_dynolog: bool, is_forked: bool) -> Iterator[loop.Part]:
@@ -146,6 +156,10 @@ def ways_in(on_demand: OnDemand, *, has_dynolog: bool, is_forked: bool) -> Itera
     for problem in () if is_forked else problems:
         warn(problem)
     if base.settings.get("has_sigusr2"):
+        if (
+            not is_forked
+        ):  # A handler that came since may chain to ours, and must not be chained to.
+            _native.catch_sigusr2()
         yield _Signalled(on_demand, base)
     if has_dynolog and base.settings.get("polls", True):
         from marey.control.dynolog import DynologClient

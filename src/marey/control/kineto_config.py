@@ -52,6 +52,12 @@ def _text(text: str) -> str:
     return text
 
 
+def _path(text: str) -> str:
+    if text.startswith(("'", '"')):
+        raise ValueError("Leave out the quotes.")
+    return _text(text)
+
+
 def _types(text: str) -> tuple[str, ...]:
     names = tuple(name.strip().lower() for name in text.split(",") if name.strip())
     if not all(name in _OWN_TYPES or _OTHER_TYPES.fullmatch(name) for name in names):
@@ -65,7 +71,7 @@ _count = _integer(2**31 - 1)
 _KEYS: dict[str, tuple[str, Callable[[str], Any]]] = {
     "ACTIVITIES_ENABLED": ("is_enabled", _flag),
     "ACTIVITY_TYPES": ("types", _types),
-    "ACTIVITIES_LOG_FILE": ("log_file", _text),
+    "ACTIVITIES_LOG_FILE": ("log_file", _path),
     "ACTIVITIES_DURATION_MSECS": ("duration_ms", _count),
     "ACTIVITIES_DURATION_SECS": ("duration_ms", lambda text: 1000 * _count(text)),
     "ACTIVITIES_WARMUP_PERIOD_SECS": ("warmup_seconds", _count),
@@ -89,6 +95,7 @@ _KEYS: dict[str, tuple[str, Callable[[str], Any]]] = {
     "ENABLE_IPC_FABRIC": ("polls", _flag),
     "ENABLE_SIGUSR2": ("has_sigusr2", _flag),
 }
+_BASE_ONLY = ("poll_seconds", "polls", "has_sigusr2")
 
 
 class Config(NamedTuple):
@@ -112,12 +119,13 @@ def _decode(data: bytes) -> str:
     return data.decode("utf-8-sig", errors="surrogateescape")
 
 
-def parse(data: bytes, origin: str) -> Config:
+def parse(data: bytes, origin: str, *, is_base: bool = False) -> Config:
     """Raises ConfigError, so that nothing half read is ever run."""
     if len(data) > LARGEST_CONFIG:
         raise ConfigError(f"{origin} is over 1 MB, so it is no Kineto config.")
     settings: dict[str, Any] = {}
     ignored: dict[str, None] = {}
+    misplaced: dict[str, None] = {}
     for number, line in enumerate(re.split(r"\r\n?|\n", _decode(data).rstrip("\0\x1a")), 1):
         if not (line := line.partition("#")[0].strip().lstrip("\ufeff")):
             continue
@@ -133,7 +141,11 @@ def parse(data: bytes, origin: str) -> Config:
             settings[setting] = read(value)
         except ValueError as error:
             raise ConfigError(f"{where}: {key.upper()} cannot be {value[:60]!r}. {error}") from None
+        if setting in _BASE_ONLY and not is_base:
+            misplaced[key.upper()] = None
     warnings = [f"{origin}: marey ignores {', '.join(ignored)}."] if ignored else []
+    if misplaced:
+        warnings.append(f"{origin}: {', '.join(misplaced)} counts only in {BASE_VARIABLE}'s file.")
     if foreign := [name for name in settings.get("types", ()) if name not in _OWN_TYPES]:
         warnings.append(f"{origin}: marey records no {', '.join(foreign)} (ACTIVITY_TYPES).")
     if settings.get("snapshot"):
@@ -141,18 +153,18 @@ def parse(data: bytes, origin: str) -> Config:
     return Config(settings, tuple(warnings))
 
 
-def read(path: str) -> Config:
+def read(path: str, *, is_base: bool = False) -> Config:
     """Raises OSError or ConfigError."""
     with open(path, "rb") as file:
-        return parse(file.read(LARGEST_CONFIG + 1), path)
+        return parse(file.read(LARGEST_CONFIG + 1), path, is_base=is_base)
 
 
 def read_base() -> Config:
     """Raises OSError or ConfigError."""
     path = os.environ.get(BASE_VARIABLE)
-    return (
-        read(path or DEFAULT_BASE_PATH) if path or os.path.isfile(DEFAULT_BASE_PATH) else Config({})
-    )
+    if not path and not os.path.isfile(DEFAULT_BASE_PATH):
+        return Config({})
+    return read(path or DEFAULT_BASE_PATH, is_base=True)
 
 
 def request_for(config: Config, folder: str, *, has_steps: bool) -> Request:
@@ -173,8 +185,10 @@ def request_for(config: Config, folder: str, *, has_steps: bool) -> Request:
         folder, options, trace_id=get("trace_id", ""), group_trace_id=get("group_trace_id", "")
     )
     if get("iterations") and has_steps and not get("snapshot"):
+        names_a_step = get("start_iteration") is not None or get("round_up")
         # Kineto's count is one behind, since its first step makes it 0.
         return request._replace(
+            start_at_ns=0 if names_a_step else get("start_ms", 0) * 10**6,
             steps=get("iterations", 0),
             warmup_steps=get("warmup_iterations", 0),
             start_step=get("start_iteration", -1) + 1,

@@ -11,12 +11,13 @@ import shutil
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from marey import _native
 from marey.capture import folder, layout, process_steps
-from marey.capture.hooks import Undo, undo_all, wrap
+from marey.capture.hooks import Undo, wrap
+from marey.capture.imports import wrap_when_imported
 from marey.capture.notices import describe, tell
 from marey.capture.observers import Event, Observer
 from marey.capture.process_file import ProcessFile
@@ -30,6 +31,18 @@ _ids = itertools.count()
 _watching_stalls: dict[int, Triggers] = {}
 
 
+def _took(duration_ns: int) -> str:
+    return f"took {duration_ns / 1e6:,.1f} ms"
+
+
+def _current_exception() -> BaseException | None:
+    return sys.exc_info()[1] or getattr(sys, "last_value", None)
+
+
+def _is_failure(error: BaseException | None) -> bool:
+    return not isinstance(error, SystemExit | GeneratorExit | None)
+
+
 class SlowDetector:
     def __init__(self, limit: Limit) -> None:
         self._limit = limit
@@ -39,9 +52,8 @@ class SlowDetector:
 
     def judge(self, duration_ns: int) -> str | None:
         """What is wrong with it, or None."""
-        took = f"took {duration_ns / 1e6:,.1f} ms"
         if not self._limit.factor:
-            return took if duration_ns > self._limit.duration_ns else None
+            return _took(duration_ns) if duration_ns > self._limit.duration_ns else None
         with self._lock:
             count = len(self._in_order)
             median_ns = self._in_order[count // 2] if count >= _FEWEST_FOR_A_MEDIAN else None
@@ -51,7 +63,8 @@ class SlowDetector:
                 self._in_order.remove(self._recent.popleft())
         if median_ns is None or duration_ns <= self._limit.factor * median_ns:
             return None
-        return f"{took}, {duration_ns / max(median_ns, 1):,.1f} times the recent median"
+        times = duration_ns / max(median_ns, 1)
+        return f"{_took(duration_ns)}, {times:,.1f} times the recent median"
 
 
 class _Alarm(NamedTuple):
@@ -72,27 +85,40 @@ class Triggers(loop.Part):
         self._alarm: _Alarm | None = None
         self._next_ns = self._next_for_exception_ns = 0
         self._last_step: tuple[int, int] | None = None
-        self._last_exception: int | None = id(getattr(sys, "last_value", None))
+        self._steps_before = _native.steps_taken()  # The trace numbers its steps from its start.
+        self._known_exception = _current_exception()
         self._stall_folder = ""
-        self._dumping = threading.RLock()
+        self._raising, self._dumping = threading.RLock(), threading.RLock()
 
     def start(self) -> Undo:
-        rules, undos = self._rules, []
+        """Raises OSError or RuntimeError, and has then left nothing in place."""
+        with contextlib.ExitStack() as undos:
+            undos.callback(self._stop)
+            for undo in self._install():
+                undos.callback(undo)
+            return undos.pop_all().close
+
+    def _install(self) -> Iterator[Undo]:
+        rules = self._rules
         if rules.step or rules.stall_ns:
-            undos.append(process_steps.count_optimizer_steps())
+            yield process_steps.count_optimizer_steps()
         if rules.step:
             detectors = [SlowDetector(limit) for limit in rules.step]
-            undos.append(process_steps.watch(lambda step: self._on_step(step, detectors)))
-        undos += [self._watch_span(name, limit) for name, limit in rules.spans]
+            yield process_steps.watch(lambda step: self._on_step(step, detectors))
+        for name, limit in rules.spans:
+            yield self._watch_span(name, limit)
         if rules.has_exception:
-            undos.append(wrap(sys, "excepthook", self._on_exception))
-            undos.append(wrap(threading, "excepthook", self._on_thread_exception))
+            yield wrap(sys, "excepthook", self._on_exception)
+            yield wrap(threading, "excepthook", self._on_thread_exception)
+            yield wrap_when_imported(  # Its processes print what they raise, and call no hook.
+                "multiprocessing.process", lambda module: wrap(module.BaseProcess, "run", self._run)
+            )
         if rules.stall_ns:
             _watching_stalls[self._id] = self
-            self._watch_for_stall()
+            if not self._watch_for_stall():
+                raise OSError("no thread could be started. Raise ulimit -u")
         if rules.step or rules.spans:
             loop.add(self)
-        return undo_all(self._stop, *undos)
 
     def _stop(self) -> None:
         if _watching_stalls.pop(self._id, None) is not None:
@@ -102,14 +128,16 @@ class Triggers(loop.Part):
         loop.remove(self)
         self.close()
         if self._rules.has_exception:  # It left the `with` block, or the program took our hook.
-            self._dump_exception(sys.exc_info()[1] or getattr(sys, "last_value", None))
+            self._dump_last_exception(_current_exception())
+        self._known_exception = None
 
     def _on_step(self, step: int, detectors: list[SlowDetector]) -> None:
         now_ns = time.monotonic_ns()
         last, self._last_step = self._last_step, (step, now_ns)
         for detector in detectors:
             if last and last[0] == step - 1 and (verdict := detector.judge(now_ns - last[1])):
-                self._raise(_Alarm(now_ns - last[1], "step", f"step {last[0]} {verdict}"))
+                reason = f"step {last[0] - self._steps_before} {verdict}"
+                self._raise(_Alarm(now_ns - last[1], "step", reason))
 
     def _watch_span(self, name: str, limit: Limit) -> Undo:
         detector = SlowDetector(limit)
@@ -130,8 +158,9 @@ class Triggers(loop.Part):
         ).remove
 
     def _raise(self, alarm: _Alarm) -> None:
-        waiting = self._alarm
-        self._alarm = max(alarm, waiting or alarm)
+        with self._raising:
+            waiting = self._alarm
+            self._alarm = max(alarm, waiting or alarm)
         if waiting is None:
             loop.wake()
 
@@ -144,31 +173,42 @@ class Triggers(loop.Part):
 
     def close(self) -> None:
         with self._dumping:
-            alarm, self._alarm = self._alarm, None
+            with self._raising:
+                alarm, self._alarm = self._alarm, None
             if alarm is not None:
                 self._dump(alarm.kind, alarm.reason)
                 self._next_ns = time.monotonic_ns() + self._rules.every_ns
 
     def _on_exception(self, original: Callable[..., Any], *args: Any) -> None:
-        self._dump_exception(args[1])
+        self._dump_last_exception(args[1])
         original(*args)
 
+    def _run(self, original: Callable[[object], None], process: object) -> None:
+        try:
+            original(process)
+        except BaseException as error:
+            self._dump_last_exception(error)
+            raise
+
     def _on_thread_exception(self, original: Callable[..., Any], args: Any) -> None:
-        if time.monotonic_ns() >= self._next_for_exception_ns:  # Threads may fail by the thousand.
-            self._next_for_exception_ns = time.monotonic_ns() + self._rules.every_ns
-            self._dump_exception(args.exc_value)
+        with self._raising:  # Threads may fail by the thousand.
+            now_ns = time.monotonic_ns()
+            if is_due := _is_failure(args.exc_value) and now_ns >= self._next_for_exception_ns:
+                self._next_for_exception_ns = now_ns + self._rules.every_ns
+        if is_due:
+            self._dump("exception", f"nothing caught {describe(args.exc_value)}")
         original(args)
 
-    def _dump_exception(self, error: BaseException | None) -> None:
-        is_new = error is not None and id(error) != self._last_exception
-        if is_new and error is not None and not isinstance(error, SystemExit):
-            self._last_exception = id(error)
+    def _dump_last_exception(self, error: BaseException | None) -> None:
+        if error is not None and error is not self._known_exception and _is_failure(error):
+            self._known_exception = error
             self._dump("exception", f"nothing caught {describe(error)}")
 
     def _new_folder(self, kind: str) -> str:
         stem = self._file.name.removesuffix(layout.FILE_SUFFIX).rpartition("-")[0]
-        name = f"{stem}-{next(self._numbers)}-{kind}.marey"
-        return os.path.join(os.path.dirname(self._file.path), layout.DUMPS_NAME, name)
+        place = os.path.join(os.path.dirname(self._file.path), layout.DUMPS_NAME, stem)
+        paths = (f"{place}-{number}-{kind}.marey" for number in self._numbers)
+        return next(path for path in paths if not os.path.lexists(path))  # An exec keeps the pid.
 
     def _dump(self, kind: str, reason: str) -> None:
         target = self._new_folder(kind)
@@ -188,18 +228,21 @@ class Triggers(loop.Part):
             while len(self._made) > self._rules.keep:
                 shutil.rmtree(self._made.popleft(), ignore_errors=True)
 
-    def _watch_for_stall(self, not_before_ns: int = 0) -> None:
+    def _watch_for_stall(self, not_before_ns: int = 0) -> bool:
         self._stall_folder = self._new_folder("stall")
         paths = map(os.fsencode, (self._file.local_path, self._stall_folder, self._file.name))
         source, target, name = paths
         limit_ns = self._rules.stall_ns
         note = dumps.note_for(f"no step came for {limit_ns / 1e9:g} s")
-        _native.watch_for_stall(
+        return _native.watch_for_stall(
             self._id, limit_ns, not_before_ns, source, target, name, note, _on_stall
         )
 
     def after_stall(self) -> None:
-        self._keep(self._stall_folder)
+        if os.path.isdir(self._stall_folder):
+            self._keep(self._stall_folder)
+        else:
+            self._file.report("dump_failed", "The dump of a stall failed.", is_warning=False)
         if self._id in _watching_stalls:
             self._watch_for_stall(time.monotonic_ns() + self._rules.every_ns)
 
