@@ -8,11 +8,13 @@ from typing import Any
 
 import polars as pl
 
+from marey.analysis.clock_offsets import align
 from marey.analysis.summary import summarise
-from marey.trace.export import export
+from marey.capture.notices import tell
+from marey.trace.export import export, is_one_timeline
 from marey.trace.opening import open_trace
 from marey.trace.recording import Recording
-from marey.trace.stream import HealthEntry
+from marey.trace.stream import EventStream, HealthEntry
 from marey.trace.table import Table
 
 
@@ -49,8 +51,17 @@ class Trace:
         return _Summary(summarise(self._table))
 
     def export(self, path: str | os.PathLike[str], *, force: bool = False) -> None:
-        """Write a .json or .json.gz file, a plug-in's format, or a folder with a file a rank."""
-        export(self._table, os.fspath(path), force=force, as_trace=Trace)
+        """By suffix: .json, .json.gz, .pftrace, .parquet, .folded, or a plug-in's format.
+
+        A folder gets a JSON file for each rank. One timeline of several gets their clocks aligned.
+        """
+        output = os.fspath(path)
+        stream: EventStream = self._table
+        if is_one_timeline(output):
+            stream, notes = align(stream, stream.processes)
+            for note in notes:
+                tell(note)
+        export(stream, output, force=force, as_trace=Trace)
 
     def __repr__(self) -> str:
         return (

@@ -60,7 +60,7 @@ def _against(pairs: pl.DataFrame) -> pl.DataFrame:
     apart = pl.col("apart")
     pairs = pairs.with_columns(apart=pl.col("end_ns") - pl.col("their_end_ns")).sort("apart")
     # Wrong matches and interrupted calls scatter, so start from the densest third.
-    third = (pl.len().over("member").cast(pl.Int64) + 2) // 3
+    third = ((pl.len().over("member").cast(pl.Int64) - 1) // 3).clip(1)
     pairs = pairs.with_columns(place=pl.int_range(pl.len()).over("member"), third=third)
     ahead = pairs.select("member", far="apart", place=pl.col("place") - pl.col("third"))
     densest = (
@@ -94,9 +94,10 @@ def _shared_by_hosts(found: pl.DataFrame, known: pl.DataFrame) -> pl.DataFrame:
         (shared - own).abs() <= pl.col("error_ns")
     )
     offset = pl.when(is_possible).then(shared).otherwise(own)
+    noise = (pl.col("error_ns") / pl.col("collectives").sqrt()).clip(_NOISE_NS)
     return found.join(settled, on="host", how="left").select(
         "member",
-        offset_ns=pl.when(offset.abs() > _NOISE_NS).then(offset).otherwise(0),
+        offset_ns=pl.when(offset.abs() > noise).then(offset).otherwise(0),
         error_ns="error_ns",
         collectives="collectives",
     )

@@ -4,13 +4,10 @@ from __future__ import annotations
 
 import polars as pl
 
+from marey.analysis.kinds import COLLECTIVE_KERNEL, HOST_COLLECTIVE, is_named
 from marey.analysis.question import NoDataError
 from marey.analysis.rank import Rank
 
-# NCCL's and RCCL's kernels, and the hand-written ones of serving frameworks.
-_KERNEL = r"(?i)nccl|rccl|all_?reduce|all_?gather|reduce_?scatter|all_?to_?all|cross_device_reduce"
-# These backends work on the host, so their range is the collective and not just its launch.
-_HOST_BACKENDS = ("gloo:", "mpi:")
 _DESCRIBING_OPERATOR = "record_param_comms"
 
 # The first that fits a name wins.
@@ -37,21 +34,16 @@ _ELEMENT_BYTES = {
 }
 
 
-def is_collective_kernel(events: pl.DataFrame) -> pl.Expr:
-    is_kernel = pl.col("category") == "kernel"
-    names = events.select(pl.col("name").filter(is_kernel).unique()).to_series()
-    return is_kernel & pl.col("name").is_in(names.filter(names.str.contains(_KERNEL)).implode())
-
-
-def is_host_collective() -> pl.Expr:
-    is_named = pl.any_horizontal(pl.col("name").str.starts_with(each) for each in _HOST_BACKENDS)
-    return is_named & pl.col("device").is_null()
+def is_collective(events: pl.DataFrame) -> pl.Expr:
+    """Gloo and MPI work on the host, so their range is the collective and not just its launch."""
+    is_kernel = (pl.col("category") == "kernel") & is_named(events, COLLECTIVE_KERNEL)
+    return is_kernel | is_named(events, HOST_COLLECTIVE) & pl.col("device").is_null()
 
 
 def relevant(batch: pl.DataFrame) -> pl.DataFrame:
     """The few rows that `calls_of` needs."""
     describes = pl.col("name") == _DESCRIBING_OPERATOR
-    return batch.filter(is_collective_kernel(batch) | is_host_collective() | describes)
+    return batch.filter(is_collective(batch) | describes)
 
 
 def _first_fit(text: pl.Expr, patterns: list[tuple[str, str | int]]) -> pl.Expr:
@@ -79,7 +71,7 @@ def _size() -> pl.Expr:
 def calls_of(rank: Rank) -> pl.DataFrame:
     """One row for each collective, in the order in which the program asked for them."""
     events = rank.events
-    calls = events.filter(is_collective_kernel(events) | is_host_collective())
+    calls = events.filter(is_collective(events))
     if calls.is_empty():
         raise NoDataError(
             "the trace has no collectives. Record a distributed job with the torch source, and "

@@ -13,29 +13,24 @@ from __future__ import annotations
 
 import polars as pl
 
-from marey.analysis.collective_calls import calls_of, is_collective_kernel, is_host_collective
+from marey.analysis.collective_calls import calls_of, is_collective
 from marey.analysis.collectives import split
+from marey.analysis.kinds import COMPILATION, DATA_LOADING, is_named
 from marey.analysis.question import NoDataError, Question
 from marey.analysis.rank import Rank
 from marey.trace.stream import STEP_LANE
 
 # A moment that has several of these goes to the first.
 _CAUSES = ("garbage_collection", "compilation", "data_loading", "kernel", "copy")
-_DATA = r"DataLoader|dataloader\.py\(\d+\): (__next__|_next_data)"
-_COMPILATION = r"\(dynamo_timed\)|^_compile\b|^compile_fx|convert_frame\.py\(\d+\): _?compile"
 _NAMES_KEPT = 64
 
 
 def _with_causes(rank: Rank) -> pl.DataFrame:
     workers = [process.pid for process in rank.processes if process.is_worker]
     events = rank.events.filter(~pl.col("pid").is_in(workers), pl.col("lane") != STEP_LANE)
-    names, category = events["name"].unique(), pl.col("category")
-
-    def is_named(pattern: str) -> pl.Expr:
-        return pl.col("name").is_in(names.filter(names.str.contains(pattern)).implode())
-
+    category = pl.col("category")
     cause = (
-        pl.when(is_collective_kernel(events) | is_host_collective())
+        pl.when(is_collective(events))
         .then(None)
         .when(category == "kernel")
         .then(pl.lit("kernel"))
@@ -45,9 +40,9 @@ def _with_causes(rank: Rank) -> pl.DataFrame:
         .then(None)
         .when((category == "gc") | (pl.col("name") == "Python GC"))
         .then(pl.lit("garbage_collection"))
-        .when(is_named(_COMPILATION))
+        .when(is_named(events, COMPILATION))
         .then(pl.lit("compilation"))
-        .when(is_named(_DATA))
+        .when(is_named(events, DATA_LOADING))
         .then(pl.lit("data_loading"))
         .otherwise(pl.lit("host"))
     )

@@ -10,20 +10,25 @@ from typing import Any, BinaryIO, NamedTuple
 
 import polars as pl
 
+from marey import __version__
 from marey._decoder import write_rows
-from marey.trace.stream import SAMPLE_LANE, STEP_LANE, WAIT_LANE, EventStream, Process
+from marey.trace import tracks as shared
+from marey.trace.stream import WAIT_LANE, EventStream, Process
+from marey.trace.tracks import FIRST_INVENTED_ID
 
-# Above any id that Linux gives out.
-_FIRST_INVENTED_ID = 5_000_000
 _WAIT_TRACKS = 1_000_000  # Kineto adds this to a stream's number for the row of its waits.
 _DISTRIBUTED_KEYS = ("backend", "rank", "world_size", "nccl_version")
+_GROUP_KEYS = ("pg_count", "pg_config")
 _RESERVED_KEYS = frozenset(
     {
+        "androidProcessDump",
         "baseTimeNanoseconds",
         "deviceProperties",
         "displayTimeUnit",
+        "distributedInfo",
         "marey_health",
         "schemaVersion",
+        "systemTraceEvents",
         "traceEvents",
         "traceName",
     }
@@ -56,7 +61,10 @@ def _for_perfetto(text: bytes) -> bytes:
 
 
 def _compact(value: object) -> str:
-    return json.dumps(value, separators=(",", ":"))
+    try:
+        return json.dumps(value, separators=(",", ":"), allow_nan=False)
+    except ValueError:  # JSON has no NaN, though some tools write one.
+        return _compact(json.loads(json.dumps(value), parse_constant=str))
 
 
 def _opening(stream: EventStream, processes: Sequence[Process], base_ns: int) -> str:
@@ -64,18 +72,22 @@ def _opening(stream: EventStream, processes: Sequence[Process], base_ns: int) ->
     metadata: dict[str, Any] = {} if not is_whole else dict(stream.metadata)
     for process in () if is_whole else reversed(processes):
         metadata.update(process.metadata)
+    if not all(map(shared.is_recorded, processes)):
+        metadata.setdefault("marey_version", __version__)
+        for key in ("processes", *_GROUP_KEYS):  # They would only repeat what is written.
+            metadata.pop(key, None)
     ranked = [process for process in processes if process.rank is not None]
     has_devices = isinstance(metadata.get("deviceProperties"), list)
     devices = metadata.pop("deviceProperties") if has_devices else []
     lines = ['"schemaVersion": 1', f'"deviceProperties": {_compact(devices)}']
     if len({process.rank for process in ranked}) == 1:
-        facts = {key: ranked[0].metadata.get(key) for key in _DISTRIBUTED_KEYS}
+        facts = {key: ranked[0].metadata.get(key) for key in (*_DISTRIBUTED_KEYS, *_GROUP_KEYS)}
         facts["rank"] = ranked[0].rank
         # Readers search the text for the first `"rank": `, space included. No other has the space.
         known = {key: value for key, value in facts.items() if value is not None}
-        lines.append(f'"distributedInfo": {json.dumps(known)}')
+        lines.append(f'"distributedInfo": {json.dumps(json.loads(_compact(known)))}')
     for key, value in metadata.items():
-        safe_key = f"user_{key}" if key in _RESERVED_KEYS or key == "distributedInfo" else key
+        safe_key = f"user_{key}" if key in _RESERVED_KEYS else key
         lines.append(f"{_compact(safe_key)}:{_compact(value)}")
     lines += ['"displayTimeUnit": "ms"', f'"baseTimeNanoseconds": {base_ns}', '"traceEvents": [\n']
     return "{\n" + ",\n".join(lines)
@@ -92,14 +104,12 @@ _UNLINKED = _SLICE + ',"args":<args:r>}'
 _COUNTER = _NAMED + '"ph":"C",' + _PLACE + ',"args":<args:r>}'
 _INSTANT = _NAMED + '"ph":"i","s":"t",' + _PLACE + ',"args":<args:r>}'
 
+_HAS_ID = pl.col("args").str.contains('"External id":', literal=True)
+
 
 def _flow(kind: str, phase: str) -> str:
     binding = ',"bp":"e"' if phase == "f" else ""
     return f'{{"name":"{kind}","cat":"{kind}","ph":"{phase}"{binding},"id":<number:i>,{_PLACE}}}'
-
-
-def _title_of(process: Process) -> str:
-    return process.program if process.rank is None else f"rank {process.rank}: {process.program}"
 
 
 class _Device(NamedTuple):
@@ -111,27 +121,21 @@ class _EventWriter:
     def __init__(self, file: BinaryIO, base_ns: int) -> None:
         self._file = file
         self._base_ns = base_ns
-        self._next_invented_id = _FIRST_INVENTED_ID
-        self._owner_of_pid: dict[int, object] = {}
+        self._ids = shared.Ids()
+        self._is_recorded = True
         self._gpu_process_count = 0
 
-    def _invent_id(self) -> int:
-        self._next_invented_id += 1
-        return self._next_invented_id
-
-    def _claim_pid(self, pid: int, owner: object) -> int:
-        return pid if self._owner_of_pid.setdefault(pid, owner) == owner else self._invent_id()
-
     def write_process(self, stream: EventStream, process: Process, index: int) -> None:
-        pid = self._claim_pid(process.pid, process.host)
+        pid = self._ids.claim_pid(process.pid, (process.host, process.source, process.rank))
+        self._is_recorded = shared.is_recorded(process)
         tracks: dict[tuple[int, int], int] = {}
         devices: dict[int, _Device] = {}
         for batch in stream.batches(process):
             batch = batch.with_columns(since_base=(pl.col("start_ns") - self._base_ns).clip(0))
             if batch["device"].null_count() < batch.height:
-                on_devices = batch.filter(pl.col("device").is_not_null())
-                self._write_device_rows(on_devices, devices, process)
-                batch = batch.filter(pl.col("device").is_null())
+                is_on_device = pl.col("device").is_not_null() & (pl.col("category") != "counter")
+                self._write_device_rows(batch.filter(is_on_device), devices, process)
+                batch = batch.filter(~is_on_device)
             self._write_batch(self._place(batch, "tid", tracks), pid)
         self._write_labels(process, pid, index, tracks)
         for number, device in devices.items():
@@ -142,16 +146,29 @@ class _EventWriter:
         self, batch: pl.DataFrame, owner: str, tracks: dict[tuple[int, int], int]
     ) -> pl.DataFrame:
         """Give each lane of a thread or stream a thread id of its own, as `track`."""
-        key = pl.col(owner) * 2**31 + pl.col("lane") + 2**30
+        batch = batch.with_columns(pl.col(owner).fill_null(-1))
+        numbers = batch[owner].unique().sort()
+        # An id can take all 64 bits, so its place among the others stands in for it.
+        place = pl.col(owner).replace_strict(numbers, range(len(numbers)), return_dtype=pl.Int64)
+        is_small = numbers.is_between(-(2**31), 2**31).all()
+        key = (pl.col(owner) if is_small else place) * 2**31 + pl.col("lane") + 2**30
         keys = batch.select(key.unique().sort()).to_series().to_list()
         ids = []
         for packed in keys:
-            number, lane = packed >> 31, packed % 2**31 - 2**30
+            number, lane = (
+                packed >> 31 if is_small else numbers[packed >> 31],
+                packed % 2**31 - 2**30,
+            )
             if (number, lane) not in tracks:
-                offset = {0: 0, WAIT_LANE: _WAIT_TRACKS}.get(lane)
-                tracks[number, lane] = self._invent_id() if offset is None else number + offset
+                tracks[number, lane] = self._track_id(owner, number, lane)
             ids.append(tracks[number, lane])
         return batch.with_columns(track=key.replace_strict(keys, ids, return_dtype=pl.Int64))
+
+    def _track_id(self, owner: str, number: int, lane: int) -> int:
+        if lane == WAIT_LANE and -1 <= number < _WAIT_TRACKS:
+            return number + _WAIT_TRACKS
+        limit = FIRST_INVENTED_ID if owner == "tid" else _WAIT_TRACKS - 1
+        return number if lane == 0 and 0 <= number < limit else self._ids.invent()
 
     def _write_device_rows(
         self, rows: pl.DataFrame, devices: dict[int, _Device], process: Process
@@ -159,7 +176,7 @@ class _EventWriter:
         for (number,), part in rows.partition_by("device", as_dict=True).items():
             assert isinstance(number, int)
             if number not in devices:
-                devices[number] = _Device(self._claim_pid(number, process), {})
+                devices[number] = _Device(self._ids.claim_pid(number, process, lowest=-1), {})
             pid, tracks = devices[number]
             placed = self._place(part, "stream", tracks).with_columns(pid=pl.lit(pid, pl.Int64))
             self._write_gpu_events(placed, "f")
@@ -169,8 +186,9 @@ class _EventWriter:
         absent = [name for name in ("external_id", "launch_ns") if name not in rows.columns]
         events = rows.lazy().with_columns(pl.lit(None, pl.Int64).alias(name) for name in absent)
         numbered = events.with_columns(number=pl.col("external_id") + 1)
-        self._write(_FINISHED, numbered.filter(pl.col("number").is_not_null()))
-        self._write(_UNLINKED, numbered.filter(pl.col("number").is_null()))
+        is_linked = pl.col("number").is_not_null() & self._is_recorded & ~_HAS_ID
+        self._write(_FINISHED, numbered.filter(is_linked))
+        self._write(_UNLINKED, numbered.filter(~is_linked))
         # Each process counts its correlations from 1.
         flow_id = pl.col("correlation") + (self._gpu_process_count << 40)
         linked = events.drop_nulls(["launch_ns", "correlation"]).with_columns(number=flow_id)
@@ -181,17 +199,22 @@ class _EventWriter:
         events = batch.with_columns(pid=pl.lit(pid, pl.Int64), number=pl.col("id") + 1)
         if events["correlation"].null_count() < events.height:
             is_call = pl.col("correlation").is_not_null()
-            unfinished = pl.col("args").str.replace("{", '{"finished":false,', literal=True)
-            args = pl.when("finished").then("args").otherwise(unfinished)
-            self._write_gpu_events(events.filter(is_call).with_columns(args=args), "s")
+            calls = events.filter(is_call).with_columns(args=shared.args_with_unfinished())
+            self._write_gpu_events(calls, "s")
             events = events.filter(~is_call)
-        # A viewer cannot draw a counter whose value is not a finite number.
-        is_counter = (category == "counter") & ~pl.col("args").str.starts_with('{"value":"')
+        has_counters = (events["category"] == "counter").any()
+        is_counter = shared.is_drawable_counter() if has_counters else pl.lit(False)
         is_instant = (category == "cpu_instant_event") | (category == "counter")
         is_sample = category == "python_sample"
 
-        self._write(_UNFINISHED, events.lazy().filter(~pl.col("finished")).sort("id"))
-        finished = events.lazy().filter("finished")
+        own = events.lazy()
+        if not self._is_recorded or events.select(_HAS_ID.any()).item():
+            stays = ~is_instant & (_HAS_ID | (not self._is_recorded))
+            marked = own.filter(stays).with_columns(args=shared.args_with_unfinished())
+            self._write(_UNLINKED, marked.sort("id"))
+            own = own.filter(~stays)
+        self._write(_UNFINISHED, own.filter(~pl.col("finished")).sort("id"))
+        finished = own.filter("finished")
         self._write(_FINISHED, finished.filter(~is_instant, ~is_sample))
         # Sampled frames share their times, so only their order says which is outermost.
         self._write(_FINISHED, finished.filter(is_sample).sort("id"))
@@ -203,8 +226,7 @@ class _EventWriter:
             .filter(pl.col("flow_id").is_not_null())
             .with_columns(number=pl.col("flow_id") + 1)
         )
-        self._write(_flow("fwdbwd", "s"), linked.filter(pl.col("flow_id") == pl.col("id")))
-        self._write(_flow("fwdbwd", "f"), linked.filter(pl.col("flow_id") != pl.col("id")))
+        self._write_flows(linked)
 
         # An arrow needs a slice to land on, so the ending thread gets one of no length.
         crossed = events.lazy().filter(pl.col("end_tid").is_not_null())
@@ -218,6 +240,14 @@ class _EventWriter:
         self._write(_flow("cross_thread", "s"), crossed)
         self._write(_SLICE + "}", landings)
         self._write(_flow("cross_thread", "f"), landings)
+
+    def _write_flows(self, linked: pl.LazyFrame) -> None:
+        is_origin = pl.col("flow_id") == pl.col("id")
+        is_autograd = pl.col("category").is_in(["cpu_op", "user_annotation"])
+        kinds = {"fwdbwd": is_autograd, "flow": ~is_autograd}
+        for kind, fits in ({"fwdbwd": pl.lit(True)} if self._is_recorded else kinds).items():
+            self._write(_flow(kind, "s"), linked.filter(fits, is_origin))
+            self._write(_flow(kind, "f"), linked.filter(fits, ~is_origin))
 
     def _write(self, template: str, rows: pl.LazyFrame) -> None:
         parts = _CELL.split(template + ",\n")
@@ -236,26 +266,21 @@ class _EventWriter:
 
     def _write_device_labels(self, process: Process, number: int, device: _Device) -> None:
         label = functools.partial(self._label, device.pid)
-        title = f"GPU {number}" if number >= 0 else "GPU tracing overhead"
-        label("process_name", 0, name=f"{_title_of(process)}, {title}")
+        title = shared.device_title(number)
+        label("process_name", 0, name=f"{shared.title_of(process)}, {title}")
         label("process_labels", 0, labels=title)
-        label("process_sort_index", 0, sort_index=_FIRST_INVENTED_ID + number)
+        label("process_sort_index", 0, sort_index=FIRST_INVENTED_ID + number)
         for order, ((stream, lane), track) in enumerate(sorted(device.tracks.items())):
-            kind = "(sync)" if lane <= WAIT_LANE else f"lane {lane}" if lane else ""
-            name = f"stream {stream} {kind}" if stream >= 0 else f"Device {number}"
-            label("thread_name", track, name=name)
+            label("thread_name", track, name=shared.stream_title(number, stream, lane))
             label("thread_sort_index", track, sort_index=order)
 
     def _write_labels(
         self, process: Process, pid: int, index: int, tracks: dict[tuple[int, int], int]
     ) -> None:
         label = functools.partial(self._label, pid)
-        host = "" if pid == process.pid else f" (pid {process.pid} on {process.host})"
-        label("process_name", 0, name=_title_of(process) + host)
+        label("process_name", 0, name=shared.process_title(process, pid))
         label("process_labels", 0, labels="CPU")
         label("process_sort_index", 0, sort_index=index)
         for order, ((tid, lane), track) in enumerate(sorted(tracks.items())):
-            name = process.thread_names.get(tid)
-            kind = {0: "", SAMPLE_LANE: " samples", STEP_LANE: " steps"}.get(lane, f" lane {lane}")
-            label("thread_name", track, name=f"thread {tid}{f' ({name})' if name else ''}{kind}")
+            label("thread_name", track, name=shared.thread_title(process, tid, lane))
             label("thread_sort_index", track, sort_index=order)

@@ -1,0 +1,72 @@
+"""What the timeline formats share: the numbers and names of processes and their rows."""
+
+from __future__ import annotations
+
+import polars as pl
+
+from marey.trace.stream import SAMPLE_LANE, STEP_LANE, WAIT_LANE, Process
+
+# Above any id that Linux gives out.
+FIRST_INVENTED_ID = 5_000_000
+
+NUMBER = r"-?\d{1,300}(?:\.\d+)?(?:[eE](?:-\d+|\+?[12]?\d?\d))?"
+COUNTER_SERIES = rf'"((?:[^"\\]|\\.)*)": ?"?({NUMBER})"?'
+
+
+def is_drawable_counter() -> pl.Expr:
+    """A viewer cannot draw a counter whose values are not all finite numbers."""
+    is_counter = pl.col("category") == "counter"
+    args = pl.when(is_counter).then("args")
+    return args.str.contains(rf"^\{{(?:{COUNTER_SERIES},? ?)+\}}$").fill_null(False)
+
+
+def is_recorded(process: Process) -> bool:
+    """By marey. Other tools' events bring their own ids, and their threads their own titles."""
+    return process.metadata.keys() >= {"marey_version", "paused_ns"}
+
+
+class Ids:
+    """Viewers take ids of 32 bits, and know a process by its id alone."""
+
+    def __init__(self) -> None:
+        self._last = FIRST_INVENTED_ID
+        self._owner_of_pid: dict[int, object] = {}
+
+    def invent(self) -> int:
+        self._last += 1
+        return self._last
+
+    def claim_pid(self, pid: int, owner: object, lowest: int = 0) -> int:
+        is_free = self._owner_of_pid.setdefault(pid, owner) == owner
+        return pid if is_free and lowest <= pid < FIRST_INVENTED_ID else self.invent()
+
+
+def title_of(process: Process) -> str:
+    return process.program if process.rank is None else f"rank {process.rank}: {process.program}"
+
+
+def process_title(process: Process, shown_pid: int) -> str:
+    host = f" on {process.host}" if process.host else ""
+    return title_of(process) + ("" if shown_pid == process.pid else f" (pid {process.pid}{host})")
+
+
+def device_title(device: int) -> str:
+    return f"GPU {device}" if device >= 0 else "GPU tracing overhead"
+
+
+def thread_title(process: Process, tid: int, lane: int) -> str:
+    name = process.thread_names.get(tid)
+    kind = {0: "", SAMPLE_LANE: " samples", STEP_LANE: " steps"}.get(lane, f" lane {lane}")
+    return f"thread {tid}{f' ({name})' if name else ''}{kind}"
+
+
+def stream_title(device: int, stream: int, lane: int) -> str:
+    kind = "(sync)" if lane <= WAIT_LANE else f"lane {lane}" if lane else ""
+    return f"stream {stream} {kind}" if stream >= 0 else f"Device {device}"
+
+
+def args_with_unfinished() -> pl.Expr:
+    unfinished = pl.when(~pl.col("finished")).then("args")
+    lacking = pl.when(~unfinished.str.contains('"finished":', literal=True)).then("args")
+    marked = lacking.str.replace("{", '{"finished":false,', literal=True).str.replace(r",\}$", "}")
+    return pl.coalesce(marked, "args")
