@@ -6,9 +6,10 @@ began over 30 us after both, it waited for the work that ended last on another s
 call waits for the work that ended last during it. The step's thread waits for autograd's threads,
 and for collectives on the host.
 
-`kind` is `compute`, `communication` or `copy` for work, `launch` for the time before it began, and
-`operator`, `sync`, `data_loading`, `gc`, `compilation` or `host` on a thread. A null name means that
-nothing was recorded. The default is each rank's median step, or the whole trace if it has no steps.
+`kind` is `compute`, `communication` or `copy` for work, `queued` for the time before it began, and
+`operator`, `sync`, `data_loading`, `gc`, `compilation` or `host` on a thread. A null name means
+that nothing was recorded. Pieces that agree share a row, whose `start_ns` is that of the first. The
+default is each rank's median step, or the whole trace if it has no steps.
 """
 
 from __future__ import annotations
@@ -84,7 +85,7 @@ class _Walk:
         self._waits: dict[int, tuple[list[int], list[int]]] = {}
 
         now_ns, row, tid = end_ns, None, host.main_thread
-        if (last := self.work["end_ns"].arg_max()) is not None and self._end_of(last) > end_ns:
+        if (last := self.work["end_ns"].arg_max()) is not None and self._end_of(last) >= end_ns:
             now_ns, row = self._end_of(last), last
         seen: set[int] = set()
         while now_ns > start_ns:
@@ -128,12 +129,7 @@ class _Walk:
         work = self.work[rows.drop_nulls()].select(
             "kind", "name", *_STREAM, "ready_ns", *intervals.TIMES
         )
-        waiting = work.with_columns(
-            kind=pl.lit("launch"),
-            name=pl.lit("(not yet begun)"),
-            start_ns="ready_ns",
-            end_ns="start_ns",
-        )
+        waiting = work.with_columns(kind=pl.lit("queued"), start_ns="ready_ns", end_ns="start_ns")
         schema = dict.fromkeys((*intervals.TIMES, "tid"), pl.Int64)
         threads = pl.DataFrame(self.on_host, schema, orient="row").partition_by("tid")
         on_host = [self._host.doing(own, own["tid"][0]) for own in threads]

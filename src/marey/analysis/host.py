@@ -42,7 +42,7 @@ class Host:
             self._all.lazy()
             .filter(self._is_own, _CATEGORY.is_in(categories))
             .select(*columns, "id", "parent_id", "launcher")
-            .collect()
+            .collect(engine="in-memory")
         )
         calls = self.events.select(parent_id="id", tid="tid", call_end_ns="end_ns")
         return (

@@ -46,7 +46,8 @@ def gaps_between(work: pl.DataFrame, host: Host) -> pl.DataFrame:
     ).filter(intervals.LENGTH > 0)
     since_launch = gaps.select(
         start_ns=pl.coalesce("last_launch_ns", "start_ns"),
-        end_ns=pl.coalesce("launch_ns", "last_launch_ns", "start_ns"),
+        # A call that goes on while the device is idle is not waiting for it.
+        end_ns=pl.min_horizontal("launch_ns", pl.col("start_ns") + TURNAROUND_NS),
     )
     blocked_ns = intervals.overlap_ns(since_launch, intervals.union(host.blocking_calls))
     delay_ns = pl.col("launch_ns") - pl.col("start_ns")
@@ -62,7 +63,7 @@ def gaps_between(work: pl.DataFrame, host: Host) -> pl.DataFrame:
 
 
 def _blame_other_streams(gaps: pl.DataFrame, ends: pl.Series) -> pl.DataFrame:
-    """`ends` are those of all the device's work, in order. The stream's own lie outside its gaps."""
+    """`ends` are those of all the device's work, in order. The stream's own are in no gap."""
     has_end = ends.search_sorted(gaps["end_ns"]) > ends.search_sorted(gaps["start_ns"], "right")
     is_waiting = (pl.col("cause") == "unknown") & has_end
     return gaps.with_columns(

@@ -21,17 +21,18 @@ def between(start_ns: int, end_ns: int) -> pl.DataFrame:
 
 def union(*tables: pl.DataFrame, bridging_ns: int = 0) -> pl.DataFrame:
     """A cover. Gaps of up to `bridging_ns` are filled."""
-    if not (parts := [table.select(TIMES) for table in tables if table.height]):
+    if not (parts := [table[list(TIMES)] for table in tables if table.height]):
         return NOTHING
-    is_first = (_START > _END.shift() + bridging_ns).fill_null(True)
-    return (
-        pl.concat(parts)
-        .lazy()
-        .filter(_END > _START)
-        .sort("start_ns")
-        .with_columns(_END.cum_max())
-        .select(_START.filter(is_first), _END.filter(is_first.shift(-1, fill_value=True)))
-        .collect()
+    # Series are cheaper than queries, which counts for thousands of small ranks.
+    whole = pl.concat(parts) if len(parts) > 1 else parts[0]
+    ordered = whole.filter(whole["end_ns"] > whole["start_ns"]).sort("start_ns")
+    starts, ends = ordered["start_ns"], ordered["end_ns"].cum_max()
+    is_apart = starts[1:] - ends[:-1] > bridging_ns
+    return pl.DataFrame(
+        [
+            starts[:1].append(starts[1:].filter(is_apart)),
+            ends[:-1].filter(is_apart).append(ends[-1:]),
+        ]
     )
 
 
@@ -43,16 +44,15 @@ def overlap_ns(windows: pl.DataFrame, cover: pl.DataFrame) -> pl.Series:
     """For each window, how much of it is covered."""
     if cover.is_empty() or windows.is_empty():
         return pl.zeros(windows.height, pl.Int64, eager=True)
+    # Row i describes the times that come after the first i starts.
     lengths = cover["end_ns"] - cover["start_ns"]
-    earlier = lengths.cum_sum() - lengths
-
-    def covered_by(times: pl.Series) -> pl.Series:
-        index = (cover["start_ns"].search_sorted(times, "right").cast(pl.Int64) - 1).clip(0)
-        inside = (times - cover["start_ns"].gather(index)).clip(0)
-        whole = lengths.gather(index)
-        return earlier.gather(index) + inside.zip_with(inside < whole, whole)
-
-    return (covered_by(windows["end_ns"]) - covered_by(windows["start_ns"])).clip(0)
+    covered = pl.Series([0]).append(lengths.cum_sum())
+    reach = pl.Series([0]).append(cover["end_ns"])
+    times = windows["start_ns"].clone().append(windows["end_ns"])
+    index = cover["start_ns"].search_sorted(times, "right")
+    to_come = reach[index] - times
+    until = covered[index] - to_come * ((to_come > 0) & (index > 0)).cast(pl.Int64)
+    return (until[windows.height :] - until[: windows.height]).clip(0)
 
 
 def inside(windows: pl.DataFrame, cover: pl.DataFrame) -> pl.DataFrame:

@@ -51,7 +51,8 @@ class Evidence:
             is_kept |= launching.is_first_distinct() & launching.is_not_null()
         columns = [name for name in _COLUMNS if name in batch.columns]
         arguments = pl.when(is_named(_WITH_ARGUMENTS)).then("args")
-        self._rows.append(batch.lazy().filter(is_kept).select(*columns, arguments).collect())
+        rows = batch.lazy().filter(is_kept).select(*columns, arguments)
+        self._rows.append(rows.collect(engine="in-memory"))
         if process.metadata.get("world_size") != 1:
             self._note_computing(process, batch, kinds.computing_operators(names)["name"])
 
@@ -60,7 +61,7 @@ class Evidence:
             batch.lazy()
             .filter(pl.col("name").is_in(names.implode()))
             .select("start_ns", end_ns=pl.col("start_ns") + pl.col("duration_ns"))
-            .collect()
+            .collect(engine="in-memory")
         )
         cover = intervals.union(operators, bridging_ns=_BETWEEN_OPERATORS_NS)
         self._computing.setdefault(process.pid, []).append(cover)

@@ -59,32 +59,33 @@ class _Search:
         self.period_ns = intervals.length_ns(period)
         self.has_steps = period["step"].count() > 0
         self.busy = intervals.union(host.work)
-        self._blamed = intervals.NOTHING
+        self._blamed: list[pl.DataFrame] = []
 
     def within(self, events: pl.DataFrame) -> pl.DataFrame:
         return events.filter(intervals.overlap_ns(events, self.period) > 0)
 
     def after_the_first(self, events: pl.DataFrame) -> pl.DataFrame:
         """Without steps, the first of a kind is taken for the start-up."""
+        if events.is_empty():
+            return events
         events = intervals.outermost(events)
         return self.within(events if self.has_steps else events.slice(1))
 
     def excuse(self, events: pl.DataFrame) -> None:
-        if events.height:
-            self._blamed = intervals.union(self._blamed, events)
+        self._blamed.append(events)
 
     def blame(
         self, code: str, events: pl.DataFrame, hidden: pl.DataFrame, *, must_recur: bool = True
     ) -> Problem | None:
         """For the time of `events` that is not `hidden` behind useful work, if that is enough."""
-        if events.is_empty():
+        self.excuse(events)
+        least_ns = max(LEAST_SHARE[code] * self.period_ns, _LEAST_NS)
+        if intervals.length_ns(events) < least_ns:
             return None
-        cover = intervals.union(events)
-        exposed = intervals.outside(intervals.outside(cover, hidden), self._blamed)
-        self.excuse(cover)
+        taken = intervals.union(hidden, *self._blamed[:-1])
+        exposed = intervals.outside(intervals.union(events), taken)
         lost = intervals.overlap_ns(self.period, exposed)
-        time_ns, least_ns = int(lost.sum()), LEAST_SHARE[code] * self.period_ns
-        if time_ns < max(least_ns, _LEAST_NS):
+        if (time_ns := int(lost.sum())) < least_ns:
             return None
         # One hiccup is no pattern.
         is_testable = must_recur and self.period["step"].count() > 2
@@ -155,7 +156,7 @@ def _pageable_copies(search: _Search) -> Problem | None:
         search.excuse(copies)
         return None
     from_launch = copies.with_columns(start_ns=pl.min_horizontal("launch_ns", "start_ns"))
-    problem = search.blame("pageable_copies", from_launch, intervals.union(work.filter(~is_slow)))
+    problem = search.blame("pageable_copies", from_launch, work.filter(~is_slow))
     evidence = f"{_costliest(copies)} ran {copies.height:,} times, for {_mean(copies)} on average"
     return problem and problem._replace(evidence=evidence)
 
@@ -200,11 +201,12 @@ def _exposed_communication(search: _Search, operators: pl.DataFrame) -> Problem 
     )
     if calls.height < 2:
         return None
-    computing = intervals.union(host.work.filter(kind="compute")) if host.work.height else operators
-    problem = search.blame("exposed_communication", calls, computing)
+    computing = host.work.filter(kind="compute") if host.work.height else operators
+    if (problem := search.blame("exposed_communication", calls, computing)) is None:
+        return None
     total = format_duration(intervals.length_ns(intervals.inside(calls, search.period)))
     evidence = f"Collectives ran for {total} in all, most of it in {_costliest(calls)}"
-    return problem and problem._replace(evidence=evidence)
+    return problem._replace(evidence=evidence)
 
 
 def problems_of(host: Host, period: pl.DataFrame, operators: pl.DataFrame) -> list[Problem]:
