@@ -1,5 +1,9 @@
 """A request beside the program's own captures, and on the simulated GPU."""
 
+import sys
+import time
+
+import pytest
 from support import cuda as simulated
 from support import health_counts, rows
 from support.listening import (
@@ -121,3 +125,22 @@ def test_the_job_steps_on_while_the_gpu_is_drained():
     trace = marey.load(OUTPUT)
     assert (simulated.work_names(trace), health_counts(trace)) == (["inside"], {})
     assert [row["step"] for row in rows(trace, category="kernel")] == [1]
+
+
+@pytest.mark.skipif(sys.version_info >= (3, 12), reason="sys.monitoring hooks no thread states")
+def test_the_call_hook_survives_the_thread_state_of_each_turn():
+    """On Python 3.11 it hooks new states, which are listed before they are filled in."""
+    source = """
+        sys.setswitchinterval(1e-4)
+        with marey.profile("own.marey", python="calls", ring="1MB"):
+            print("ready")
+            while not is_told(0):
+                for _ in range(100_000):
+                    len(())
+    """
+    with running(source) as job, Line(job.pid) as line:
+        for _ in range(300):
+            line.send(command="status")
+            line.wait_for("step")
+            time.sleep(0.001)  # So that its turn ends, and the next needs a new state.
+        finish(job)
