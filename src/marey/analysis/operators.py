@@ -38,7 +38,7 @@ def operators(rank: Rank) -> pl.DataFrame:
         )
         .join(_launched(tree, is_operator), "row", "left")
     )
-    calls = calls.join(_flops(tree, calls), "row", "left")
+    calls = calls.drop("flops").join(_flops(tree, calls), "row", "left")
 
     # The host time of one that only asked a device for the work says nothing of its speed.
     working_ns = (
