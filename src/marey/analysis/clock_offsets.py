@@ -1,8 +1,8 @@
 """How far the ranks' clocks are apart, told from the collectives that they end together.
 
 `offset_ns` is how far a rank's clock is ahead of the lowest rank's, and `error_ns` is the typical
-scatter of the collectives behind it. Ranks of one host share a clock, unless a collective would then
-end on one before another had joined it. A rank that shares no collective has a null offset.
+scatter of the collectives behind it. Ranks of one host share a clock, unless a collective would
+then end on one before another had joined it. A rank that shares no collective has no offset.
 """
 
 from __future__ import annotations
@@ -139,10 +139,12 @@ def align(stream: EventStream, processes: list[Process]) -> tuple[EventStream, l
         note = "the ranks share no collective, so their clocks are left as they are."
         return Aligned(stream, processes, {}), [note] if len(hosts) > 1 or "" in hosts else []
     placed = table.drop_nulls("offset_ns")
-    of_rank = {
+    of_rank: dict[tuple[int | None, str], int] = {
         (rank, source): ns for rank, source, ns in placed["rank", "source", "offset_ns"].rows()
     }
-    of_host = dict(placed.filter(pl.col("host") != "").reverse()["host", "offset_ns"].rows())
+    of_host: dict[str, int] = dict(
+        placed.filter(pl.col("host") != "").reverse()["host", "offset_ns"].rows()
+    )
     offsets = {
         each: of_rank.get((each.rank, each.source), of_host.get(each.host, 0)) for each in processes
     }

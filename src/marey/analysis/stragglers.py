@@ -2,8 +2,8 @@
 
 One row for each rank, the latest first. `late_ns` adds up how much later than the median rank it
 arrived at each of its matched `collectives`, counting no moment twice. `last` is how often it
-arrived last, `wait_ns` is its own waiting, and `span_ns` is the time that its collectives are spread
-over. `cause` is what it spent more time on than the other ranks did since the collective before:
+arrived last, `wait_ns` is its own waiting, and `span_ns` is the time that its collectives
+cover. `cause` is what it spent more time on than the other ranks did since the collective before:
 `data_loading`, `garbage_collection`, `compilation`, `kernel`, `copy`, or else `host`. `cause_ns` is
 the part of `late_ns` that this explains, and `culprit` names the event of that kind on which it
 spent the most time beyond the other ranks.

@@ -1,4 +1,4 @@
-"""Writes folded stacks for flame graphs: a line for each stack, with its self time in nanoseconds."""
+"""Writes folded stacks for flame graphs: each stack, and its self time in nanoseconds."""
 
 from __future__ import annotations
 
