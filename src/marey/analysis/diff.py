@@ -23,6 +23,10 @@ _KINDS = {"cpu_op": "operator", "user_annotation": "span"}
 # These depend on how a trace was recorded, so their absence does not show that nothing ran.
 _OPTIONAL_KINDS = ("operator", "module", "python_function", "python_sample")
 _ELAPSED, _WHOLE = "elapsed", "elapsed, with no steps"
+# Python's names hold addresses, which differ in each run, and line numbers, which any edit moves.
+_LASTING_NAME = (
+    pl.col("name").str.replace(r" at 0x[0-9a-f]+>$", ">").str.replace(r"\.py\(\d+\): ", ".py: ")
+)
 
 
 class Comparison(NamedTuple):
@@ -54,8 +58,7 @@ def _by_name(events: pl.DataFrame) -> list[pl.DataFrame]:
         .group_by("name", kind=kind)
         .agg(count=count, time_ns=pl.col("self_ns").sum())
         .filter(pl.col("time_ns") > 0)
-        # Python's names for built-in methods hold addresses, which differ from run to run.
-        .group_by("kind", pl.col("name").str.replace(r" at 0x[0-9a-f]+>$", ">"))
+        .group_by("kind", _LASTING_NAME)
         .sum()
     )
     own_work = {"count": count, "time_ns": pl.col("duration_ns").sum()}
@@ -151,9 +154,8 @@ def compare(job_a: Job, job_b: Job, running: Running = HERE) -> Comparison:
     is_whole = (pl.col("kind") == STEP) & (pl.col("name") == _WHOLE)
     a_has_steps, b_has_steps = (table.filter(is_whole).is_empty() for table in (a, b))
     if a_has_steps != b_has_steps:
-        has, lacks = (job_a, job_b) if a_has_steps else (job_b, job_a)
         raise NoDataError(
-            f"{has.label} has steps and {lacks.label} has none, so they cannot be compared. "
+            f"only {'A' if a_has_steps else 'B'} has steps, so the two cannot be compared. "
             "Call marey.step() in both."
         )
     is_kept, notes = _without_one_sided(a, b)
