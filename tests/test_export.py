@@ -195,20 +195,21 @@ def test_nothing_is_overwritten_without_force(recording):
     assert len(events_of(read_export("out.json"), "X")) == 1
 
 
-def test_a_failed_write_leaves_the_old_file_and_no_other(recording):
-    Path("out.json").write_text("precious")
+@pytest.mark.parametrize("output", ["out.json", "out.parquet"])
+def test_a_failed_write_leaves_the_old_file_and_no_other(recording, output):
+    Path(output).write_text("precious")
     result = run_python(
-        """
+        f"""
         import resource, sys, marey.cli
         resource.setrlimit(resource.RLIMIT_FSIZE, (500, 500))
-        sys.argv[1:] = "export out.marey -o out.json --force".split()
+        sys.argv[1:] = "export out.marey -o {output} --force".split()
         marey.cli.main()
         """,
         status=1,
     )
-    assert result.stderr == "marey: cannot write out.json: File too large.\n"
-    assert Path("out.json").read_text() == "precious"
-    assert sorted(os.listdir()) == ["out.json", "out.marey", "program.py"]
+    assert result.stderr == f"marey: cannot write {output}: File too large.\n"
+    assert Path(output).read_text() == "precious"
+    assert set(os.listdir()) == {output, "out.marey", "program.py"}
 
 
 def test_ranks_can_be_chosen_and_written_apart():

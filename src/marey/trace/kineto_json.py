@@ -139,7 +139,7 @@ class _EventWriter:
             self._write_batch(self._place(batch, "tid", tracks), pid)
         self._write_labels(process, pid, index, tracks)
         for number, device in devices.items():
-            self._write_device_labels(process, number, device)
+            self._write_device_labels(shared.process_title(process, pid), number, device)
         self._gpu_process_count += bool(devices)
 
     def _place(
@@ -264,10 +264,10 @@ class _EventWriter:
         event = {"name": kind, "ph": "M", "ts": 0, "pid": pid, "tid": tid, "args": args}
         self._file.write(_for_perfetto(f"{_compact(event)},\n".encode()))
 
-    def _write_device_labels(self, process: Process, number: int, device: _Device) -> None:
+    def _write_device_labels(self, owner: str, number: int, device: _Device) -> None:
         label = functools.partial(self._label, device.pid)
         title = shared.device_title(number)
-        label("process_name", 0, name=f"{shared.title_of(process)}, {title}")
+        label("process_name", 0, name=f"{owner}, {title}")
         label("process_labels", 0, labels=title)
         label("process_sort_index", 0, sort_index=FIRST_INVENTED_ID + number)
         for order, ((stream, lane), track) in enumerate(sorted(device.tracks.items())):

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import json
+import os
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -67,6 +69,8 @@ def write_parquet(stream: EventStream, processes: Sequence[Process], file: Binar
             file, compression_level=1, row_group_size=_GROUP_ROWS, metadata=footer
         )
     except pl.exceptions.PolarsError as error:
+        if system := re.search(r"\(os error (\d+)\)", str(error)):
+            raise OSError(int(system[1]), os.strerror(int(system[1]))) from error
         raise TraceError(f"cannot write the Parquet file: {_first_line(error)}") from error
     if failures:
         raise failures[0]
