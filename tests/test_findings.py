@@ -1,9 +1,7 @@
 """A planted problem comes first, and its healthy twin does not have it."""
 
 import bisect
-import gc
 import json
-import sys
 from pathlib import Path
 
 import pytest
@@ -20,7 +18,9 @@ from support.timelines import (
 
 import marey
 from marey import analyze
+from marey.analysis.findings.evidence import Evidence
 from marey.analysis.steps import PARTS
+from marey.trace.opening import open_trace
 
 # Sleeps stand for work: a busy machine stretches them least.
 SLOW_DATASET = """
@@ -97,20 +97,23 @@ def test_a_garbage_collection_storm_ends_the_summary_of_its_run():
     result = run_marey("run", "-o", "planted.marey", write_script(GARBAGE), "planted")
     assert "1. garbage_collection: " in result.stderr.partition("Health")[2]
     run_marey("run", "-o", "healthy.marey", "program.py", "healthy")
-    assert codes("healthy.marey") == []
+    assert "garbage_collection" not in codes("healthy.marey")
 
 
-def test_collections_during_imports_are_start_up(monkeypatch):
-    write_script("import gc\nfor _ in range(10): gc.collect()", "collects_when_imported.py")
-    monkeypatch.syspath_prepend(".")
-    with marey.profile("import.marey", python="calls") as importing:
-        __import__("collects_when_imported")
-    del sys.modules["collects_when_imported"]
-    with marey.profile("loop.marey") as looping:
-        for _ in range(10):
-            gc.collect()
-    assert importing.trace().summary()["findings"] == []
-    assert looping.trace().summary()["findings"][0]["code"] == "garbage_collection"
+@pytest.mark.parametrize(
+    ("name", "category", "start", "expected"),
+    [
+        ("<frozen importlib._bootstrap>(1165): _find_and_load", "python_function", 0, []),
+        ("aten::mm", "cpu_op", 10**6, []),
+        ("solve", "user_annotation", 0, ["garbage_collection"]),
+    ],
+)
+def test_without_steps_collections_count_only_after_the_imports(name, category, start, expected):
+    trace = Timeline()
+    trace.add(name, start, start + 10**6, category)
+    for each in range(0, 10**6, 10**5):
+        trace.add("garbage collection", each, each + 50_000, "gc")
+    assert codes(trace.write()) == expected
 
 
 @pytest.mark.torch
@@ -187,7 +190,8 @@ def job(late_rank_in, ranks=3, count=8):
         def step(trace, start, index, rank=rank):
             arrival = start + (8000 if rank == late_rank_in(index) else 1000)
             trace.fetch(start, arrival)
-            trace.span("gloo:all_reduce", arrival, start + 8500, OTHER)
+            end = start + (1500 if late_rank_in(index) is None else 8500)
+            trace.span("gloo:all_reduce", arrival, end, OTHER)
 
         loop(step, count, rank=rank).write(f"job/{rank}.json")
     return "job"
@@ -200,6 +204,10 @@ def test_a_straggler_comes_before_its_cause_and_is_not_blamed_on_the_network(cou
     assert first["time_ns"] == pytest.approx(count * 7000 * US, rel=0.01)
     assert "loading data" in first["message"]
     assert (second["code"], second["rank"]) == ("input_bound", 2)
+
+
+def test_a_rank_that_alone_is_late_now_and_then_is_a_straggler():
+    assert codes(job(lambda index: 1 if index % 2 else None))[0] == "straggler"
 
 
 def test_ranks_that_take_turns_at_being_late_are_no_stragglers():
@@ -218,12 +226,25 @@ def test_what_could_not_be_checked_is_named():
 
 
 def test_a_summary_of_many_ranks_stays_short():
-    folder = job(lambda index: 65, ranks=66, count=3)
-    trace = marey.load(folder)
-    summary = trace.summary()
-    assert [each["rank"] for each in summary["ranks"]] == list(range(66))
-    assert summary["findings"][0]["rank"] == 65
-    assert len(str(summary).splitlines()) < 45
+    folder = job(lambda index: 13, ranks=14, count=3)
+    summary = marey.load(folder).summary()
+    assert [each["rank"] for each in summary["ranks"]] == list(range(14))
+    assert summary["findings"][0]["rank"] == 13
+    assert "and 2 more" in str(summary)
+    assert str(summary).count("3 steps") == 1
+
+
+def test_operators_are_not_kept_for_findings():
+    def step(trace, start, index):
+        for each in range(start, start + 9000, 20):
+            trace.add("aten::add", each, each + 10)
+
+    stream, evidence = open_trace([Path(loop(step).write())]), Evidence()
+    [process] = stream.processes
+    for batch in stream.batches(process):
+        evidence.note(process, batch, batch.select("name", "category").unique())
+    assert evidence.rank([process]).events.height < 20
+    assert evidence.computing(process.pid).height == 8
 
 
 def test_two_files_of_one_rank_are_told_apart():

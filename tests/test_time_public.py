@@ -22,6 +22,8 @@ HTA_CAUSES = {
 }
 # HTA drops work that has no launch, and subtracts the overlaps of kernels from their gaps.
 FAULTS_OF_HTA = {"a100-16rank-graphs", "mi300-ddp-rccl", "b200-eager"}
+# For such work in these ranks, it takes the first event of the file as the launch.
+WITHOUT_LAUNCHES = {"v100-dlrm-8rank": (1, 3)}
 
 
 def assert_totals_are_met(summary, expected):
@@ -40,14 +42,14 @@ def assert_totals_are_met(summary, expected):
             assert abs(on_device[row["name"]]["total_ns"] - row["total_ns"]) <= row["count"]
 
 
-def assert_idle_agrees(trace, hta):
+def assert_idle_agrees(trace, hta, left_out):
     ours, theirs = Counter(), Counter()
     for row in analyze.idle(trace).to_dicts():
         ours[row["rank"], row["stream"], HTA_CAUSES[row["cause"]]] += row["idle_ns"] / 1000
     for row in hta.get("unrounded_all_steps", hta["default"])["idle_time_breakdown"]:
         theirs[row["rank"], row["stream"], row["idle_category"]] += row["idle_time"]
     for key in ours | theirs:
-        assert ours[key] == pytest.approx(theirs[key], abs=2), key
+        assert key[0] in left_out or ours[key] == pytest.approx(theirs[key], abs=2), key
 
 
 @pytest.mark.parametrize("folder", public_folders())
@@ -58,7 +60,7 @@ def test_each_trace_has_the_right_answers(folder):
     if (path := PUBLIC / folder / "expected.json").exists():
         assert_totals_are_met(summary, json.loads(path.read_text())["ranks"])
     if (path := PUBLIC / folder / "hta-expected.json").exists() and folder not in FAULTS_OF_HTA:
-        assert_idle_agrees(trace, json.loads(path.read_text()))
+        assert_idle_agrees(trace, json.loads(path.read_text()), WITHOUT_LAUNCHES.get(folder, ()))
 
     paths = analyze.critical_path(trace).group_by("rank", "step").agg(pl.col("time_ns").sum())
     if paths["step"].count():

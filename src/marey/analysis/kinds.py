@@ -5,7 +5,7 @@ from __future__ import annotations
 import polars as pl
 
 CALLS = ("cuda_runtime", "cuda_driver")
-FRAMES = ("python_function", "python_sample")
+OWN_WORK = ("cpu_op", "user_annotation")
 
 # NCCL's and RCCL's kernels, and the hand-written ones of serving frameworks.
 COLLECTIVE_KERNEL = (

@@ -165,7 +165,8 @@ def _process_parts(process: Row, rows: int, width: int) -> Iterator[RenderableTy
     if process["rank"] is not None:
         facts.insert(0, f"rank {process['rank']}")
     if steps := process["steps"]:
-        facts.append(f"{steps['count']:,} steps, median {format_duration(steps['median_ns'])}")
+        count = "1 step" if steps["count"] == 1 else f"{steps['count']:,} steps"
+        facts.append(f"{count}, median {format_duration(steps['median_ns'])}")
     yield ""
     yield Text.assemble((printable(process["program"]), "bold"), (f"  {', '.join(facts)}", "dim"))
 

@@ -34,6 +34,7 @@ class Evidence:
 
     def __init__(self) -> None:
         self._rows: list[pl.DataFrame] = []
+        self._has_work = False
         self._computing: dict[int, list[pl.DataFrame]] = {}
 
     def note(self, process: Process, batch: pl.DataFrame, names: pl.DataFrame) -> None:
@@ -44,16 +45,21 @@ class Evidence:
             return pl.col("name").is_in(found.implode()) if found.len() else pl.lit(False)
 
         is_kept = is_named(_NAMES) | (pl.col("lane") == STEP_LANE)
-        if categories := set(names["category"].unique()) & {"gc", *DEVICE_WORK}:
-            is_kept |= pl.col("category").is_in(categories)
+        categories = set(names["category"].unique())
+        if categories & {"gc", *DEVICE_WORK}:
+            is_kept |= pl.col("category").is_in(["gc", *DEVICE_WORK])
         if "launch_ns" in batch.columns:  # One launch is enough to tell that a thread launches.
             launching = pl.when(pl.col("launch_ns").is_not_null()).then("tid")
             is_kept |= launching.is_first_distinct() & launching.is_not_null()
+        if categories & set(kinds.OWN_WORK):  # The first ends the start-up.
+            own_start = pl.when(pl.col("category").is_in(kinds.OWN_WORK)).then("start_ns")
+            is_kept |= own_start == own_start.min()
         columns = [name for name in _COLUMNS if name in batch.columns]
         arguments = pl.when(is_named(_WITH_ARGUMENTS)).then("args")
         rows = batch.lazy().filter(is_kept).select(*columns, arguments)
         self._rows.append(rows.collect(engine="in-memory"))
-        if process.metadata.get("world_size") != 1:
+        self._has_work |= not categories.isdisjoint(DEVICE_WORK)
+        if process.metadata.get("world_size") != 1 and not self._has_work:
             self._note_computing(process, batch, kinds.computing_operators(names)["name"])
 
     def _note_computing(self, process: Process, batch: pl.DataFrame, names: pl.Series) -> None:
@@ -70,5 +76,5 @@ class Evidence:
         return Rank(processes, self._rows)
 
     def computing(self, pid: int) -> pl.DataFrame:
-        """A cover of the time in which the process ran operators. Empty if it has no peers."""
+        """A cover of the time in which the process ran operators, if it has peers and no GPU."""
         return intervals.union(*self._computing.get(pid, []))

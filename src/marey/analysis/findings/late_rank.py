@@ -16,6 +16,7 @@ from marey.analysis.scale import Reduced
 _LEAST_SHARE = 0.15
 _LEAST_NS_A_ROUND = 2_000_000
 _LEAST_SHARE_OF_ROUNDS = 0.7
+_FEWEST_ROUNDS, _FAR_LATER = 3, 5
 # Of each rank, so that thousands of ranks fit in memory.
 _MOST_CALLS = 400
 _MOST_NAMES = 32
@@ -86,7 +87,7 @@ def find_late_rank(ranks: list[Reduced[Arrivals]]) -> tuple[int, Problem] | None
     if len(ranks) < 2:
         raise NoDataError("there is only one rank.")
     table = stack([Reduced(each.rank, each.source, each.value.table) for each in ranks])
-    latest = stragglers.combine(table).row(0, named=True)
+    latest, runner_up = stragglers.combine(table).head(2).to_dicts()
     rank, source = latest["rank"], latest["source"]
     own = next(each.value for each in ranks if (each.rank, each.source) == (rank, source))
     leads = _leads(table, rank, source)
@@ -95,8 +96,10 @@ def find_late_rank(ranks: list[Reduced[Arrivals]]) -> tuple[int, Problem] | None
     # On a busy machine the ranks take turns at being late, and those turns cancel out.
     late_ns = min(latest["late_ns"], int(leads["lead_ns"].sum()))
     least_ns = max(_LEAST_SHARE * own.period_ns * own.sampled, _LEAST_NS_A_ROUND * leads.height)
-    is_late = leads["lead_ns"] > least_ns / leads.height / 2
-    if late_ns < least_ns or is_late.sum() < _LEAST_SHARE_OF_ROUNDS * leads.height:
+    times_late = (leads["lead_ns"] > least_ns / leads.height / 2).sum()
+    is_habit = times_late >= _LEAST_SHARE_OF_ROUNDS * leads.height
+    stands_out = times_late >= _FEWEST_ROUNDS and late_ns > _FAR_LATER * runner_up["late_ns"]
+    if late_ns < least_ns or not (is_habit or stands_out):
         return None
     evidence = (
         f"It came last to {latest['last']:,} of {latest['collectives']:,} collectives, and spent "

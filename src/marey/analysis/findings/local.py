@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -23,6 +24,8 @@ LEAST_SHARE = {
 }
 
 _LEAST_NS = 1_000_000
+_FEWEST_COLLECTIONS = 3
+_COLLECTING_AT_START_UP_NS = 50_000_000
 _SHORTEST_SLOW_BATCH_NS = 1_000_000
 _SHORTEST_SLOW_COPY_NS = 20_000
 _LONGEST_LAUNCH_GAP_NS = 1_000_000
@@ -44,9 +47,12 @@ def steady_period(host: Host) -> pl.DataFrame:
     if (steps := step_ranges.steady(host.steps, host.process)).height:
         return intervals.outermost(steps.select("step", *intervals.TIMES))
     start_ns, end_ns = host.process.start_ns, host.process.end_ns
+    imports = intervals.union(host.named(kinds.IMPORT))
+    timed = host.events.filter(pl.col("category").is_in(kinds.OWN_WORK))
     if host.work.height:
         start_ns, end_ns = host.work["start_ns"][0], host.work["end_ns"].sort()[-1]
-    imports = intervals.union(host.named(kinds.IMPORT))
+    elif imports.is_empty() and timed.height:  # Imports may have gone unseen.
+        start_ns = timed["start_ns"].sort()[0]
     period = intervals.outside(intervals.between(start_ns, end_ns), imports)
     return period.with_columns(step=pl.lit(None, pl.Int64))
 
@@ -109,13 +115,17 @@ def _costliest(events: pl.DataFrame, column: str = "name") -> str:
 
 
 def shortened(name: str) -> str:
-    return name if len(name) <= 80 else f"{name[:77]}..."
+    """A kernel's parameters say nothing here."""
+    name = re.sub(r"(?<=[\w>])\([^()]*(\*|, |>)[^()]*\)$", "", name[:1000])
+    return name if len(name) <= 80 else f"{name[:50]}...{name[-27:]}"
 
 
 def _garbage_collection(search: _Search) -> Problem | None:
     pauses = search.within(search.host.collections)
     problem = search.blame("garbage_collection", pauses, search.busy)
-    if problem is None or pauses.height < 3:
+    if problem is None or pauses.height < _FEWEST_COLLECTIONS:
+        return None
+    if not search.has_steps and problem.time_ns < _COLLECTING_AT_START_UP_NS:
         return None
     longest = format_duration((pauses["end_ns"] - pauses["start_ns"]).sort()[-1])
     return problem._replace(evidence=f"{pauses.height:,} collections ran, of up to {longest}")
