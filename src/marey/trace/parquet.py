@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
+import io
 import json
-import os
-import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, cast
 
 import polars as pl
 from polars.io.plugins import register_io_source
@@ -44,6 +43,20 @@ _PROCESS_FIELDS: dict[str, Any] = {
 _POLARS_ERRORS = (pl.exceptions.PolarsError, pl.exceptions.PanicException)
 
 
+class _Watched(io.RawIOBase):
+    """Keeps the reason why a write failed, which Polars loses."""
+
+    def __init__(self, file: BinaryIO, failures: list[Exception]) -> None:
+        self._file, self._failures = file, failures
+
+    def write(self, data: Any) -> int:
+        try:
+            return self._file.write(data)
+        except OSError as error:
+            self._failures.append(error)
+            raise
+
+
 def write_parquet(stream: EventStream, processes: Sequence[Process], file: BinaryIO) -> None:
     """Each process's rows follow one another. The footer says how many, and all that is no row."""
     rows = dict.fromkeys(processes, 0)
@@ -66,11 +79,14 @@ def write_parquet(stream: EventStream, processes: Sequence[Process], file: Binar
 
     try:
         register_io_source(batches, schema=_SCHEMA).sink_parquet(
-            file, compression_level=1, row_group_size=_GROUP_ROWS, metadata=footer
+            cast(BinaryIO, _Watched(file, failures)),
+            compression_level=1,
+            row_group_size=_GROUP_ROWS,
+            metadata=footer,
         )
     except pl.exceptions.PolarsError as error:
-        if system := re.search(r"\(os error (\d+)\)", str(error)):
-            raise OSError(int(system[1]), os.strerror(int(system[1]))) from error
+        if failures:
+            raise failures[0] from error
         raise TraceError(f"cannot write the Parquet file: {_first_line(error)}") from error
     if failures:
         raise failures[0]
