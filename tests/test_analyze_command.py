@@ -151,6 +151,8 @@ def test_files_that_claim_one_rank_are_told_apart():
         (["query", "job", "SELECT * FROM slice"], 2, "The only table is `events`"),
         (["query", "job", "SELECT nothing(name) FROM events"], 2, "nothing"),
         (["query", "job", "SELECT CAST(name AS INT) FROM events"], 2, "bad SQL"),
+        (["query", "job", "SELECT * FROM read_csv('no.csv')"], 2, "no.csv"),
+        (["query", "job", "SELECT id FROM events WHERE name ~ '('"], 2, "unclosed group"),
         (["query", "job", "SELECT 1; SELECT 2"], 2, "bad SQL"),
         (["query", "job", "SELECT '\udcff'"], 2, "bad SQL"),
         (["query", "missing.json", "SELECT nam FROM events"], 2, "nam"),
@@ -182,6 +184,7 @@ def test_a_result_with_no_rows_keeps_its_columns(job):
     assert cli_json("query", job, sql) == []
     assert cli("query", job, sql, "--csv").stdout == "name,step\n"
     assert cli("query", job, sql).stdout.split() == ["name", "step"]
+    assert cli("query", job, "DROP TABLE events", "--csv").stdout.strip() == ""
 
 
 def test_any_type_of_result_can_be_printed(job):

@@ -107,6 +107,14 @@ def test_odd_shapes_give_no_estimate(dims):
     assert analyze.operators(trace.write())["flops"].to_list() == [None]
 
 
+def test_flops_that_add_up_to_more_than_fits_still_give_a_speed():
+    trace = Kineto()
+    for start in range(0, 80, 10):
+        trace.operator("aten::mm", start, 1, {"Input Dims": [[2**30, 2**15], [2**15, 2**15]]})
+    table = analyze.operators(trace.write())
+    assert table.select("flops", "flops_per_second").rows() == [(None, pytest.approx(2**61 * 1e6))]
+
+
 def two_layers(link):
     """`link` says how a backward node is tied to its forward operator."""
 

@@ -47,7 +47,8 @@ def operators(rank: Rank) -> pl.DataFrame:
         .when(pl.col("device_calls") == 0)
         .then("duration_ns")
     )
-    counted, is_timed = pl.col("flops"), pl.col("flops").is_not_null() & (pl.col("working_ns") > 0)
+    counted = pl.col("flops").cast(pl.Int128)  # A GPU does 2**63 in a few hours.
+    is_timed = counted.is_not_null() & (pl.col("working_ns") > 0)
     table = (
         calls.with_columns(working_ns=working_ns)
         .group_by(_KEYS)
@@ -57,8 +58,8 @@ def operators(rank: Rank) -> pl.DataFrame:
             total_ns=pl.col("duration_ns").sum(),
             device_ns=pl.col("device_ns").sum(),
             total_device_ns=pl.col("total_device_ns").sum(),
-            flops=pl.when(counted.count() > 0).then(counted.sum()),
-            flops_per_second=counted.filter(is_timed).sum()
+            flops=pl.when(counted.count() > 0).then(counted.sum().cast(pl.Int64, strict=False)),
+            flops_per_second=counted.filter(is_timed).sum().cast(pl.Float64)
             * 1e9
             / pl.col("working_ns").filter(is_timed).sum(),
         )

@@ -21,7 +21,7 @@ def check(sql: str) -> None:
         raise QueryError("the query is empty. Try: SELECT name, duration_ns FROM events")
     try:
         _plan(sql, pl.DataFrame(schema=EVENT_COLUMNS)).collect_schema()
-    except (*_POLARS_ERRORS, UnicodeError) as error:
+    except (*_POLARS_ERRORS, UnicodeError, OSError) as error:
         raise _explained(error) from None
 
 
@@ -41,7 +41,7 @@ def _plan(sql: str, events: pl.DataFrame) -> pl.LazyFrame:
 
 
 def _explained(error: BaseException) -> QueryError:
-    reason = (str(error).strip().splitlines() or [type(error).__name__])[0][:300]
+    reason = " ".join(str(error).strip().partition("\n\n")[0].split())[:300]
     reason = re.sub(r"^sql parser error: |; valid columns.*", "", reason).rstrip(".")
     if isinstance(error, pl.exceptions.ColumnNotFoundError):
         reason += f". The columns of `events` are {', '.join(EVENT_COLUMNS)}"

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 Paths = Annotated[
     list[Path],
     typer.Argument(
-        metavar="PATH...",
+        metavar="PATH",
         help="A recording or a trace file. Several, or a folder of them, are the ranks of one job.",
         readable=False,
     ),

@@ -57,6 +57,8 @@ def _for_csv(column: pl.Series, is_terminal: bool) -> pl.Series:
 
 
 def write_csv(table: pl.DataFrame, file: TextIO) -> None:
+    if not table.width:
+        return
     if isinstance(file, io.TextIOWrapper):
         file.reconfigure(encoding="utf-8")
     is_terminal = file.isatty()
