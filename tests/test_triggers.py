@@ -182,6 +182,20 @@ def test_a_torch_range_triggers_too():
     assert only(marey.load(dumps()[0]), "forward", finished=True)
 
 
+@pytest.mark.torch
+def test_optimizer_steps_count_until_the_program_marks_its_own(clock, monkeypatch):
+    import torch
+
+    monkeypatch.setattr(triggers._native, "steps_taken", lambda: 0)  # Other tests have marked some.
+    optimizer = torch.optim.SGD([torch.ones(1, requires_grad=True)], lr=0.1)
+    with ring("step=50ms"):
+        for milliseconds in (900, 10, 60, 10):
+            clock.now_ns += milliseconds * MS
+            optimizer.step()
+
+    assert [each.split()[3] for each in reasons()] == ["60.0"]
+
+
 STALLING = f"""
     import ctypes, os, sys, marey
 
