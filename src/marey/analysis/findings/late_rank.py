@@ -60,8 +60,13 @@ def arrivals_of(rank: Rank, period: pl.DataFrame, names: pl.DataFrame) -> Arriva
         table.filter(~_IS_CALL, pl.col("cause") != "host").head(_MOST_NAMES),
         on_host.select("name", cause=pl.lit("host"), total_ns="self_ns"),
     ]
-    table = pl.concat([kept, *totals], how="diagonal").rechunk()
+    table = _detached(pl.concat([kept, *totals], how="diagonal"))
     return Arrivals(table, intervals.length_ns(period), kept.height / calls.height)
+
+
+def _detached(table: pl.DataFrame) -> pl.DataFrame:
+    """A few rows of a large table would keep all of its text in memory."""
+    return pl.DataFrame(table.to_dict(as_series=False), table.schema)
 
 
 def _leads(table: pl.DataFrame, rank: int, source: str) -> pl.DataFrame:
