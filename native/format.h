@@ -152,6 +152,7 @@ enum class FieldTag : uint16_t {
   kTransfer = 11,
   kWait = 12,
   kGraph = 13,
+  kNvtx = 14,  // Has no bytes.
 };
 
 struct FieldHeader {

@@ -5,7 +5,7 @@ import signal
 from pathlib import Path
 
 import pytest
-from support import health_counts, rows, run_marey, write_script
+from support import health_counts, only, rows, run_marey, write_script
 from support.cuda import (
     FIXED_CUPTI_VERSION,
     RELEASES,
@@ -272,3 +272,40 @@ def test_torch_starts_the_trace_with_the_driver_and_its_profiler_gets_cupti_when
     assert work_names(inside) == ["after"]
     for each in (trace, inside):
         assert [code for code in health_counts(each) if code.startswith("gpu")] == ["gpu_yielded"]
+
+
+@pytest.mark.torch
+def test_work_is_still_recorded_when_torch_profiler_keeps_its_subscription():
+    source = """
+        import torch
+        with capture():
+            with torch.profiler.profile():
+                gpu.configure(has_other_subscriber=1)
+            for _ in range(3):
+                gpu.launch("after", duration_ns=20_000_000)
+        assert gpu.read("enabled_kinds") == 0
+    """
+    trace = record_on_gpu(source)
+    assert work_names(trace) == ["after"] * 3
+    assert health_counts(trace) == {"gpu_yielded": 1, "gpu_unlinked": 1}
+
+
+@pytest.mark.torch
+def test_a_librarys_nvtx_range_inside_an_operator_does_not_take_its_kernel():
+    source = """
+        import nvtx, torch
+
+        class Launch(torch.autograd.Function):
+            @staticmethod
+            def forward(context, tensor):
+                with nvtx.annotate("library"):
+                    gpu.launch("kernel")
+                return tensor
+
+        with capture(), marey.span("mine"):
+            Launch.apply(torch.ones(1))
+    """
+    trace = record_on_gpu(source)
+    assert only(trace, "library")
+    assert [row["name"] for row in trace.summary()["top"] if row["device_ns"]] == ["Launch"]
+    assert only(trace, category="gpu_user_annotation")["name"] == "mine"

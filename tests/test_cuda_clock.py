@@ -76,8 +76,7 @@ for number, mode in enumerate(["off", "on", "off", "on"]):
 """
     run_on_gpu(source, cupti_version=FIXED_CUPTI_VERSION, timestamp_follows_callback=follows)
     traces = [marey.load(f"{number}.marey") for number in range(4)]
-    # CUPTI cannot take a callback back, and the metadata says what was in force.
-    assert [trace.metadata["cupti_clock"] for trace in traces] == ["off", "on", "on", "on"]
+    assert [trace.metadata["cupti_clock"] for trace in traces] == ["off", "on", "off", "on"]
     for trace in traces:
         assert_on_time(trace)
 
@@ -94,6 +93,20 @@ timed()
     trace = record_on_gpu(source, MAREY_CUPTI_CLOCK="off", **variables)
     assert trace.metadata["cupti_clock"] == "off"
     assert_on_time(trace)
+
+
+def test_our_callback_leaves_later_tools_the_system_clock():
+    source = f"""{TIMED}
+import ctypes, os
+timed()
+now = ctypes.c_uint64()
+ctypes.CDLL(os.environ["MAREY_CUPTI_LIBRARY"]).cuptiGetTimestamp(ctypes.byref(now))
+assert abs(now.value - time.time_ns()) < 60e9
+"""
+    variables = {"cupti_version": FIXED_CUPTI_VERSION, "timestamp_follows_callback": 1}
+    assert (
+        record_on_gpu(source, MAREY_CUPTI_CLOCK="on", **variables).metadata["cupti_clock"] == "on"
+    )
 
 
 def test_the_first_live_capture_decides_the_mode():

@@ -163,6 +163,21 @@ def test_a_hung_gpu_costs_one_deadline_and_only_its_own_work(release):
         assert health_counts(trace) == {"gpu_unflushed": 2}
 
 
+def test_unfinished_work_of_another_capture_does_not_hold_back_this_ones():
+    source = """
+        with capture("outer"):
+            with gpu.held(20):
+                gpu.launch("slow", stream=20)
+                with capture():
+                    for _ in range(50):
+                        gpu.launch("quick")
+                    gpu.synchronize(7)
+    """
+    trace = record_on_gpu(source, MAREY_GPU_WAIT="100ms")
+    assert (work_names(trace), health_counts(trace)) == (["quick"] * 50, {})
+    assert health_counts(marey.load("outer.marey")) == {"gpu_untimed": 1}
+
+
 def test_a_graph_capture_that_began_before_the_trace_is_not_disturbed():
     source = """
         gpu.begin_capture(20)

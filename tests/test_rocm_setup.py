@@ -254,3 +254,35 @@ def test_doctor_says_what_to_install():
     report = doctor_on_rocm(rocm.install("roctracer", without="roctracer"))
     assert "roctracer" in report
     assert "Install" in report
+
+
+def test_a_roctracer_that_another_tool_stopped_is_started_again():
+    source = f"{STARTS_HIP}gpu.set(roctracer_is_stopped=1)\n{PROFILES}"
+    assert kernel_names(record_itself(source, env=rocm.install("roctracer"))) == ["any"]
+
+
+@pytest.mark.torch
+def test_roctracer_is_left_to_torch_profiler_once_that_has_had_it():
+    source = f"""{STARTS_HIP}
+import marey, torch
+with marey.profile({OUTPUT!r}, python="off", sources=["rocm"]):
+    gpu.launch("before")
+    with torch.profiler.profile():
+        assert not gpu.is_traced()
+    assert not gpu.is_traced()
+"""
+    run_python(source, env=rocm.install("roctracer"))
+    trace = marey.load(OUTPUT)
+    assert kernel_names(trace) == ["before"]
+    assert health_counts(trace) == {"gpu_yielded": 1, "gpu_unavailable": 1}
+
+
+@pytest.mark.parametrize(
+    ("flags", "disable", "is_set"),
+    [([], "", True), (["--sources", "python"], "", False), ([], "rocm,nvtx", False)],
+)
+def test_no_tool_is_named_for_a_source_that_is_turned_off(flags, disable, is_set):
+    names = ("ROCP_TOOL_LIBRARIES", "NVTX_INJECTION64_PATH")
+    script = write_script(f"import os; print([name in os.environ for name in {names}])")
+    result = run_marey("run", *flags, script, env=rocm.install("sdk") | {"MAREY_DISABLE": disable})
+    assert result.stdout.strip() == str([is_set] * 2)

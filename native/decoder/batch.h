@@ -59,7 +59,8 @@ struct Event {
   uint32_t number;
   bool is_loose;
   std::unique_ptr<Details> details;
-  bool is_crossing = false;   // It has outlived the function that began it.
+  bool is_crossing = false;  // It has outlived the function that began it.
+  bool is_nvtx = false;
   bool is_recursive = false;  // A Python function inside a call of itself.
 
   Details& edit_details() {

@@ -60,6 +60,11 @@ void DeviceReplay::note_call(Event& call, const std::vector<Event>& around) {
   for (auto outer = around.rbegin(); outer != outermost; ++outer) {
     const Category category = outer->name->category;
     if (category != Category::kOperator && category != Category::kAnnotation) continue;
+    // Libraries such as NCCL open ranges inside operators, which must not take their kernels.
+    const auto is_operator = [](const Event& each) {
+      return each.name->category == Category::kOperator;
+    };
+    if (outer->is_nvtx && std::any_of(outer, outermost, is_operator)) continue;
     if (found.launcher == nullptr) {
       found.external_id = call.details->external_id = outer->id;
       found.launcher = outer->name;

@@ -21,6 +21,7 @@ struct EventFields {
   std::optional<WaitField> wait;
   std::optional<GraphField> graph;
   uint64_t context = 0;
+  bool is_nvtx = false;
 };
 
 inline bool is_interval(RecordKind kind) {
@@ -60,6 +61,7 @@ inline EventFields parse_fields(const Record& record, std::string_view bytes) {
       case FieldTag::kTransfer: take(fields.transfer); break;
       case FieldTag::kWait: take(fields.wait); break;
       case FieldTag::kGraph: take(fields.graph); break;
+      case FieldTag::kNvtx: fields.is_nvtx = true; break;
       case FieldTag::kContext:
         if (payload.size() >= 8) fields.context = load<uint64_t>(payload.data());
     }

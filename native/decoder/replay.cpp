@@ -99,6 +99,7 @@ int64_t Replay::advance(ReplayedThread& thread, int64_t time_ns, bool is_carried
 
 void Replay::add_details(Event& event, const EventFields& fields) {
   if (!fields.args.empty()) event.edit_details().args = fields.args;
+  event.is_nvtx = fields.is_nvtx;
   if (fields.call) event.edit_details().call = fields.call;
   if (!fields.module.empty()) event.edit_details().module = fields.module;
   if (!fields.inputs.empty()) {

@@ -33,6 +33,8 @@ void without_exceptions(Tracer& tracer, Work work) {
 
 namespace cupti {
 inline BufferPool buffers;
+// The timestamp callback cannot be removed. Without this it gives what CUPTI would have used.
+inline std::atomic<bool> gives_ticks{false};
 void connect(void* library, uint32_t version);
 void on_call(void* user, uint32_t domain, uint32_t id, const void* data);
 void on_buffer_requested(uint8_t** buffer, size_t* size, size_t* most_records);

@@ -246,6 +246,9 @@ void on_buffer_completed(void*, uint32_t, uint8_t* buffer, size_t, size_t valid_
   }
 }
 
-uint64_t on_timestamp() { return read_ticks(ClockKind::kCounter); }
+uint64_t on_timestamp() {
+  if (gives_ticks.load(std::memory_order_relaxed)) return read_ticks(ClockKind::kCounter);
+  return clock_ns(CLOCK_REALTIME);
+}
 
 }  // namespace marey::cupti

@@ -43,16 +43,18 @@ Token Delivery::token_of(const Work& work, const LaunchFacts* launch) {
 void Delivery::add(Work work, FieldBuffer& fields) {
   const uint64_t id = work.place.correlation;
   const LaunchFacts* launch = launch_of(id);
-  // What a forced flush cuts short is counted as a launch that never reported, or began too late.
-  const bool is_counted_here =
-      work.graph.graph != 0 || (launch && !tracer_.launches.is_pending(id));
-  if (work.end == 0 && tracer_.is_forcing && !is_counted_here) return;
+  Token token = token_of(work, launch);
+  const uint32_t forcing = work.end == 0 && work.graph.graph == 0 ? tracer_.forcing_for.load() : 0;
+  if (forcing != 0 && launch == nullptr) return;  // It began too late to be anyone's.
+  // Cut short, it stays awaited by those who forced the flush, and is untimed for the others.
+  const bool stays_awaited = forcing != 0 && tracer_.launches.keep_awaited_by(id, forcing);
+  if (stays_awaited) token.captures &= ~forcing;
   if (launch != nullptr) work.place.correlation = launch->call;
   fields.add(FieldTag::kDevice, work.place);
   if (work.graph.graph != 0) fields.add(FieldTag::kGraph, work.graph);
-  write(work, token_of(work, launch), launch, fields.fields());
+  write(work, token, launch, fields.fields());
   // Last, since a stop that sees this goes on to close the file.
-  if (work.is_launched) tracer_.launches.count_record(id);
+  if (work.is_launched && !stays_awaited) tracer_.launches.count_record(id);
 }
 
 void Delivery::write(const Work& work, const Token& token, const LaunchFacts* launch,
@@ -76,7 +78,8 @@ void Delivery::write(const Work& work, const Token& token, const LaunchFacts* la
   const auto [start_ns, end_ns] = fit->to_ns(work.start, work.end);
   for (uint32_t rest = process_wide & ~captures; rest != 0; rest &= rest - 1) {
     const Capture& capture = *routing.captures[__builtin_ctz(rest)];
-    if (capture.wanted_at(tracer_.source, start_ns)) captures |= capture.bit();
+    const bool takes_all = tracer_.accepting_all.load(std::memory_order_relaxed) & capture.bit();
+    if (takes_all || capture.wanted_at(tracer_.source, start_ns)) captures |= capture.bit();
   }
 
   char bytes[128];

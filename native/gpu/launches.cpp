@@ -98,9 +98,9 @@ bool Launches::find(uint64_t id, LaunchFacts& facts) const {
   return entry->id.load(kRelaxed) == id;
 }
 
-bool Launches::is_pending(uint64_t id) const {
-  const Entry* entry = entry_of(id);
-  return entry != nullptr && entry->pending > 0 && entry->awaited_by != 0;
+bool Launches::keep_awaited_by(uint64_t id, uint32_t captures) {
+  Entry* entry = entry_of(id);
+  return entry != nullptr && entry->pending > 0 && (entry->awaited_by &= captures) != 0;
 }
 
 void Launches::count_record(uint64_t id) {

@@ -42,7 +42,8 @@ class Launches {
   void forget_stream(uint64_t stream);
   // Returns false if it was never seen, or long ago.
   bool find(uint64_t id, LaunchFacts& facts) const;
-  bool is_pending(uint64_t id) const;
+  // By these captures only. Returns whether any of them still awaits a record.
+  bool keep_awaited_by(uint64_t id, uint32_t captures);
   void count_record(uint64_t id);
 
   // Launches from now on are not among those that `awaited` gives for the result.

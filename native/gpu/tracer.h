@@ -71,7 +71,9 @@ struct Tracer {
   std::atomic<uint32_t> session{0};
   std::atomic<uint32_t> holders{0};  // The captures that it is on for.
   std::atomic<uint64_t> last_graph_token{0};
-  std::atomic<bool> is_forcing{false};
+  std::atomic<uint32_t> forcing_for{0};
+  // With no callbacks to tell of launches, a capture that is ending takes whatever still comes.
+  std::atomic<uint32_t> accepting_all{0};
   std::atomic<uint32_t> deliveries_begun{0}, deliveries_ended{0};
   // Whether the vendor tells of each dispatch and copy, so that calls need not be guessed from.
   std::atomic<bool> is_told_of_work{false};

@@ -63,13 +63,23 @@ PyObject* set_pumping(PyObject* self, PyObject* is_on) {
   return PyBool_FromLong(has_worked);
 }
 
-PyObject* flush(PyObject* self, PyObject* is_forced) {
+// It is forced unless `captures` is 0, and those count what it cuts short as never reported.
+PyObject* flush(PyObject* self, PyObject* args) {
+  unsigned int captures;
+  if (!PyArg_ParseTuple(args, "I", &captures)) return nullptr;
   Tracer& tracer = tracer_of(self);
   run_without_gil([&] {
-    if (is_forced == Py_True) tracer.is_forcing = true;
-    tracer.flush.load()(is_forced == Py_True);
-    if (is_forced == Py_True) tracer.is_forcing = false;
+    tracer.forcing_for |= captures;
+    tracer.flush.load()(captures != 0);
+    tracer.forcing_for &= ~captures;
   });
+  Py_RETURN_NONE;
+}
+
+PyObject* accept_all_work(PyObject* self, PyObject* args) {
+  unsigned int captures;
+  if (!PyArg_ParseTuple(args, "I", &captures)) return nullptr;
+  tracer_of(self).accepting_all = captures;
   Py_RETURN_NONE;
 }
 
@@ -141,7 +151,8 @@ PyObject* set_ordinal(PyObject* self, PyObject* args) {
 PyMethodDef methods[] = {{"set_calls", set_calls, METH_VARARGS, nullptr},
                          {"set_holders", set_holders, METH_VARARGS, nullptr},
                          {"set_pumping", set_pumping, METH_O, nullptr},
-                         {"flush", flush, METH_O, nullptr},
+                         {"flush", flush, METH_VARARGS, nullptr},
+                         {"accept_all_work", accept_all_work, METH_VARARGS, nullptr},
                          {"mark", mark, METH_NOARGS, nullptr},
                          {"awaited", awaited, METH_VARARGS, nullptr},
                          {"stop_awaiting", stop_awaiting, METH_VARARGS, nullptr},
@@ -182,6 +193,11 @@ PyObject* connect_cupti(PyObject*, PyObject* args) {
   Py_RETURN_NONE;
 }
 
+PyObject* give_cupti_ticks(PyObject*, PyObject* is_on) {
+  cupti::gives_ticks = is_on == Py_True;
+  Py_RETURN_NONE;
+}
+
 PyObject* last_cupti_loan(PyObject*, PyObject*) {
   return PyLong_FromUnsignedLongLong(cupti::buffers.last_loan());
 }
@@ -217,6 +233,7 @@ PyObject* mute_gpu_calls(PyObject*, PyObject*) {
 
 PyMethodDef functions[] = {
     {"connect_cupti", connect_cupti, METH_VARARGS, nullptr},
+    {"give_cupti_ticks", give_cupti_ticks, METH_O, nullptr},
     {"last_cupti_loan", last_cupti_loan, METH_NOARGS, nullptr},
     {"has_cupti_loans", has_cupti_loans, METH_VARARGS, nullptr},
     {"connect_roctracer", connect_roctracer, METH_VARARGS, nullptr},

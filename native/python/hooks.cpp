@@ -22,6 +22,7 @@ Token begin(const Annotation& annotation, AnnotationKind kind) {
   FieldBuffer fields;
   const bool is_mark = kind == AnnotationKind::kMark;
   if (is_mark || !add_task_field_without_gil(thread, fields)) add_context_field(thread, fields);
+  if (!is_mark) fields.add_flag(FieldTag::kNvtx);
   if (!annotation.domain.empty()) {
     put_text(fields.args(), "domain");
     put_text(fields.args(), annotation.domain);

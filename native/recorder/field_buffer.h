@@ -13,6 +13,11 @@ class FieldBuffer {
     essential_size_ = size_;
   }
 
+  void add_flag(FieldTag tag) {
+    append(tag, "", 0);
+    essential_size_ = size_;
+  }
+
   // For what an event can do without. Returns false if there is no room.
   bool add_optional(FieldTag tag, std::string_view payload) {
     if (size_ + sizeof(FieldHeader) + payload.size() > sizeof fixed_) return false;

@@ -61,7 +61,7 @@ def _start_driver(name: str) -> None:
     from marey.sources.gpu.library import Library
 
     if name == "rocm":
-        locate.register_with_rocprofiler()
+        locate.rocprofiler_registration.hold(probe)
     with contextlib.suppress(Exception):  # The libraries that it brings are the ones to try.
         __import__("torch")
     if name == "cuda":

@@ -1,5 +1,6 @@
 """Producers of events. They run inside the program, so they import only the standard library."""
 
+from marey.capture import children, knobs
 from marey.capture.plugins import find_plugins
 from marey.capture.process_file import SPANS
 from marey.capture.source import Source
@@ -27,5 +28,14 @@ def find_sources() -> dict[str, type[Source]]:
 
 def register_early() -> None:
     """Sign up with the libraries that look for tools only once, for the sake of later captures."""
-    nvtx.register_early()
-    locate.register_with_rocprofiler()
+    knob = knobs.from_environment(find_sources(), lambda problem: None).get("disable")
+    chosen = [each.options.sources for each in children.read_invitations()]
+
+    def is_wanted(name: str) -> bool:
+        is_disabled = knob is not None and (knob["value"] == "all" or name in knob["value"])
+        return not is_disabled and any(each is None or name in each for each in chosen or [None])
+
+    if is_wanted("nvtx"):
+        nvtx.register_early()
+    if is_wanted("rocm"):
+        locate.rocprofiler_registration.hold(register_early)

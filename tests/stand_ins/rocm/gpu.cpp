@@ -103,8 +103,8 @@ std::atomic<int64_t>& dial(const char* name) {
     auto* dials = new std::map<std::string, std::atomic<int64_t>, std::less<>>;
     for (const char* name :
          {"may_initialise", "hung", "holds_records_back", "delivery_delay_ns", "start_delay_ns",
-          "flush_blocks", "timestamp_is_zero", "roctracer_major", "refuses_tracing",
-          "records_dropped",
+          "flush_blocks", "timestamp_is_zero", "roctracer_is_stopped", "roctracer_major",
+          "refuses_tracing", "records_dropped",
           // The rest are for tests to read.
           "commands_pending", "buffers_in_flight", "buffers_self_drained", "records_delivered",
           "syncs", "flushes", "roctracer_domains", "sdk_tracing_contexts"}) {

@@ -1,4 +1,5 @@
 #include <hsa/hsa.h>
+#include <roctracer/roctracer_ext.h>
 
 #include <algorithm>
 #include <cstring>
@@ -91,7 +92,7 @@ void announce(const sim::Call& call, activity_api_phase_t phase) {
 
 struct Roctracer : sim::Tracer {
   std::function<void()> enter(const sim::Call& call) override {
-    if (!subscription) return {};
+    if (!subscription || sim::dial("roctracer_is_stopped")) return {};
     thread_local uint64_t phase_data;
     call.roctracer_data->phase_data = &phase_data;
     call.roctracer_data->correlation_id = current_correlation = ++last_correlation;
@@ -103,7 +104,7 @@ struct Roctracer : sim::Tracer {
   }
 
   void enqueue(sim::Command& command) override {
-    if (!enabled_pool) return;
+    if (!enabled_pool || sim::dial("roctracer_is_stopped")) return;
     command.on_retire = [id = current_correlation](const sim::Command& done) { report(done, id); };
   }
 };
@@ -120,6 +121,10 @@ roctracer_status_t switch_to(std::atomic<Value*>& slot, Value* value) {
 }
 
 }  // namespace
+
+extern "C" void sim_set(const char* name, int64_t value);
+
+void roctracer_start() { sim_set("roctracer_is_stopped", 0); }
 
 uint32_t roctracer_version_major() {
   int64_t chosen = sim::dial("roctracer_major");

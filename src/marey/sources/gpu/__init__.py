@@ -48,5 +48,9 @@ class CudaSource(_GpuSource):
 class RocmSource(_GpuSource):
     event_kinds = _native.ROCM
 
-    def prepare(self) -> None:
-        locate.register_with_rocprofiler()
+    def start(self, file: ProcessFile) -> None:
+        locate.rocprofiler_registration.hold(self)
+
+    def stop(self, file: ProcessFile) -> None:
+        super().stop(file)
+        locate.rocprofiler_registration.release(self)

@@ -12,7 +12,7 @@ from marey.sources.gpu import cuda_calls, locate
 from marey.sources.gpu.calls import UNRECORDED, Role
 from marey.sources.gpu.cuda_driver import Driver
 from marey.sources.gpu.library import Library, describe_nccl, version_of_loaded
-from marey.sources.gpu.tracer import Awaited, Knobs, Tracer
+from marey.sources.gpu.tracer import EVERY_CAPTURE, Awaited, Knobs, Tracer
 
 KNOWN_VERSIONS = range(18, 140000)
 # From 12.6 until 13.1, a timestamp callback leaves some kernels with no times.
@@ -79,7 +79,8 @@ class Cupti(Tracer):
                 f"12 and 13. Upgrade marey, or set {locate.CUPTI_VARIABLE} to another."
             )
         self._has_our_clock = False
-        self._has_open_graphs = False
+        self._has_open_buffers = False
+        self._sees_calls = True
         self._loans_before_session = 0
         self._muted = {
             domain: self._list_calls(domain) for domain in (DRIVER_DOMAIN, RUNTIME_DOMAIN)
@@ -111,7 +112,9 @@ class Cupti(Tracer):
         }
 
     def _enable(self, knobs: Knobs) -> None:
+        self.cautions = []
         cupti, subscriber = self._library, self._subscribe()
+        self._sees_calls = subscriber is not None
         cupti.status_of("cuptiSetThreadIdType", SYSTEM_THREAD_IDS)
         self._choose_clock(knobs)
         _native.connect_cupti(cupti.address, self.version)
@@ -123,11 +126,11 @@ class Cupti(Tracer):
             c_void_p(_native.CUPTI_ON_BUFFER_COMPLETED),
         )
         # Other threads may launch until the last kind is off, and no buffer may stay behind.
-        self._undos.append(lambda: self.native.flush(True))
+        self._undos.append(lambda: self.native.flush(EVERY_CAPTURE))
         for kind in (*WORK_KINDS, *OPTIONAL_KINDS):
             self._undos.append(functools.partial(cupti.status_of, "cuptiActivityDisable", kind))
             (cupti.call if kind in WORK_KINDS else cupti.status_of)("cuptiActivityEnable", kind)
-        for domain, muted in self._muted.items():
+        for domain, muted in self._muted.items() if subscriber else ():
             turn_off = functools.partial(
                 cupti.status_of, "cuptiEnableDomain", 0, subscriber, domain
             )
@@ -136,14 +139,21 @@ class Cupti(Tracer):
             for number in muted:
                 cupti.status_of("cuptiEnableCallback", 0, subscriber, domain, number)
 
-    def _subscribe(self) -> c_void_p:
+    def _subscribe(self) -> c_void_p | None:
         cupti, subscriber = self._library, c_void_p()
         callback = c_void_p(_native.CUPTI_ON_CALL)
         status = cupti.status_of("cuptiSubscribe", byref(subscriber), callback, None)
+        if status == ANOTHER_SUBSCRIBER and self.follows_torch_profiler:
+            message = (
+                "GPU work is recorded without its calls or links, because torch.profiler has kept "
+                "CUPTI's callbacks. Newer torch gives them back, and so does TEARDOWN_CUPTI=1."
+            )
+            self.cautions.append(("gpu_unlinked", message))
+            return None
         if status == ANOTHER_SUBSCRIBER:
             raise OSError(
-                "another profiler or debugger, such as Nsight or JAX's, holds CUPTI, which serves "
-                "one at a time. Run without it."
+                "another profiler or debugger holds CUPTI, which serves one at a time. It may be "
+                "Nsight, JAX's, or a torch.profiler that ran earlier. Run without it."
             )
         if status != 0:
             raise OSError(
@@ -154,18 +164,24 @@ class Cupti(Tracer):
         return subscriber
 
     def _choose_clock(self, knobs: Knobs) -> None:
-        """The callback cannot be removed, and a change of its unit would upset CUPTI's own fit."""
         choice, is_risky = knobs["cupti_clock"]["value"], self.version in CALLBACK_LOSES_KERNELS
         is_safe = not is_risky and clock.uses_counter(knobs["clock"]["value"])
+        self._has_our_clock = False
         if choice == "on" or (choice == "auto" and is_safe):
-            callback = c_void_p(_native.CUPTI_ON_TIMESTAMP)
-            status = self._library.status_of("cuptiActivityRegisterTimestampCallback", callback)
-            self._has_our_clock |= status == 0
+            self._undos.append(lambda: self._set_clock(gives_ticks=False))
+            self._has_our_clock = self._set_clock(gives_ticks=True)
         message = (
             f"With cupti_clock=on, CUPTI {self.version} can leave kernels untimed. "
             "Use auto, or CUDA 13.1 or later."
         )
-        self.cautions = [("cupti_clock_risky", message)] if self._has_our_clock and is_risky else []
+        if self._has_our_clock and is_risky:
+            self.cautions.append(("cupti_clock_risky", message))
+
+    def _set_clock(self, *, gives_ticks: bool) -> bool:
+        """Registers the callback anew each time, since its unit changes."""
+        _native.give_cupti_ticks(gives_ticks)
+        callback = c_void_p(_native.CUPTI_ON_TIMESTAMP)
+        return self._library.status_of("cuptiActivityRegisterTimestampCallback", callback) == 0
 
     def _completion_check(self, captures: int, mark: int) -> Callable[[list[Awaited]], bool]:
         # Nobody says how many records a graph makes. But each takes its place in a buffer at the
@@ -173,16 +189,21 @@ class Cupti(Tracer):
         loans = (self._loans_before_session, _native.last_cupti_loan())
 
         def is_complete(awaited: list[Awaited]) -> bool:
-            has_graphs = any(group.role == Role.GRAPH for group in awaited)
+            has_graphs = any(group.role == Role.GRAPH for group in awaited) or not self._sees_calls
             is_silent = _count_silent(awaited) > 0
-            self._has_open_graphs = has_graphs and _native.has_cupti_loans(*loans)
-            return not is_silent and not self._has_open_graphs
+            self._has_open_buffers = has_graphs and _native.has_cupti_loans(*loans)
+            return not is_silent and not self._has_open_buffers
 
         return is_complete
 
-    def turn_off(self) -> None:
-        super().turn_off()
-        self._has_open_graphs = False  # The forced flush counted what they lacked as untimed.
+    def drain(self, captures: int, mark: int, deadline: float) -> None:
+        self.native.accept_all_work(0 if self._sees_calls else captures)
+        try:
+            super().drain(captures, mark, deadline)
+        finally:
+            self.native.accept_all_work(0)
+        # The forced flush has counted what graphs lacked as untimed.
+        self._has_open_buffers &= not self._sees_calls
 
     def count_missing(self, capture: int, mark: int) -> int:
-        return _count_silent(self.awaited(capture, mark)) + self._has_open_graphs
+        return _count_silent(self.awaited(capture, mark)) + self._has_open_buffers

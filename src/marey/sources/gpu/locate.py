@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import functools
 import os
 import re
 import sys
 from collections.abc import Iterable, Iterator
 
 from marey import _native
+from marey.capture.hooks import SharedHook, Undo
 from marey.sources import hook_library
 
 CUPTI_VARIABLE = "MAREY_CUPTI_LIBRARY"
@@ -98,17 +98,25 @@ def find_rocprofiler() -> str | None:
     return None if not path or is_before_1_0 else path
 
 
-@functools.cache
-def register_with_rocprofiler() -> None:
-    """The sdk looks for tools once, as HIP starts."""
+def _name_tools(tools: list[str]) -> None:
+    if tools:  # The sdk drops whatever follows the last colon.
+        os.environ[ROCPROFILER_VARIABLE] = ":".join(tools) + ":" * (len(tools) > 1)
+    else:
+        os.environ.pop(ROCPROFILER_VARIABLE, None)
+
+
+def _register() -> Undo:
     tools = [tool for tool in os.environ.get(ROCPROFILER_VARIABLE, "").split(":") if tool]
     others = [tool for tool in tools if not hook_library.is_ours(tool)]
     # A parent process may have named us for the sake of another ROCm than this one's.
     wanted = [*others, hook_library.PATH] if find_rocprofiler() else others
     if wanted != others:
         hook_library.connect(hook_library.PATH)
-    if wanted and wanted != tools:
-        # The sdk drops whatever follows the last colon.
-        os.environ[ROCPROFILER_VARIABLE] = ":".join(wanted) + ":" * (len(wanted) > 1)
-    elif wanted != tools:
-        del os.environ[ROCPROFILER_VARIABLE]
+    if wanted == tools:
+        return lambda: None
+    _name_tools(wanted)
+    return lambda: _name_tools(others)
+
+
+# The sdk looks for tools once, as HIP starts.
+rocprofiler_registration = SharedHook(_register)

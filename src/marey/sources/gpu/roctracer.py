@@ -57,6 +57,12 @@ class Roctracer(Tracer):
 
     def _enable(self, knobs: Knobs) -> None:
         library = self._library
+        if self.follows_torch_profiler:
+            raise OSError(
+                "torch.profiler has used roctracer, and would record nothing more if marey took "
+                "it back. Use one of the two for the GPU."
+            )
+        library.function("roctracer_start", None)()  # Another tool may have stopped it.
         pool = c_void_p(_native.connect_roctracer(library.address))
         library.call("roctracer_enable_domain_activity_expl", OPERATION_DOMAIN, pool)
         self._undos.append(

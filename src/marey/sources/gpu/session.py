@@ -143,6 +143,7 @@ class Session:
         try:
             self._tracer = self._tracer or open_tracer(self.kind)
             if not self._is_on:
+                self._tracer.follows_torch_profiler = _has_yielded
                 self._tracer.turn_on(files[0].knobs)
                 self._is_on = True
         except Exception as error:
@@ -154,6 +155,7 @@ class Session:
             self._served.add(file)
             file.note_gpu_tracing()
             _describe(self._tracer, file)
+        for file in files:
             for code, message in self._tracer.cautions:
                 self._tell_once(file, code, message)
 
@@ -228,7 +230,7 @@ class Session:
 
 SESSIONS = {"cuda": Session("CUDA", _native.CUDA), "rocm": Session("ROCm", _native.ROCM)}
 
-_is_yielding = False
+_is_yielding = _has_yielded = False
 
 
 def _renew_watch() -> None:
@@ -253,10 +255,15 @@ def _on_torch_gpu_started() -> None:
 
 
 def _set_yielding(is_yielding: bool) -> None:
-    global _is_yielding
+    global _is_yielding, _has_yielded
     if is_yielding == _is_yielding:
         return
-    _is_yielding = is_yielding
+    if not _has_yielded and _native.rocprofiler_registration()[2] is not None:
+        warn(
+            "torch.profiler may see no GPU work, because marey started rocprofiler-sdk before it "
+            "could register. Set MAREY_DISABLE=rocm to leave the GPU to torch.profiler."
+        )
+    _is_yielding, _has_yielded = is_yielding, True
     # The hooks must see torch.profiler end, even if every capture ends first.
     _torch_hooks.hold(_set_yielding) if is_yielding else _torch_hooks.release(_set_yielding)
     for session in SESSIONS.values():

@@ -12,6 +12,8 @@ from marey.capture.knobs import Knob
 
 Knobs = Mapping[str, Knob]
 
+EVERY_CAPTURE = 2**_native.MAX_CAPTURES - 1
+
 
 class Awaited(NamedTuple):
     """Launches of one role on one stream. Graphs are listed even once they have reported."""
@@ -39,6 +41,7 @@ class Tracer(abc.ABC):
 
     def __init__(self, kind: int) -> None:
         self.native = _native.GpuTracer(kind)
+        self.follows_torch_profiler = False  # It has run in this process.
         self.cautions: list[tuple[str, str]] = []  # For the health of each capture that it serves.
         self._undos: list[Callable[[], object]] = []
 
@@ -62,7 +65,7 @@ class Tracer(abc.ABC):
     def turn_off(self) -> None:
         try:
             self.native.set_pumping(False)
-            self.native.flush(True)
+            self.native.flush(EVERY_CAPTURE)
         finally:
             self._disable()
 
@@ -77,9 +80,10 @@ class Tracer(abc.ABC):
         """Flush until all that these captures saw launched before `mark` is in their files."""
         check = self._completion_check(captures, mark)
         for _ in rounds(deadline):
-            self.native.flush(False)
+            self.native.flush(0)
             if check(self.awaited(captures, mark)):
                 return
+        self.native.flush(captures)  # Finished work may share its buffer with work that is not.
 
     def _completion_check(self, captures: int, mark: int) -> Callable[[list[Awaited]], bool]:
         """A new one for each drain, which asks it after each flush."""
