@@ -42,7 +42,9 @@ File::File(std::string path, int flags)
 bool File::is_ours(int descriptor) const {
   struct stat found;
   return fstat(descriptor, &found) == 0 && found.st_ino == identity_.st_ino &&
-         found.st_dev == identity_.st_dev;
+         found.st_dev == identity_.st_dev &&
+         // Another of ours may have reopened the same file under our old number, but only to read.
+         (fcntl(descriptor, F_GETFL) & O_ACCMODE) == (access_ & O_ACCMODE);
 }
 
 int File::descriptor() {
