@@ -4,6 +4,8 @@
 #include "python/names.h"
 #include "recorder/events.h"
 
+#include <sched.h>
+
 #include <algorithm>
 
 namespace marey {
@@ -97,11 +99,18 @@ uint64_t newest_hooked_thread = 0;
 
 int profile_hook(PyObject*, PyFrameObject* frame, int event, PyObject*);
 
+// A foreign thread lists its state without the GIL, and only then fills it in.
+PyThreadState* newest_thread() {
+  PyThreadState* thread = PyInterpreterState_ThreadHead(PyInterpreterState_Get());
+  while (__atomic_load_n(&thread->_initialized, __ATOMIC_ACQUIRE) == 0) sched_yield();
+  return thread;
+}
+
 // Another tool's hook is left alone.
 void hook_threads(Py_tracefunc from, Py_tracefunc to, uint64_t newer_than) {
   // Setting a hook runs audit hooks, during which threads can exit, so the list is walked anew.
   for (uint64_t older_than = UINT64_MAX;;) {
-    PyThreadState* thread = PyInterpreterState_ThreadHead(PyInterpreterState_Get());
+    PyThreadState* thread = newest_thread();
     while (thread != nullptr && thread->id >= older_than) thread = PyThreadState_Next(thread);
     if (thread == nullptr || thread->id <= newer_than) return;
     older_than = thread->id;
@@ -118,7 +127,7 @@ int profile_hook(PyObject*, PyFrameObject* frame, int event, PyObject*) {
     Py_DECREF(code);
   } else if (event == PyTrace_C_RETURN) {
     // A new thread's state exists when the call that starts it returns, before it gets the GIL.
-    const PyThreadState* newest = PyInterpreterState_ThreadHead(PyInterpreterState_Get());
+    const PyThreadState* newest = newest_thread();
     if (newest->id > newest_hooked_thread)
       hook_threads(nullptr, profile_hook, newest_hooked_thread);
   }
@@ -133,9 +142,10 @@ PyObject* set_profile_hook(PyObject*, PyObject* on) {
 
 PyObject* count_unhooked_threads(PyObject*, PyObject*) {
   long count = captures_holding(last_abandoned_call()) != 0;
-  PyThreadState* thread = PyInterpreterState_ThreadHead(PyInterpreterState_Get());
+  PyThreadState* thread = newest_thread();
   for (; thread != nullptr; thread = PyThreadState_Next(thread)) {
-    count += thread->c_profilefunc != profile_hook;
+    count +=
+        thread->c_profilefunc != profile_hook && thread->tracing == 0;  // Not our control thread.
   }
   return PyLong_FromLong(count);
 }

@@ -79,7 +79,8 @@ bool Sampler::sample(const PythonThread& thread, Sampled& sampled, uint64_t tick
   }
 
   end_frames(sampled, kept, ticks);
-  if (names_.empty()) return true;
+  // A stack that starts in marey is one of its own threads.
+  if (names_.empty() || (kept == 0 && names_[0]->category == Category::kHidden)) return true;
   if (sampled.label.tid != thread.tid && kept == 0) {
     // A thread that had not started when it was listed showed no id, or on 3.11 its creator's.
     if (!reader_.is_unchanged(thread)) return true;
