@@ -5,7 +5,19 @@ import sys
 
 from benchmarks.harness import Row, in_fresh_process
 
-GROUPS = ("spans", "calls", "operators", "afterwards", "drop_in", "footprint", "clock", "gpu")
+GROUPS = (
+    "spans",
+    "calls",
+    "operators",
+    "afterwards",
+    "drop_in",
+    "footprint",
+    "clock",
+    "gpu",
+    "attach",
+    "flight_recorder",
+    "reading",
+)
 
 
 def main() -> None:

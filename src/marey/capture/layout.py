@@ -91,6 +91,18 @@ def has_stopped(path: str) -> bool:
     return header is not None and header.is_stopped
 
 
+def is_dump(path: str) -> bool:
+    """A dump has its source's name. Only its last chunk has the highest possible sequence."""
+    try:
+        with open(path, "rb") as file:
+            if (header := read_header(file.fileno())) is None:
+                return False
+            last_chunk = (header.chunks_used - 1) * header.chunk_size
+            return os.pread(file.fileno(), 8, last_chunk + 8) == b"\xff" * 8
+    except (OSError, OverflowError):
+        return False
+
+
 def is_live(path: str) -> bool:
     """Whether a process is still recording into this file."""
     try:

@@ -73,7 +73,7 @@ def staged_copy_of(path: str) -> str | None:
     for base in _temporary_folders():
         staged = os.path.join(base, f"marey-{os.geteuid()}", os.path.basename(path))
         with contextlib.suppress(OSError):
-            if os.lstat(staged).st_uid == os.geteuid():
+            if os.lstat(staged).st_uid == os.geteuid() and not layout.is_dump(path):
                 return staged
     return None
 
@@ -84,7 +84,7 @@ def salvage(folder: str) -> None:
 
     for name in os.listdir(folder):
         if name.endswith(layout.FILE_SUFFIX) and layout.host_of(name) == layout.host_name():
-            staged = staged_copy_of(name)
+            staged = staged_copy_of(os.path.join(folder, name))
             if staged is not None and not layout.is_live(staged):
                 temporary = os.path.join(folder, f".{name}.tmp")
                 shutil.copyfile(staged, temporary)

@@ -133,8 +133,9 @@ def _encoding_of(front: bytes) -> str | None:
         return "utf-16"
     if front.startswith(codecs.BOM_UTF8):
         return "utf-8-sig"
-    zeros = tuple(byte == 0 for byte in front[:4])
-    return {(True, False) * 2: "utf-16-be", (False, True) * 2: "utf-16-le"}.get(zeros)
+    return {"0101": "utf-16-be", "1010": "utf-16-le"}.get(
+        "".join("01"[each > 0] for each in front[:4])
+    )
 
 
 def _as_utf8(pieces: Iterator[bytes], encoding: str) -> Iterator[bytes]:

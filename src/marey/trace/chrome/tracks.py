@@ -17,6 +17,7 @@ _FIRST_INVENTED_ID = 6_000_000  # Above Linux's ids, and above those that our ex
 _ASYNC_LANES = 100_000
 # Kineto's rows for its own marks.
 _PROFILER_PIDS = ("Spans", "Traces", "")
+_DEVICE_COUNTERS = re.compile(r"GPU \d+ Counters")
 
 
 class Kind(enum.IntEnum):
@@ -87,12 +88,15 @@ class Layout:
         sizes: Counter[str] = Counter()
         device_pids = {track.pid for track in tracks if self._is_on_device(track)}
         for track in tracks:
-            # A host's pid can be a device's number too, as in a container.
             is_host = track.kind in (Kind.THREAD, Kind.ASYNC, Kind.STEPS) and track.events > 0
             if is_host and not self._is_on_device(track):
                 sizes[track.pid] += track.events
-        is_guest = {pid: self._is_guest(pid, device_pids) for pid in sizes}
-        hosts = [pid for pid in sizes if not is_guest[pid]] or list(sizes)[:1] or ["0"]
+        # The largest is a process even if its pid is a device's number too, as in a container.
+        largest = max(sizes, key=lambda pid: (pid not in _PROFILER_PIDS, sizes[pid]), default="0")
+        with_events = {track.pid for track in tracks if track.kind != Kind.STEPS and track.events}
+        with_events |= {pid for pid in sizes if self.name_of(pid).startswith("rank ")}
+        guests = {*_PROFILER_PIDS, *device_pids, *filter(_DEVICE_COUNTERS.fullmatch, sizes)}
+        hosts = {largest, *(pid for pid in sizes if pid in with_events and pid not in guests)}
         self.host_pids = sorted(hosts, key=lambda pid: self._pids[pid])
         self.main = self.host_pids.index(max(self.host_pids, key=lambda pid: sizes[pid]))
         self._process_of = {pid: index for index, pid in enumerate(self.host_pids)}
@@ -106,11 +110,6 @@ class Layout:
     def pid_of(self, pid: str) -> int:
         return self._pids[pid]
 
-    def _is_guest(self, pid: str, device_pids: set[str]) -> bool:
-        """Whether it is only a row for a profiler's marks or a device's counters."""
-        is_device = re.search(r"^(GPU|MTIA) \d+|, GPU \d+$", self.name_of(pid)) is not None
-        return pid in _PROFILER_PIDS or (is_device and (pid in device_pids or "Counters" in pid))
-
     def _is_on_device(self, track: Track) -> bool:
         return track.kind in (Kind.DEVICE, Kind.WAITS) or self._xla_device(track) is not None
 
@@ -123,7 +122,7 @@ class Layout:
         if self._is_on_device(track):
             return self._place_on_device(track, name)
         process = self._process_of.get(track.pid, self.main)
-        is_own = track.pid in self._process_of
+        is_own = track.pid in self._process_of or _number(track.tid) is not None
         tid = self._tids[track.tid if is_own else f"{track.pid}/{track.tid}"]
         lane = {Kind.STEPS: STEP_LANE, Kind.ASYNC: _ASYNC_LANES}.get(Kind(track.kind), 0)
         if exported := re.fullmatch(
@@ -161,7 +160,7 @@ class Layout:
         return Place(process, None, device, stream)
 
     def groups(self) -> list[tuple[int, int, bool]]:
-        """For each track: the group within which its events nest, its process, and if on a device."""
+        """For each track: the group in which its events nest, its process, and if on a device."""
         first_of: dict[Place, int] = {}
         return [
             (first_of.setdefault(place, index), place.process, place.device is not None)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
+import tempfile
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -128,7 +129,7 @@ class RecordingFile:
             if not is_live:
                 yield file.fileno(), header, False
                 return
-            with open(os.memfd_create("marey"), "r+b") as copy:
+            with tempfile.TemporaryFile() as copy:
                 try:
                     _native.copy_snapshot(file.fileno(), copy.fileno(), sealed_from_ms(header))
                 except OSError as error:
