@@ -32,7 +32,7 @@ format: .venv/.group-lint
 	.venv/bin/ruff format .
 	.venv/bin/clang-format -i $(NATIVE)
 
-bench: $(BOTH_ENVIRONMENTS) build/vendor/.fetched
+bench: $(BOTH_ENVIRONMENTS) .venv/.group-hta build/vendor/.fetched
 	.venv/bin/python -m benchmarks --new-python .venv-new/bin/python $(BENCH)
 
 # Needs no network, so it uses a Python that already has torch for the GPU. See docs/gpu.md.

@@ -96,6 +96,7 @@ bool Scanner::read_value(std::string_view& text) {
   }
   const std::string_view reach = text.substr(0, kLargestMetadata);
   std::string json;
+  bool has_run_out = false;
   for (const bool is_lenient : {false, true}) {
     Cursor cursor(reach, is_lenient);
     json.clear();
@@ -103,6 +104,7 @@ bool Scanner::read_value(std::string_view& text) {
     const int next = is_value ? cursor.peek() : 0;
     const bool is_large = cursor.ran_out() && reach.size() == kLargestMetadata;
     if (cursor.ran_out() && !is_large && !is_last_) return false;
+    has_run_out |= cursor.ran_out();
     if (!is_large && !(is_value && (next == ',' || next == '}' || next < 0))) continue;
     if (index_.metadata.size() < kMostMetadata)
       index_.metadata.emplace_back(key_, is_large ? "" : json);
@@ -110,6 +112,7 @@ bool Scanner::read_value(std::string_view& text) {
     if (!is_large) advance(text, cursor);
     return true;
   }
+  if (has_run_out && has_events_) return false;  // The file is cut off here.
   ++index_.counts["bad_metadata"];
   state_ = kLostOutside;
   return true;
