@@ -20,7 +20,11 @@ _TIMES = ("forward_ns", "backward_ns", "forward_device_ns", "backward_device_ns"
 
 
 def modules(rank: Rank) -> pl.DataFrame:
-    table = module_times(place_in_modules(Tree(rank.events)))
+    return of_placed(rank, place_in_modules(Tree(rank.events)))
+
+
+def of_placed(rank: Rank, placed: pl.DataFrame, *keys: str) -> pl.DataFrame:
+    table = module_times(placed, *keys)
     if table.is_empty():
         raise NoDataError(
             "the trace names no modules. Record with `marey run --shapes`, "
@@ -35,13 +39,13 @@ def modules(rank: Rank) -> pl.DataFrame:
     ).with_columns(pl.lit(None, pl.Int64).alias(name) for name in unknown)
 
 
-def module_times(placed: pl.DataFrame) -> pl.DataFrame:
-    """Takes rows of `place_in_modules`."""
+def module_times(placed: pl.DataFrame, *keys: str) -> pl.DataFrame:
+    """Takes rows of `place_in_modules`. Further keys split a module's time."""
     host_ns = pl.col("self_ns") * pl.col("device").is_null()
     is_backward = pl.col("is_backward")
     own = (
         placed.drop_nulls("module")
-        .group_by("module")
+        .group_by("module", *keys)
         .agg(
             forward_ns=(host_ns * ~is_backward).sum(),
             backward_ns=(host_ns * is_backward).sum(),
@@ -51,13 +55,13 @@ def module_times(placed: pl.DataFrame) -> pl.DataFrame:
     )
     around = [
         (path, "/".join(names[:depth]))
-        for path in own["module"]
+        for path in own["module"].unique()
         for names in [path.split("/")]
         for depth in range(1, len(names) + 1)
     ]
     schema = {"module": pl.String, "name": pl.String}
     credited = pl.DataFrame(around, schema, orient="row").join(own, "module")
-    return credited.group_by("name").agg(pl.col(_TIMES).sum())
+    return credited.group_by("name", *keys).agg(pl.col(_TIMES).sum())
 
 
 def place_in_modules(tree: Tree) -> pl.DataFrame:

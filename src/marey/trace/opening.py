@@ -146,7 +146,11 @@ def open_trace(
     paths: Sequence[Path], tell: Callable[[str], None] = lambda note: None
 ) -> EventStream:
     """All parts as one stream. Trace files are indexed now, at about 60 bytes for each event."""
-    job, streams = find_job(paths, splits_recordings=False), []
+    return open_job(find_job(paths, splits_recordings=False), tell)
+
+
+def open_job(job: Job, tell: Callable[[str], None] = lambda note: None) -> EventStream:
+    streams = []
     for part in job.parts:
         try:
             streams.append(part.open())

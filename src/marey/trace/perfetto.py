@@ -108,40 +108,12 @@ def _write_slices(slices: pl.DataFrame, file: BinaryIO) -> None:
 def _write_counters(
     events: pl.DataFrame, described: perfetto_tracks.Tracks, file: BinaryIO
 ) -> None:
-    series = (
-        events.filter("is_counter")
-        .sort("id")
-        .select("name", time="start_ns", each=pl.col("args").str.extract_all(tracks.COUNTER_SERIES))
-        .explode("each")
-        .with_columns(pl.col("each").str.extract_groups(tracks.COUNTER_SERIES))
-        .select("name", "time", key=pl.col("each").struct[0], args=pl.col("each").struct[1])
-    )
-    points = pl.concat([series, _memory_curve(events)])
+    points = tracks.counter_points(events)
     keys = points.select("name", "key").unique().sort(pl.all())
-    ids = [described.counter(_counter_title(name, key)) for name, key in keys.iter_rows()]
+    ids = [described.counter(tracks.counter_title(name, key)) for name, key in keys.iter_rows()]
     numbered = keys.with_columns(track=pl.Series(ids, dtype=pl.Int64))
     points = points.join(numbered, on=keys.columns, maintain_order="left")
     _write(points.with_columns(type=_COUNTER), file)
-
-
-def _counter_title(name: str, key: str) -> str:
-    return name if key in ("", "value") else f"{name} {key}"
-
-
-def _memory_curve(events: pl.DataFrame) -> pl.DataFrame:
-    def argument(key: str) -> pl.Expr:
-        return pl.col("args").str.extract(rf'"{key}": ?(-?\d+)')
-
-    on_device = pl.format("GPU {} memory", argument("Device Id"))
-    points = events.filter(pl.col("name") == "[memory]").select(
-        name=pl.when(argument("Device Type") == "0")
-        .then(pl.lit("CPU memory"))
-        .otherwise(on_device),
-        time="start_ns",
-        key=pl.lit("allocated"),
-        args=argument("Total Allocated"),
-    )
-    return points.drop_nulls()
 
 
 def _write(packets: pl.DataFrame, file: BinaryIO) -> None:

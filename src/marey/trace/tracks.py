@@ -20,6 +20,39 @@ def is_drawable_counter() -> pl.Expr:
     return args.str.contains(rf"^\{{(?:{COUNTER_SERIES},? ?)+\}}$").fill_null(False)
 
 
+def counter_points(events: pl.DataFrame) -> pl.DataFrame:
+    """`name`, `time`, `key`, and the value as `args`, of rows with `is_counter` and of memory."""
+    series = (
+        events.filter("is_counter")
+        .sort("id")
+        .select("name", time="start_ns", each=pl.col("args").str.extract_all(COUNTER_SERIES))
+        .explode("each")
+        .with_columns(pl.col("each").str.extract_groups(COUNTER_SERIES))
+        .select("name", "time", key=pl.col("each").struct[0], args=pl.col("each").struct[1])
+    )
+    return pl.concat([series, _memory_curve(events)])
+
+
+def counter_title(name: str, key: str) -> str:
+    return name if key in ("", "value") else f"{name} {key}"
+
+
+def _memory_curve(events: pl.DataFrame) -> pl.DataFrame:
+    def argument(key: str) -> pl.Expr:
+        return pl.col("args").str.extract(rf'"{key}": ?(-?\d+)')
+
+    on_device = pl.format("GPU {} memory", argument("Device Id"))
+    points = events.filter(pl.col("name") == "[memory]").select(
+        name=pl.when(argument("Device Type") == "0")
+        .then(pl.lit("CPU memory"))
+        .otherwise(on_device),
+        time="start_ns",
+        key=pl.lit("allocated"),
+        args=argument("Total Allocated"),
+    )
+    return points.drop_nulls()
+
+
 def is_recorded(process: Process) -> bool:
     """By marey. Other tools' events bring their own ids, and their threads their own titles."""
     return process.metadata.keys() >= {"marey_version", "paused_ns"}
