@@ -14,15 +14,21 @@ HOW_TO_RECORD = (
 )
 
 
-def kernels(rank: Rank) -> pl.DataFrame:
-    runs = rank.events.filter(pl.col("category") == "kernel").select(
-        "name",
-        "duration_ns",
-        operator=pl.when(pl.col("launcher") != "").then("launcher"),
-        occupancy=arguments.number(r"est\. achieved occupancy %") / 100,
-    )
+def runs_of(rank: Rank) -> pl.DataFrame:
+    """The kernels, each with the name of its `operator`."""
+    runs = rank.events.filter(pl.col("category") == "kernel")
     if runs.is_empty():
         raise NoDataError(f"the trace has no kernels. {HOW_TO_RECORD}")
+    return runs.with_columns(operator=pl.when(pl.col("launcher") != "").then("launcher"))
+
+
+def kernels(rank: Rank) -> pl.DataFrame:
+    runs = runs_of(rank).select(
+        "name",
+        "duration_ns",
+        "operator",
+        occupancy=arguments.number(r"est\. achieved occupancy %") / 100,
+    )
     duration, occupancy = pl.col("duration_ns"), pl.col("occupancy")
     main_launchers = (
         runs.drop_nulls("operator")

@@ -17,7 +17,16 @@ _KEYS = ("name", "shapes", "types")
 
 
 def operators(rank: Rank) -> pl.DataFrame:
-    tree = Tree(rank.events)
+    table = with_rates(add_up(calls_of(Tree(rank.events)), *_KEYS))
+    table = table.sort(-pl.max_horizontal("self_ns", "device_ns"), *_KEYS)
+    if rank.work.is_empty():
+        unknown = pl.lit(None, pl.Int64)
+        return table.with_columns(device_ns=unknown, total_device_ns=unknown)
+    return table
+
+
+def calls_of(tree: Tree) -> pl.DataFrame:
+    """The operators, with their `row`, `shapes`, `types`, and the columns that `add_up` sums."""
     is_operator = tree.mask(IS_OPERATOR)
     if not is_operator.any():
         raise NoDataError(
@@ -26,9 +35,9 @@ def operators(rank: Rank) -> pl.DataFrame:
         )
     is_device_call = pl.col("correlation").is_not_null() & pl.col("device").is_null()
     calls = (
-        rank.events.with_columns(
+        tree.events.with_columns(
             row=tree.rows,
-            total_device_ns=tree.totals(rank.events.select(DEVICE_NS).to_series()),
+            total_device_ns=tree.totals(tree.events.select(DEVICE_NS).to_series()),
             device_calls=tree.totals(tree.mask(is_device_call).cast(pl.Int64)),
         )
         .filter(is_operator)
@@ -48,28 +57,30 @@ def operators(rank: Rank) -> pl.DataFrame:
         .then("duration_ns")
     )
     counted = pl.col("flops").cast(pl.Int128)  # A GPU does 2**63 in a few hours.
-    is_timed = counted.is_not_null() & (pl.col("working_ns") > 0)
-    table = (
-        calls.with_columns(working_ns=working_ns)
-        .group_by(_KEYS)
-        .agg(
-            count=pl.len().cast(pl.Int64),
-            self_ns=pl.col("self_ns").sum(),
-            total_ns=pl.col("duration_ns").sum(),
-            device_ns=pl.col("device_ns").sum(),
-            total_device_ns=pl.col("total_device_ns").sum(),
-            flops=pl.when(counted.count() > 0).then(counted.sum().cast(pl.Int64, strict=False)),
-            flops_per_second=counted.filter(is_timed).sum().cast(pl.Float64)
-            * 1e9
-            / pl.col("working_ns").filter(is_timed).sum(),
-        )
-        .with_columns(pl.col("flops_per_second").fill_nan(None))
-        .sort(-pl.max_horizontal("self_ns", "device_ns"), *_KEYS)
+    is_timed = counted.is_not_null() & (working_ns > 0)
+    return calls.with_columns(
+        count=pl.lit(1, pl.Int64),
+        total_ns="duration_ns",
+        flops=counted,
+        timed_flops=pl.when(is_timed).then(counted),
+        timed_ns=pl.when(is_timed).then(working_ns),
     )
-    if rank.work.is_empty():
-        unknown = pl.lit(None, pl.Int64)
-        return table.with_columns(device_ns=unknown, total_device_ns=unknown)
-    return table
+
+
+def add_up(calls: pl.DataFrame, *keys: str) -> pl.DataFrame:
+    """Takes calls, or sums of them."""
+    return calls.group_by(keys).agg(
+        pl.col("count", "self_ns", "total_ns", "device_ns", "total_device_ns").sum(),
+        pl.when(pl.col("flops").count() > 0).then(pl.col("flops").sum()),
+        pl.col("timed_flops", "timed_ns").sum(),
+    )
+
+
+def with_rates(sums: pl.DataFrame) -> pl.DataFrame:
+    rate = pl.col("timed_flops").cast(pl.Float64) * 1e9 / pl.col("timed_ns")
+    return sums.with_columns(
+        pl.col("flops").cast(pl.Int64, strict=False), flops_per_second=rate.fill_nan(None)
+    ).drop("timed_flops", "timed_ns")
 
 
 def _launched(tree: Tree, is_operator: pl.Series) -> pl.DataFrame:
