@@ -79,36 +79,57 @@ void EventReader::note_argument(std::string_view key, std::string_view json) {
 }
 
 bool EventReader::parse_args(Cursor& cursor) {
-  if (cursor.peek() != '{') {
-    args_ = "{\"value\":";
-    const bool is_whole = cursor.copy_value(args_, Cursor::kMember, 2);
-    args_ == "{\"value\":null" ? args_.clear() : args_.push_back('}');
-    return is_whole;
-  }
-  args_.clear();
-  const bool is_whole = cursor.for_each_member([&](std::string_view key) {
-    args_ += args_.empty() ? '{' : ',';
-    append_json_string(args_, key);
-    args_ += ':';
-    const size_t start = args_.size();
-    if (!cursor.copy_value(args_, Cursor::kMember, 3)) return false;
-    note_argument(key, std::string_view(args_).substr(start));
+  const auto note = [&](std::string_view key, std::string_view json) { note_argument(key, json); };
+  if (const size_t size = cursor.is_lenient() ? 0 : plain_.copy_object(cursor.rest(), note)) {
+    cursor.skip(size);
+    args_ = plain_.copied() == "{}" ? ""sv : plain_.copied();
     return true;
-  });
-  if (!args_.empty()) args_ += '}';
+  }
+  std::string& args = odd_args_;
+  bool is_whole;
+  if (cursor.peek() == '{') {
+    args.clear();
+    is_whole = cursor.for_each_member([&](std::string_view key) {
+      args += args.empty() ? '{' : ',';
+      append_json_string(args, key);
+      args += ':';
+      const size_t start = args.size();
+      if (!cursor.copy_value(args, Cursor::kMember, 3)) return false;
+      note_argument(key, std::string_view(args).substr(start));
+      return true;
+    });
+    if (!args.empty()) args += '}';
+  } else {
+    args = "{\"value\":";
+    is_whole = cursor.copy_value(args, Cursor::kMember, 2);
+    args == "{\"value\":null" ? args.clear() : args.push_back('}');
+  }
+  args_ = args;
   return is_whole;
 }
 
+// Each comparison is with a constant, which compiles to a few instructions.
+EventReader::Field EventReader::field_of(std::string_view key) {
+  if (key == "ph") return kPhase;
+  if (key == "name") return kName;
+  if (key == "cat") return kCategory;
+  if (key == "pid") return kPid;
+  if (key == "tid") return kTid;
+  if (key == "ts") return kTime;
+  if (key == "dur") return kDuration;
+  if (key == "id" || key == "id2") return kId;
+  return key == "bp" ? kBinding : kFields;
+}
+
 bool EventReader::parse(Cursor& cursor) {
-  constexpr std::string_view kKeys[] = {"ph", "name", "cat", "pid", "tid", "ts", "dur", "id", "bp"};
   std::fill(std::begin(fields_), std::end(fields_), ""sv);
   seen_ = 0;
-  args_.clear();
+  args_ = "";
   correlation_ = device_ = stream_ = external_ = kNoNumber;
   is_finished_ = true;
   return cursor.for_each_member([&](std::string_view key) {
     if (key == "args" || (key == "attr" && args_.empty())) return parse_args(cursor);
-    const size_t field = std::find(kKeys, kKeys + kFields, key == "id2" ? "id"sv : key) - kKeys;
+    const Field field = field_of(key);
     if (field == kFields) return skipped_.clear(), cursor.copy_value(skipped_, Cursor::kMember, 2);
     // A string that never ended has swallowed the start of the next event.
     if (cursor.is_lenient() && seen_ >> field & 1) return false;
@@ -139,6 +160,11 @@ uint32_t EventReader::find_label(char phase) {
 uint32_t EventReader::find_track(TrackKind kind) {
   const bool is_device = kind == TrackKind::kDevice || kind == TrackKind::kWaits;
   const int64_t place[] = {is_device ? device_ : kNoNumber, is_device ? stream_ : kNoNumber};
+  if (last_track_ != kNone) {
+    const Track& last = index_.tracks[last_track_];
+    const bool is_same = last.kind == kind && last.device == place[0] && last.stream == place[1];
+    if (is_same && last.tid == fields_[kTid] && last.pid == fields_[kPid]) return last_track_;
+  }
   key_.assign(fields_[kPid]).append(1, '\0').append(fields_[kTid]) += static_cast<char>(kind);
   if (is_device) key_.append(reinterpret_cast<const char*>(place), sizeof place);
   const auto [entry, is_new] = tracks_.try_emplace(key_, index_.tracks.size());
@@ -146,7 +172,7 @@ uint32_t EventReader::find_track(TrackKind kind) {
     index_.tracks.push_back(
         {std::string(fields_[kPid]), std::string(fields_[kTid]), kind, place[0], place[1]});
   }
-  return entry->second;
+  return last_track_ = entry->second;
 }
 
 uint64_t EventReader::pairing_key(bool is_async) const {
@@ -169,7 +195,7 @@ void EventReader::add_event(char phase, int64_t time_ns) {
   if (label.role == Role::kWork || label.role == Role::kOnDevice) kind = TrackKind::kDevice;
   if (label.role == Role::kWait) kind = TrackKind::kWaits;
   if (label.role == Role::kRange && is_step(label.name)) kind = TrackKind::kSteps;
-  if (label.category == "Trace") kind = TrackKind::kProfiler;
+  if (label.category == "Trace"sv) kind = TrackKind::kProfiler;
 
   if (index_.events.size() == kMostEvents) throw Refusal("it has more than 4 billion events");
   const Block& block = index_.blocks.back();
@@ -200,7 +226,7 @@ void EventReader::add_end(bool is_async, int64_t time_ns) {
   Half end{pairing_key(is_async), time_ns, kNone, 0};
   if (!args_.empty()) {
     end.late_args = index_.late_args.size();
-    index_.late_args.push_back(args_);
+    index_.late_args.emplace_back(args_);
   }
   // Two halves in a row belong together, whatever else has the same times.
   const Half* last = index_.halves.empty() ? nullptr : &index_.halves.back();

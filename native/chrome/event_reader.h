@@ -3,6 +3,7 @@
 
 #include "chrome/index.h"
 #include "chrome/json_cursor.h"
+#include "chrome/plain_json.h"
 
 namespace marey::chrome {
 
@@ -18,6 +19,7 @@ class EventReader {
  private:
   enum Field { kPhase, kName, kCategory, kPid, kTid, kTime, kDuration, kId, kBinding, kFields };
 
+  static Field field_of(std::string_view key);
   bool parse_args(Cursor& cursor);
   void note_argument(std::string_view key, std::string_view json);
   uint32_t find_label(char phase);
@@ -31,10 +33,13 @@ class EventReader {
   std::string_view fields_[kFields];
   std::string rooms_[kFields];
   uint32_t seen_ = 0;
-  std::string args_, skipped_, key_;
+  PlainCopier plain_;
+  std::string_view args_;  // In `plain_` or in `odd_args_`.
+  std::string odd_args_, skipped_, key_;
   int64_t correlation_, device_, stream_, external_;
   bool is_finished_;
   std::unordered_map<std::string, uint32_t> labels_, tracks_;
+  uint32_t last_track_ = kNone;
 };
 
 }  // namespace marey::chrome

@@ -5,29 +5,12 @@
 #include <cstring>
 
 #include "decoder/json.h"
-#include "format.h"
 
 namespace marey::chrome {
 namespace {
 
 constexpr size_t kLongestUnescaped = 2 << 20;
 constexpr size_t kLongestKey = 200;
-
-bool is_digit(int byte) { return byte >= '0' && byte <= '9'; }
-
-// The first quote, backslash, control byte or byte beyond ASCII.
-const char* find_special(const char* at, const char* end) {
-  constexpr uint64_t kOnes = 0x0101010101010101, kHighs = 0x80 * kOnes;
-  for (; at + 8 <= end; at += 8) {
-    const auto word = load<uint64_t>(at);
-    const uint64_t found = (word | ((word ^ '"' * kOnes) - kOnes) |
-                            ((word ^ '\\' * kOnes) - kOnes) | (word - ' ' * kOnes)) &
-                           kHighs;
-    if (found != 0) return at + __builtin_ctzll(found) / 8;
-  }
-  while (at < end && *at != '"' && *at != '\\' && static_cast<int8_t>(*at) >= ' ') ++at;
-  return at;
-}
 
 bool is_json_number(std::string_view word) {
   size_t at = word[0] == '-';
@@ -54,6 +37,22 @@ void append_point(std::string& out, uint32_t point) {
   const int extra = point < 0x80 ? 0 : point < 0x800 ? 1 : point < 0x10000 ? 2 : 3;
   out += static_cast<char>("\0\xc0\xe0\xf0"[extra] | point >> 6 * extra);
   for (int rest = extra; rest-- > 0;) out += static_cast<char>(0x80 | (point >> 6 * rest & 63));
+}
+
+// Digits and a point, few enough to need neither rounding nor more than 64 bits.
+bool parse_short(std::string_view text, int shift, int64_t& value) {
+  constexpr size_t kMostDigits = 19;
+  uint64_t digits = 0;
+  size_t at = 0;
+  for (; at < text.size() && is_digit(text[at]); ++at) digits = digits * 10 + (text[at] - '0');
+  if (at == 0 || at + shift > kMostDigits) return false;
+  at += at < text.size() && text[at] == '.';
+  for (; shift > 0; --shift) {
+    digits = digits * 10 + (at < text.size() && is_digit(text[at]) ? text[at++] - '0' : 0);
+  }
+  if (at != text.size() || digits >> 62 != 0) return false;
+  value = static_cast<int64_t>(digits);
+  return true;
 }
 
 }  // namespace
@@ -132,16 +131,9 @@ bool Cursor::read_unescaped(const char* start, Place place, std::string& room) {
   return false;
 }
 
-bool Cursor::read_string(Place place, std::string_view& text, std::string& room) {
-  if (!take('"')) return false;
+bool Cursor::read_odd_string(Place place, std::string_view& text, std::string& room) {
   const char* start = at_;
   const bool is_doubted = is_lenient_ && place != kKey;
-  const char* special = find_special(start, end_);
-  if (special < end_ && *special == '"' && (!is_doubted || can_end_string(special + 1, place))) {
-    text = {start, static_cast<size_t>(special - start)};
-    at_ = special + 1;
-    return true;
-  }
   if (!read_escaped(start, room) || (is_doubted && !can_end_string(at_, place))) {
     if (!is_doubted || !read_unescaped(start, place, room)) return false;
   }
@@ -152,29 +144,6 @@ bool Cursor::read_string(Place place, std::string_view& text, std::string& room)
   }
   text = room;
   return true;
-}
-
-bool Cursor::read_word(std::string_view& word) {
-  if (peek() < 0) return false;
-  const char* start = at_;
-  const auto is_part = [](char byte) {
-    return is_digit(byte) || byte == '.' || byte == '-' || byte == '+' ||
-           ((byte | 32) >= 'a' && (byte | 32) <= 'z');
-  };
-  while (at_ < end_ && is_part(*at_)) ++at_;
-  ran_out_ |= at_ == end_;
-  word = {start, static_cast<size_t>(at_ - start)};
-  return !word.empty() && at_ < end_;
-}
-
-bool Cursor::read_scalar(std::string_view& text, std::string& room) {
-  const int next = peek();
-  if (next == '"') return read_string(kMember, text, room);
-  if (next != '{' && next != '[') return read_word(text);
-  room.clear();
-  const bool is_whole = copy_value(room, kMember, 1);
-  text = room;
-  return is_whole;
 }
 
 bool Cursor::copy_value(std::string& out, Place place, int depth) {
@@ -219,6 +188,7 @@ bool Cursor::copy_value(std::string& out, Place place, int depth) {
 
 bool parse_scaled(std::string_view text, int shift, int64_t& value) {
   constexpr __int128 kLargest = int64_t{1} << 62;
+  if (parse_short(text, shift, value)) return true;
   while (!text.empty() && text.front() == ' ') text.remove_prefix(1);
   while (!text.empty() && text.back() == ' ') text.remove_suffix(1);
   const bool is_negative = !text.empty() && text[0] == '-';

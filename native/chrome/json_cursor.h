@@ -7,6 +7,8 @@
 #include <string>
 #include <string_view>
 
+#include "chrome/bytes.h"
+
 namespace marey::chrome {
 
 constexpr int kDeepest = 256;
@@ -25,22 +27,43 @@ class Cursor {
       : at_(text.data()), end_(text.data() + text.size()), is_lenient_(is_lenient) {}
 
   const char* position() const { return at_; }
+  std::string_view rest() const { return {at_, static_cast<size_t>(end_ - at_)}; }
+  void skip(size_t bytes) { at_ += bytes; }
   bool ran_out() const { return ran_out_; }
   bool has_repaired() const { return has_repaired_; }
   bool is_lenient() const { return is_lenient_; }
 
   // The next byte that is not white space, or -1.
   int peek() {
-    while (at_ < end_ && static_cast<uint8_t>(*at_) <= ' ') ++at_;
-    ran_out_ |= at_ == end_;
-    return at_ == end_ ? -1 : static_cast<uint8_t>(*at_);
+    for (const char* at = at_; at < end_; ++at) {
+      if (const auto byte = static_cast<uint8_t>(*at); byte > ' ') return at_ = at, byte;
+    }
+    at_ = end_;
+    ran_out_ = true;
+    return -1;
   }
   bool take(char expected) { return peek() == expected && ++at_; }
 
   // The text lies in the input or in `room`, and is valid UTF-8.
-  bool read_string(Place place, std::string_view& text, std::string& room);
+  bool read_string(Place place, std::string_view& text, std::string& room) {
+    if (!take('"')) return false;
+    const char* special = find_special(at_, end_);
+    if (is_lenient_ || special == end_ || *special != '"')
+      return read_odd_string(place, text, room);
+    text = {at_, static_cast<size_t>(special - at_)};
+    at_ = special + 1;
+    return true;
+  }
   // A string's text, a number or word as it is written, or anything else as JSON.
-  bool read_scalar(std::string_view& text, std::string& room);
+  bool read_scalar(std::string_view& text, std::string& room) {
+    const int next = peek();
+    if (next == '"') return read_string(kMember, text, room);
+    if (next != '{' && next != '[') return read_word(text);
+    room.clear();
+    const bool is_whole = copy_value(room, kMember, 1);
+    text = room;
+    return is_whole;
+  }
   // Appends valid JSON with no white space.
   bool copy_value(std::string& out, Place place, int depth);
 
@@ -58,7 +81,20 @@ class Cursor {
   }
 
  private:
-  bool read_word(std::string_view& word);
+  bool read_word(std::string_view& word) {
+    if (peek() < 0) return false;
+    const auto is_part = [](char byte) {
+      return is_digit(byte) || byte == '.' || byte == '-' || byte == '+' ||
+             ((byte | 32) >= 'a' && (byte | 32) <= 'z');
+    };
+    const char* after = at_;
+    while (after < end_ && is_part(*after)) ++after;
+    word = {at_, static_cast<size_t>(after - at_)};
+    at_ = after;
+    ran_out_ |= at_ == end_;
+    return !word.empty() && at_ < end_;
+  }
+  bool read_odd_string(Place place, std::string_view& text, std::string& room);
   bool read_escaped(const char* start, std::string& room);
   bool read_unescaped(const char* start, Place place, std::string& room);
   bool can_end_string(const char* after_quote, Place place);
