@@ -26,13 +26,15 @@ file(GLOB recorder_sources CONFIGURE_DEPENDS
   native/recorder/*.cpp native/gpu/*.cpp native/python/*.c*)
 file(GLOB decoder_sources CONFIGURE_DEPENDS native/decoder/*.cpp)
 file(GLOB chrome_sources CONFIGURE_DEPENDS native/chrome/*.cpp)
+file(GLOB timeline_sources CONFIGURE_DEPENDS native/timeline/*.cpp)
 file(GLOB hook_sources CONFIGURE_DEPENDS native/hooks/*.cpp)
 Python_add_library(_native MODULE WITH_SOABI ${recorder_sources})
 Python_add_library(_decoder MODULE WITH_SOABI ${decoder_sources})
 Python_add_library(_chrome MODULE WITH_SOABI
   ${chrome_sources} native/decoder/columns.cpp native/decoder/json.cpp)
+Python_add_library(_timeline MODULE WITH_SOABI ${timeline_sources})
 add_library(marey_hooks MODULE ${hook_sources})
-foreach(name _native _decoder _chrome marey_hooks)
+foreach(name _native _decoder _chrome _timeline marey_hooks)
   marey_library(${name})
 endforeach()
 # Vendors keep its functions for the life of the process.

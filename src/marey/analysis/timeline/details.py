@@ -1,0 +1,86 @@
+"""What a click on an event shows: its arguments, and the events that it is linked to."""
+
+from __future__ import annotations
+
+import tempfile
+from functools import cached_property
+
+import polars as pl
+
+from marey._timeline import Index
+from marey.trace.stream import BATCH_COLUMNS
+
+_KEPT = (
+    *("id", "parent_id", "flow_id", "name", "category", "start_ns", "duration_ns", "self_ns"),
+    *("step", "finished", "end_tid", "args"),
+)
+_EVENTS_IN_MEMORY = 20_000_000
+_MOST_LINKS_OF_A_ROLE = 200
+
+
+def _spilled(batch: pl.DataFrame) -> pl.DataFrame:
+    """The same, on pages that the kernel may drop. The mapping outlives the file's name."""
+    with tempfile.NamedTemporaryFile(prefix="marey-") as file:
+        batch.write_ipc(file.name, compression="uncompressed")
+        return pl.read_ipc(file.name)
+
+
+class Details:
+    def __init__(self, index: Index) -> None:
+        self._index = index
+        self._batches: list[pl.DataFrame] = []
+        self.count = 0
+        self.add(pl.DataFrame(schema=BATCH_COLUMNS))
+
+    def add(self, batch: pl.DataFrame) -> None:
+        """In the order in which the index got them."""
+        kept = batch.select(*_KEPT, is_on_device=pl.col("device").is_not_null())
+        self._batches.append(_spilled(kept) if self.count > _EVENTS_IN_MEMORY else kept)
+        self.count += batch.height
+
+    @cached_property
+    def _events(self) -> pl.DataFrame:
+        return pl.concat(self._batches, rechunk=False)
+
+    def of(self, indexes: list[int]) -> pl.DataFrame:
+        """With each one's `index` and `row`. Raises IndexError."""
+        numbers = self._index.numbers_of(indexes)
+        return self._events[numbers].with_columns(
+            index=pl.Series(indexes, dtype=pl.Int64),
+            row=pl.Series(self._index.rows_of(indexes), dtype=pl.Int64),
+        )
+
+    def links(self, events: pl.DataFrame) -> pl.DataFrame:
+        """The `index`, `role` and `target` of each link of some events from `of`."""
+        is_on_device, is_forward = pl.col("is_on_device"), pl.col("flow_id") == pl.col("id")
+        found = pl.concat(
+            [
+                self._follow(events.filter(~is_on_device), "parent", "parent_id", "id"),
+                self._follow(events.filter(is_on_device), "launch", "parent_id", "id"),
+                self._follow(events, "launched", "id", "parent_id", is_on_device),
+                self._follow(events.filter(~is_forward), "origin", "flow_id", "id"),
+                self._follow(
+                    events.filter(is_forward), "continuation", "id", "flow_id", ~is_forward
+                ),
+            ]
+        )
+        targets = self._index.indexes_of(found["number"].to_list())
+        return found.select("index", "role", target=pl.Series(targets, dtype=pl.Int64))
+
+    def _follow(
+        self, events: pl.DataFrame, role: str, own: str, theirs: str, *conditions: pl.Expr
+    ) -> pl.DataFrame:
+        wanted = events.select("index", key=own).drop_nulls()
+        keys = self._events[theirs] if wanted.height else self._events[theirs].clear()
+        is_wanted = (
+            keys == wanted["key"][0] if wanted.height == 1 else keys.is_in(wanted["key"].implode())
+        )
+        numbers = is_wanted.arg_true()
+        targets = self._events["id", "parent_id", "flow_id", "is_on_device", "start_ns"][numbers]
+        targets = targets.with_columns(number=numbers, key=theirs).filter(True, *conditions)
+        return (
+            wanted.join(targets, "key")
+            .sort("index", "start_ns")
+            .filter(pl.int_range(pl.len()).over("index") < _MOST_LINKS_OF_A_ROLE)
+            .select("index", "number", role=pl.lit(role))
+        )
