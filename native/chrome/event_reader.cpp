@@ -214,10 +214,10 @@ void EventReader::add_event(char phase, int64_t time_ns) {
                             : external_ == kNoNumber ? 0
                                                      : external_;
   const bool is_instant = phase != 'X' && !is_open;
-  index_.events.push_back({time_ns, is_open ? -1 : duration_ns, 0, correlation_, number, track,
-                           kNone, static_cast<uint32_t>(external),
-                           static_cast<uint32_t>(args_.size()), 0,
-                           is_instant || (is_finished_ && !is_open), false, false, is_instant});
+  index_.events.push_back(
+      {time_ns, is_open ? -1 : duration_ns, 0, correlation_, number, track, kNone,
+       static_cast<uint32_t>(external), static_cast<uint32_t>(args_.size()), 0,
+       is_instant || (is_finished_ && !is_open), false, false, is_instant, false});
   index_.new_args += args_;
   index_.args_size += args_.size();
 }
@@ -246,7 +246,7 @@ void EventReader::add_flow_point(char phase, int64_t time_ns) {
                          (fields_[kCategory] == "async" && fields_[kName] == "launch");
   if (is_launch) return;
   index_.flow_points.push_back({hash_of({fields_[kCategory], fields_[kName], fields_[kId]}),
-                                time_ns, find_track(TrackKind::kThread), phase == 's',
+                                time_ns, find_track(TrackKind::kThread), kNone, phase == 's',
                                 phase == 'f' && fields_[kBinding] != "e"});
 }
 

@@ -43,6 +43,7 @@ struct Event {
   uint32_t args_size;
   uint16_t lane;
   bool is_finished : 1, is_recursive : 1, has_work : 1, is_instant : 1;
+  bool has_flow : 1;  // Spares most events a search of `flow_of`.
 
   int64_t end_ns() const { return start_ns + duration_ns; }
 };
@@ -59,6 +60,7 @@ struct FlowPoint {
   uint64_t key;
   int64_t time_ns;
   uint32_t track;
+  uint32_t event;  // Once linked.
   bool is_start, binds_to_next;
 };
 

@@ -58,12 +58,16 @@ std::vector<Order> sort_groups(const Index& index) {
       const Role role = index.labels[event.label].role;
       return event.is_instant * 4 + (role == Role::kCall || role == Role::kWork);
     };
-    std::stable_sort(order.begin(), order.end(), [&](uint32_t first, uint32_t second) {
+    const auto is_before = [&](uint32_t first, uint32_t second) {
       const Event &left = index.events[first], &right = index.events[second];
       if (left.start_ns != right.start_ns) return left.start_ns < right.start_ns;
       if (left.duration_ns != right.duration_ns) return left.duration_ns > right.duration_ns;
       return depth(left) < depth(right);
-    });
+    };
+    // Kineto writes a thread's operators in order, and the rest after them.
+    const auto rest = std::is_sorted_until(order.begin(), order.end(), is_before);
+    std::stable_sort(rest, order.end(), is_before);
+    std::inplace_merge(order.begin(), rest, order.end(), is_before);
   }
   return groups;
 }
@@ -247,6 +251,9 @@ uint32_t bind(const Index& index, const Order& order, const FlowPoint& point) {
 
 void link_flows(Index& index, const std::vector<Order>& groups) {
   auto& points = index.flow_points;
+  // In the file's order, one search finds what the last has left in the cache.
+  for (FlowPoint& point : points)
+    point.event = bind(index, groups[index.tracks[point.track].group], point);
   std::stable_sort(points.begin(), points.end(), [](const FlowPoint& left, const FlowPoint& right) {
     return std::tuple(left.key, left.time_ns, !left.is_start) <
            std::tuple(right.key, right.time_ns, !right.is_start);
@@ -254,7 +261,7 @@ void link_flows(Index& index, const std::vector<Order>& groups) {
   uint32_t source = kNone;
   for (size_t at = 0; at < points.size(); ++at) {
     const FlowPoint& point = points[at];
-    const uint32_t event = bind(index, groups[index.tracks[point.track].group], point);
+    const uint32_t event = point.event;
     if (point.is_start || (at > 0 && points[at - 1].key != point.key)) {
       source = point.is_start ? event : kNone;
     } else if (source != kNone && event != kNone && event != source) {
@@ -262,8 +269,12 @@ void link_flows(Index& index, const std::vector<Order>& groups) {
       const auto known = index.flow_of.find(source);
       const bool is_free =
           (known == index.flow_of.end() || known->second == source) && !index.flow_of.count(event);
-      if (is_free) index.flow_of[source] = index.flow_of[event] = source;
-      if (!is_free) ++index.counts["crowded_flow"];
+      if (is_free) {
+        index.flow_of[source] = index.flow_of[event] = source;
+        index.events[source].has_flow = index.events[event].has_flow = true;
+      } else {
+        ++index.counts["crowded_flow"];
+      }
     }
   }
   points = {};

@@ -137,12 +137,14 @@ PyObject* steps(PyObject* self, PyObject*) {
 
 PyObject* rows(PyObject* self, PyObject* args) {
   unsigned int block, process;
-  const char* text;
-  Py_ssize_t size;
-  if (!PyArg_ParseTuple(args, "IIy#", &block, &process, &text, &size)) return nullptr;
+  Py_buffer buffer;
+  if (!PyArg_ParseTuple(args, "IIy*", &block, &process, &buffer)) return nullptr;
   const Index& index = state_of(self).index;
-  if (block >= index.blocks.size()) return PyErr_Format(PyExc_IndexError, "no such block");
-  return rows_of(index, block, process, {text, static_cast<size_t>(size)});
+  const std::string_view text(static_cast<const char*>(buffer.buf), buffer.len);
+  PyObject* columns = block < index.blocks.size() ? rows_of(index, block, process, text)
+                                                  : PyErr_Format(PyExc_IndexError, "no such block");
+  PyBuffer_Release(&buffer);
+  return columns;
 }
 
 PyMethodDef methods[] = {{"feed", feed, METH_VARARGS, nullptr},

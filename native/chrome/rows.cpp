@@ -60,9 +60,7 @@ void Columns::add(const Index& index, uint32_t number, std::string_view own_args
   recursive.push(event.is_recursive);
   label.push(index, event.label);
   add_links(index, event);
-  if (const auto flow = index.flow_of.find(number); flow != index.flow_of.end()) {
-    flow_id.set(rows, flow->second);
-  }
+  if (event.has_flow) flow_id.set(rows, index.flow_of.at(number));
   std::string joined;
   if (const auto late = index.late_args_of.find(number); late != index.late_args_of.end()) {
     const std::string& more = index.late_args[late->second];

@@ -92,10 +92,14 @@ class ChromeTrace:
 
     def batches(self, process: Process) -> Iterator[pl.DataFrame]:
         number = self._numbers[process]
-        for block, offset, size in self._blocks[number]:
+        blocks = self._blocks[number]
+        # Fresh memory for each block would cost more than reading it.
+        room = memoryview(bytearray(max((size for _, _, size in blocks), default=0)))
+        for block, offset, size in blocks:
             with self._reading:
                 self._arguments.seek(offset)
-                capsules = self._indexer.rows(block, number, self._arguments.read(size))
+                self._arguments.readinto(room[:size])
+            capsules = self._indexer.rows(block, number, room[:size])
             if capsules is not None:
                 yield self._maker.make(capsules, process, number)
 
