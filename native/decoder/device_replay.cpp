@@ -7,7 +7,7 @@ namespace {
 
 using DeviceWork = Survey::DeviceWork;
 
-constexpr size_t kLongestSearch = 256;
+constexpr size_t kMostAncestors = 256;
 
 bool is_work(Category category) {
   return category == Category::kKernel || category == Category::kMemcpy ||
@@ -55,7 +55,7 @@ bool DeviceReplay::is_kept(const DeviceWork& work) {
 
 void DeviceReplay::note_call(Event& call, const std::vector<Event>& around) {
   Launch found{};
-  const auto outermost = around.rbegin() + std::min(around.size(), kLongestSearch);
+  const auto outermost = around.rbegin() + std::min(around.size(), kMostAncestors);
   Launch* launch = find(call.details->call->correlation);
   for (auto outer = around.rbegin(); outer != outermost; ++outer) {
     const Category category = outer->name->category;

@@ -7,10 +7,10 @@
 namespace marey {
 namespace {
 
-constexpr uint32_t kReplacement = 0xfffd;
+constexpr uint32_t kReplacementCode = 0xfffd;
 
 uint32_t code_unit_at(std::string_view text, size_t at) {
-  uint32_t unit = kReplacement;
+  uint32_t unit = kReplacementCode;
   if (at + 6 <= text.size() && text.substr(at, 2) == "\\u")
     std::from_chars(text.data() + at + 2, text.data() + at + 6, unit, 16);
   return unit;
@@ -74,7 +74,7 @@ std::string_view unquoted(std::string_view json, std::string& room) {
         code = 0x10000 + ((code & 0x3ff) << 10 | (low & 0x3ff));
         at += 6;
       }
-      append_utf8(room, code >> 11 == 0x1b ? kReplacement : code);
+      append_utf8(room, code >> 11 == 0x1b ? kReplacementCode : code);
     }
   }
   return room;

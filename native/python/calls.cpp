@@ -90,8 +90,8 @@ PyObject* monitoring_callbacks(PyObject*, PyObject*) {
   return Py_BuildValue("(NN)", new_callback(monitor<on_call>), new_callback(monitor<on_return>));
 }
 
-PyMethodDef functions[] = {{"monitoring_callbacks", monitoring_callbacks, METH_NOARGS, nullptr},
-                           {}};
+PyMethodDef calls_functions[] = {
+    {"monitoring_callbacks", monitoring_callbacks, METH_NOARGS, nullptr}, {}};
 
 #else
 
@@ -150,9 +150,10 @@ PyObject* count_unhooked_threads(PyObject*, PyObject*) {
   return PyLong_FromLong(count);
 }
 
-PyMethodDef functions[] = {{"set_profile_hook", set_profile_hook, METH_O, nullptr},
-                           {"count_unhooked_threads", count_unhooked_threads, METH_NOARGS, nullptr},
-                           {}};
+PyMethodDef calls_functions[] = {
+    {"set_profile_hook", set_profile_hook, METH_O, nullptr},
+    {"count_unhooked_threads", count_unhooked_threads, METH_NOARGS, nullptr},
+    {}};
 
 #endif
 
@@ -167,6 +168,6 @@ bool has_open_calls(uint32_t capture_bit) {
   return found;
 }
 
-bool add_calls(PyObject* module) { return PyModule_AddFunctions(module, functions) == 0; }
+bool add_calls(PyObject* module) { return PyModule_AddFunctions(module, calls_functions) == 0; }
 
 }  // namespace marey

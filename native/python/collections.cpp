@@ -30,10 +30,13 @@ PyObject* on_collection(PyObject*, PyObject* const* args, Py_ssize_t count) {
   Py_RETURN_NONE;
 }
 
-PyMethodDef functions[] = {{"on_collection", as_method(on_collection), METH_FASTCALL, nullptr}, {}};
+PyMethodDef collections_functions[] = {
+    {"on_collection", as_method(on_collection), METH_FASTCALL, nullptr}, {}};
 
 }  // namespace
 
-bool add_collections(PyObject* module) { return PyModule_AddFunctions(module, functions) == 0; }
+bool add_collections(PyObject* module) {
+  return PyModule_AddFunctions(module, collections_functions) == 0;
+}
 
 }  // namespace marey

@@ -144,16 +144,18 @@ PyObject* take_sigusr2(PyObject*, PyObject*) {
   return PyBool_FromLong(was_signalled.exchange(false));
 }
 
-PyMethodDef functions[] = {{"start_control", start_control, METH_O, nullptr},
-                           {"stop_control", stop_control, METH_NOARGS, nullptr},
-                           {"set_bell", set_bell, METH_VARARGS, nullptr},
-                           {"wake_control", wake_control, METH_NOARGS, nullptr},
-                           {"catch_sigusr2", catch_sigusr2, METH_NOARGS, nullptr},
-                           {"take_sigusr2", take_sigusr2, METH_NOARGS, nullptr},
-                           {}};
+PyMethodDef control_thread_functions[] = {{"start_control", start_control, METH_O, nullptr},
+                                          {"stop_control", stop_control, METH_NOARGS, nullptr},
+                                          {"set_bell", set_bell, METH_VARARGS, nullptr},
+                                          {"wake_control", wake_control, METH_NOARGS, nullptr},
+                                          {"catch_sigusr2", catch_sigusr2, METH_NOARGS, nullptr},
+                                          {"take_sigusr2", take_sigusr2, METH_NOARGS, nullptr},
+                                          {}};
 
 }  // namespace
 
-bool add_control_thread(PyObject* module) { return PyModule_AddFunctions(module, functions) == 0; }
+bool add_control_thread(PyObject* module) {
+  return PyModule_AddFunctions(module, control_thread_functions) == 0;
+}
 
 }  // namespace marey

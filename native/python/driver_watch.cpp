@@ -8,14 +8,14 @@ namespace {
 
 using namespace std::chrono_literals;
 
-std::atomic<uint32_t> watched{0};
+std::atomic<uint32_t> awaited_drivers{0};
 PyObject* on_ready = nullptr;
 
 BackgroundThread::Clock::time_point look() {
   for (const Source source : {kCuda, kRocm}) {
     const uint32_t bit = 1u << source;
-    if (!(watched & bit) || !is_driver_ready(source)) continue;
-    watched &= ~bit;
+    if (!(awaited_drivers & bit) || !is_driver_ready(source)) continue;
+    awaited_drivers &= ~bit;
     const PyGILState_STATE gil = PyGILState_Ensure();
     PyObject* result = PyObject_CallFunction(on_ready, "I", bit);
     if (result == nullptr) PyErr_WriteUnraisable(on_ready);
@@ -32,7 +32,7 @@ PyObject* watch_drivers(PyObject*, PyObject* args) {
   PyObject* callback;
   if (!PyArg_ParseTuple(args, "IO", &sources, &callback)) return nullptr;
   Py_XSETREF(on_ready, Py_NewRef(callback));
-  watched = sources;
+  awaited_drivers = sources;
   if (sources != 0) return PyBool_FromLong(watcher.start());
   watcher.stop();
   Py_RETURN_TRUE;
@@ -62,14 +62,16 @@ PyObject* is_loadable(PyObject*, PyObject* args) {
   return PyBool_FromLong(answer);
 }
 
-PyMethodDef functions[] = {{"watch_drivers", watch_drivers, METH_VARARGS, nullptr},
-                           {"is_driver_ready", is_ready, METH_VARARGS, nullptr},
-                           {"loaded_libraries", list_libraries, METH_NOARGS, nullptr},
-                           {"can_load", is_loadable, METH_VARARGS, nullptr},
-                           {}};
+PyMethodDef driver_watch_functions[] = {{"watch_drivers", watch_drivers, METH_VARARGS, nullptr},
+                                        {"is_driver_ready", is_ready, METH_VARARGS, nullptr},
+                                        {"loaded_libraries", list_libraries, METH_NOARGS, nullptr},
+                                        {"can_load", is_loadable, METH_VARARGS, nullptr},
+                                        {}};
 
 }  // namespace
 
-bool add_driver_watch(PyObject* module) { return PyModule_AddFunctions(module, functions) == 0; }
+bool add_driver_watch(PyObject* module) {
+  return PyModule_AddFunctions(module, driver_watch_functions) == 0;
+}
 
 }  // namespace marey

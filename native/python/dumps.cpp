@@ -114,14 +114,14 @@ PyObject* copy_between_paths(PyObject*, PyObject* args) {
   return without_gil([&] { write_snapshot(source, target, note); });
 }
 
-PyMethodDef functions[] = {{"watch_for_stall", watch_for_stall, METH_VARARGS, nullptr},
-                           {"end_stall_watch", end_stall_watch, METH_VARARGS, nullptr},
-                           {"copy_snapshot", copy_between_descriptors, METH_VARARGS, nullptr},
-                           {"write_snapshot", copy_between_paths, METH_VARARGS, nullptr},
-                           {}};
+PyMethodDef dumps_functions[] = {{"watch_for_stall", watch_for_stall, METH_VARARGS, nullptr},
+                                 {"end_stall_watch", end_stall_watch, METH_VARARGS, nullptr},
+                                 {"copy_snapshot", copy_between_descriptors, METH_VARARGS, nullptr},
+                                 {"write_snapshot", copy_between_paths, METH_VARARGS, nullptr},
+                                 {}};
 
 }  // namespace
 
-bool add_dumps(PyObject* module) { return PyModule_AddFunctions(module, functions) == 0; }
+bool add_dumps(PyObject* module) { return PyModule_AddFunctions(module, dumps_functions) == 0; }
 
 }  // namespace marey

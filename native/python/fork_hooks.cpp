@@ -55,15 +55,15 @@ PyObject* after_fork(PyObject*, PyObject*) {
   Py_RETURN_NONE;
 }
 
-PyMethodDef functions[] = {{"before_fork", before_fork, METH_NOARGS, nullptr},
-                           {"after_fork", after_fork, METH_NOARGS, nullptr},
-                           {}};
+PyMethodDef fork_hooks_functions[] = {{"before_fork", before_fork, METH_NOARGS, nullptr},
+                                      {"after_fork", after_fork, METH_NOARGS, nullptr},
+                                      {}};
 
 }  // namespace
 
 bool add_fork_hooks(PyObject* module) {
   install_fork_handlers();
-  return PyModule_AddFunctions(module, functions) == 0;
+  return PyModule_AddFunctions(module, fork_hooks_functions) == 0;
 }
 
 }  // namespace marey

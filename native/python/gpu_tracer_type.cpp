@@ -148,21 +148,22 @@ PyObject* set_ordinal(PyObject* self, PyObject* args) {
   Py_RETURN_NONE;
 }
 
-PyMethodDef methods[] = {{"set_calls", set_calls, METH_VARARGS, nullptr},
-                         {"set_holders", set_holders, METH_VARARGS, nullptr},
-                         {"set_pumping", set_pumping, METH_O, nullptr},
-                         {"flush", flush, METH_VARARGS, nullptr},
-                         {"accept_all_work", accept_all_work, METH_VARARGS, nullptr},
-                         {"mark", mark, METH_NOARGS, nullptr},
-                         {"awaited", awaited, METH_VARARGS, nullptr},
-                         {"stop_awaiting", stop_awaiting, METH_VARARGS, nullptr},
-                         {"note_graph_capture", note_graph_capture, METH_VARARGS, nullptr},
-                         {"deliveries", deliveries, METH_NOARGS, nullptr},
-                         {"destroyed_streams", destroyed_streams, METH_NOARGS, nullptr},
-                         {"set_ordinal", set_ordinal, METH_VARARGS, nullptr},
-                         {"begin_sync", begin_sync, METH_VARARGS, nullptr},
-                         {"end_sync", end_sync, METH_NOARGS, nullptr},
-                         {}};
+PyMethodDef gpu_tracer_methods[] = {
+    {"set_calls", set_calls, METH_VARARGS, nullptr},
+    {"set_holders", set_holders, METH_VARARGS, nullptr},
+    {"set_pumping", set_pumping, METH_O, nullptr},
+    {"flush", flush, METH_VARARGS, nullptr},
+    {"accept_all_work", accept_all_work, METH_VARARGS, nullptr},
+    {"mark", mark, METH_NOARGS, nullptr},
+    {"awaited", awaited, METH_VARARGS, nullptr},
+    {"stop_awaiting", stop_awaiting, METH_VARARGS, nullptr},
+    {"note_graph_capture", note_graph_capture, METH_VARARGS, nullptr},
+    {"deliveries", deliveries, METH_NOARGS, nullptr},
+    {"destroyed_streams", destroyed_streams, METH_NOARGS, nullptr},
+    {"set_ordinal", set_ordinal, METH_VARARGS, nullptr},
+    {"begin_sync", begin_sync, METH_VARARGS, nullptr},
+    {"end_sync", end_sync, METH_NOARGS, nullptr},
+    {}};
 
 template <class Work>
 bool call_vendor(Work work) {
@@ -231,7 +232,7 @@ PyObject* mute_gpu_calls(PyObject*, PyObject*) {
   Py_RETURN_NONE;
 }
 
-PyMethodDef functions[] = {
+PyMethodDef gpu_tracer_functions[] = {
     {"connect_cupti", connect_cupti, METH_VARARGS, nullptr},
     {"give_cupti_ticks", give_cupti_ticks, METH_O, nullptr},
     {"last_cupti_loan", last_cupti_loan, METH_NOARGS, nullptr},
@@ -246,7 +247,7 @@ PyMethodDef functions[] = {
 
 bool add_gpu_tracer(PyObject* module) {
   handle_type.tp_new = create;
-  handle_type.tp_methods = methods;
+  handle_type.tp_methods = gpu_tracer_methods;
   const std::pair<const char*, unsigned long long> callbacks[] = {
       {"CUPTI_ON_CALL", address_of(cupti::on_call)},
       {"CUPTI_ON_BUFFER_REQUESTED", address_of(cupti::on_buffer_requested)},
@@ -257,7 +258,7 @@ bool add_gpu_tracer(PyObject* module) {
     if (PyModule_AddIntConstant(module, name, address) != 0) return false;
   }
   return PyModule_AddType(module, &handle_type) == 0 &&
-         PyModule_AddFunctions(module, functions) == 0;
+         PyModule_AddFunctions(module, gpu_tracer_functions) == 0;
 }
 
 }  // namespace marey

@@ -59,10 +59,10 @@ PyObject* connect_hooks(PyObject*, PyObject* args) {
   Py_RETURN_NONE;
 }
 
-PyMethodDef functions[] = {{"connect_hooks", connect_hooks, METH_VARARGS, nullptr}, {}};
+PyMethodDef hooks_functions[] = {{"connect_hooks", connect_hooks, METH_VARARGS, nullptr}, {}};
 
 }  // namespace
 
-bool add_hooks(PyObject* module) { return PyModule_AddFunctions(module, functions) == 0; }
+bool add_hooks(PyObject* module) { return PyModule_AddFunctions(module, hooks_functions) == 0; }
 
 }  // namespace marey

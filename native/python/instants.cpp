@@ -29,7 +29,7 @@ PyObject* as_float(PyObject* value) {
   return number;
 }
 
-PyObject* mark(PyObject*, PyObject* const* args, Py_ssize_t count, PyObject* keys) {
+PyObject* add_mark(PyObject*, PyObject* const* args, Py_ssize_t count, PyObject* keys) {
   if (!check_name("mark", args, count, 1)) return nullptr;
   if (is_recorded()) record_instant(name_of_text<Category::kMark>(args[0]), keys, args + 1);
   Py_RETURN_NONE;
@@ -53,8 +53,8 @@ PyObject* counter(PyObject*, PyObject* const* args, Py_ssize_t count) {
   Py_RETURN_NONE;
 }
 
-PyMethodDef functions[] = {
-    {"mark", as_method(mark), METH_FASTCALL | METH_KEYWORDS,
+PyMethodDef instants_functions[] = {
+    {"mark", as_method(add_mark), METH_FASTCALL | METH_KEYWORDS,
      "mark($module, name, /, **args)\n--\n\nRecords a moment."},
     {"counter", as_method(counter), METH_FASTCALL,
      "counter($module, name, value, /)\n--\n\nRecords the current value of a number."},
@@ -65,7 +65,7 @@ PyMethodDef functions[] = {
 
 bool add_instants(PyObject* module) {
   counter_keys = Py_BuildValue("(s)", "value");
-  return counter_keys != nullptr && PyModule_AddFunctions(module, functions) == 0;
+  return counter_keys != nullptr && PyModule_AddFunctions(module, instants_functions) == 0;
 }
 
 }  // namespace marey

@@ -40,7 +40,7 @@ PyObject* set_module_call(PyObject*, PyObject* code) {
   Py_RETURN_NONE;
 }
 
-PyMethodDef functions[] = {{"set_module_call", set_module_call, METH_O, nullptr}, {}};
+PyMethodDef modules_functions[] = {{"set_module_call", set_module_call, METH_O, nullptr}, {}};
 
 }  // namespace
 
@@ -79,6 +79,6 @@ std::string name_of_module_call() {
   return name;
 }
 
-bool add_modules(PyObject* module) { return PyModule_AddFunctions(module, functions) == 0; }
+bool add_modules(PyObject* module) { return PyModule_AddFunctions(module, modules_functions) == 0; }
 
 }  // namespace marey

@@ -84,9 +84,9 @@ PyObject* set_dispatcher(PyObject*, PyObject* args) {
   Py_RETURN_NONE;
 }
 
-PyMethodDef functions[] = {{"set_observer", set_observer, METH_VARARGS, nullptr},
-                           {"set_dispatcher", set_dispatcher, METH_VARARGS, nullptr},
-                           {}};
+PyMethodDef observers_functions[] = {{"set_observer", set_observer, METH_VARARGS, nullptr},
+                                     {"set_dispatcher", set_dispatcher, METH_VARARGS, nullptr},
+                                     {}};
 
 }  // namespace
 
@@ -127,7 +127,7 @@ void end_observing(PyObject* observed, PyObject* late_args) {
 
 bool add_observers(PyObject* module) {
   return PyModule_AddIntConstant(module, "MAX_OBSERVERS", kMaxObservers) == 0 &&
-         PyModule_AddFunctions(module, functions) == 0;
+         PyModule_AddFunctions(module, observers_functions) == 0;
 }
 
 }  // namespace marey

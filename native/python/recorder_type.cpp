@@ -49,7 +49,7 @@ void tell_python_of_end() {
   Py_AddPendingCall(tell, nullptr);
 }
 
-PyObject* create(PyTypeObject* type, PyObject* args, PyObject* keywords) {
+PyObject* new_recorder(PyTypeObject* type, PyObject* args, PyObject* keywords) {
   static const char* names[] = {"path",         "copy_to",  "owner_path",    "leader_path",
                                 "window_ns",    "max_size", "counter_clock", "thread_scope",
                                 "is_scheduled", nullptr};
@@ -205,13 +205,13 @@ PyObject* close(PyObject* self, PyObject*) {
 }
 
 // Ctrl-C can land between making a recorder and storing it.
-void dealloc(PyObject* self) {
+void dealloc_recorder(PyObject* self) {
   Py_DECREF(close(self, nullptr));
   leak(std::move(reinterpret_cast<Recorder*>(self)->capture));  // In a forked child.
   PyObject_Free(self);
 }
 
-PyMethodDef methods[] = {
+PyMethodDef recorder_methods[] = {
     {"add_sampler", add_sampler, METH_NOARGS, nullptr},
     {"start_threads", start_threads, METH_NOARGS, nullptr},
     {"set_sources", set_sources, METH_VARARGS, nullptr},
@@ -269,18 +269,18 @@ PyObject* call_on_main_thread(PyObject*, PyObject* function) {
   Py_RETURN_NONE;
 }
 
-PyMethodDef functions[] = {{"call_on_main_thread", call_on_main_thread, METH_O, nullptr},
-                           {"name_thread", name_thread, METH_VARARGS, nullptr},
-                           {"set_source_folders", set_folders, METH_VARARGS, nullptr},
-                           {"set_end_callback", set_end_callback, METH_O, nullptr},
-                           {}};
+PyMethodDef recorder_functions[] = {{"call_on_main_thread", call_on_main_thread, METH_O, nullptr},
+                                    {"name_thread", name_thread, METH_VARARGS, nullptr},
+                                    {"set_source_folders", set_folders, METH_VARARGS, nullptr},
+                                    {"set_end_callback", set_end_callback, METH_O, nullptr},
+                                    {}};
 
 }  // namespace
 
 bool add_recorder(PyObject* module) {
-  recorder_type.tp_new = create;
-  recorder_type.tp_dealloc = dealloc;
-  recorder_type.tp_methods = methods;
+  recorder_type.tp_new = new_recorder;
+  recorder_type.tp_dealloc = dealloc_recorder;
+  recorder_type.tp_methods = recorder_methods;
   const std::pair<const char*, long> constants[] = {{"MAX_CAPTURES", kMaxCaptures},
                                                     {"SPANS", 1 << kSpans},
                                                     {"CALLS", 1 << kCalls},
@@ -298,7 +298,7 @@ bool add_recorder(PyObject* module) {
     if (PyModule_AddIntConstant(module, name, value) != 0) return false;
   }
   return PyModule_AddType(module, &recorder_type) == 0 &&
-         PyModule_AddFunctions(module, functions) == 0;
+         PyModule_AddFunctions(module, recorder_functions) == 0;
 }
 
 }  // namespace marey

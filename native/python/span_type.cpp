@@ -115,7 +115,7 @@ void release_everything(Span* span) {
   }
 }
 
-void dealloc(PyObject* self) {
+void dealloc_span(PyObject* self) {
   Span* span = as_span(self);
   if (__builtin_expect(span->run.state != Run::kIdle, 0)) {
     release_everything(span);
@@ -302,7 +302,7 @@ PyObject* repr(PyObject* self) {
   return PyUnicode_FromFormat("marey.span(%R)", as_span(self)->name);
 }
 
-PyMethodDef methods[] = {
+PyMethodDef span_methods[] = {
     {"start", start, METH_NOARGS, "start($self, /)\n--\n\nBegins the span, and returns it."},
     {"end", end, METH_NOARGS,
      "end($self, /)\n--\n\nEnds the span, from any thread. A second call does nothing."},
@@ -339,12 +339,12 @@ bool add_span(PyObject* module) {
   span_type.tp_new = [](PyTypeObject* type, PyObject* args, PyObject* keywords) {
     return PyVectorcall_Call(reinterpret_cast<PyObject*>(type), args, keywords);
   };
-  span_type.tp_dealloc = dealloc;
+  span_type.tp_dealloc = dealloc_span;
   span_type.tp_traverse = traverse;
   span_type.tp_clear = clear;
   span_type.tp_call = decorate;
   span_type.tp_repr = repr;
-  span_type.tp_methods = methods;
+  span_type.tp_methods = span_methods;
   span_type.tp_dict = PyDict_New();
   return span_type.tp_dict != nullptr && PyType_Ready(&block_method_type) == 0 &&
          add_block_method("__enter__", call_block_method<enter>) &&

@@ -46,7 +46,7 @@ PyObject* watch_steps(PyObject*, PyObject* is_on) {
   Py_RETURN_NONE;
 }
 
-PyMethodDef functions[] = {
+PyMethodDef steps_functions[] = {
     {"steps_taken", count_steps, METH_NOARGS, nullptr},
     {"watch_steps", watch_steps, METH_O, nullptr},
     {"note_progress", note_progress, METH_NOARGS, nullptr},
@@ -70,7 +70,7 @@ uint64_t signs_of_progress() { return progress; }
 
 bool add_steps(PyObject* module) {
   pthread_atfork(nullptr, nullptr, [] { steps_taken = 0; });
-  return PyModule_AddFunctions(module, functions) == 0;
+  return PyModule_AddFunctions(module, steps_functions) == 0;
 }
 
 }  // namespace marey
