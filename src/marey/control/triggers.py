@@ -22,7 +22,7 @@ from marey.capture.notices import describe, tell
 from marey.capture.observers import Event, Observer
 from marey.capture.process_file import ProcessFile
 from marey.capture.rules import Limit, Rules
-from marey.control import dumps, loop
+from marey.control import dumps, loop, ring_steps
 from marey.sources.torch import attach_for_observer
 
 _RECENT, _FEWEST_FOR_A_MEDIAN = 101, 10
@@ -102,6 +102,7 @@ class Triggers(loop.Part):
         rules = self._rules
         if rules.step or rules.stall_ns:
             yield process_steps.count_optimizer_steps()
+            ring_steps.mark_optimizer_steps()
         if rules.step:
             detectors = [SlowDetector(limit) for limit in rules.step]
             yield process_steps.watch(lambda step: self._on_step(step, detectors))
