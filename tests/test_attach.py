@@ -116,6 +116,7 @@ def test_ways_to_write_a_start_time():
         return Window(start_at=text).applied_to(request).start_at_ns / 1e9
 
     assert start_of("1900000000.5") == start_of("@1900000000.5") == 1900000000.5
+    assert start_of("1900000000500") == 1900000000.5
     assert start_of("2030-03-17T17:46:40Z") == start_of("2030-03-17 18:46:40+01:00") == 1900000000
     for text in ("9:05:07", "09:05:07"):
         assert datetime.datetime.fromtimestamp(start_of(text)).time() == datetime.time(9, 5, 7)
@@ -174,7 +175,7 @@ def test_a_program_that_ends_first_leaves_what_it_recorded(ending, message):
     assert health_counts(trace) or "exec" in ending
 
 
-def test_a_child_that_is_forked_meanwhile_neither_records_nor_holds_the_line_open():
+def test_a_child_that_is_forked_meanwhile_records_until_its_parent_is_killed():
     source = """
         print("ready")
         sys.stdin.readline()
@@ -189,10 +190,11 @@ def test_a_child_that_is_forked_meanwhile_neither_records_nor_holds_the_line_ope
         line.capture(duration_ns=10**12)
         say(job)
         child = int(hear(job))
-        assert statuses()[child]["state"] == "idle"
+        assert statuses()[child]["state"] == "collecting"
         say(job)
-        list(line.messages())
-    assert (len(process_files()), rows(marey.load(OUTPUT), "work")) == (1, [])
+        list(line.messages())  # The child does not hold the line open.
+        wait_until(lambda: statuses()[child]["state"] == "idle")
+    assert [row["pid"] for row in rows(marey.load(OUTPUT), "work")] == [child]
 
 
 def test_a_request_by_steps_times_out():

@@ -136,6 +136,69 @@ def test_a_worker_records_along_with_its_parent_and_may_end_first():
     assert health_counts(marey.load(OUTPUT)) == {}
 
 
+def test_the_workers_of_a_new_epoch_are_recorded_in_the_chosen_steps_only():
+    source = """
+        def fork_worker(number, *, stays):
+            reading, writing = os.pipe()
+            if (pid := os.fork()) == 0:
+                marey.mark("load", number=number)
+                os.write(writing, b".")
+                time.sleep(600 * stays)
+                os._exit(0)
+            os.read(reading, 1)
+            stays or os.waitpid(pid, 0)
+
+        print("ready")
+        sys.stdin.readline()
+        for number in range(4):
+            fork_worker(number, stays=number % 2 == 0)
+            marey.step()
+        sys.stdin.readline()
+    """
+    with running(source) as job:
+        with attaching(job.pid, "--steps", "1:3") as command:
+            read_until(command, "until step")
+            say(job)
+            finish(command)
+        trace = marey.load(OUTPUT)
+    assert (numbers_in(trace, "load"), health_counts(trace)) == ([1, 2], {})
+
+
+def test_workers_leave_nothing_when_their_parent_records_nothing():
+    with running("os.fork() or print('ready'); time.sleep(600)") as job:
+        said = attach(job.pid, "--steps", 1, "--timeout", "50ms", status=1)
+    assert "recorded nothing" in said and "along with" not in said
+    assert not Path(OUTPUT).exists()
+
+
+def test_a_launcher_that_has_yet_to_start_its_ranks_stands_for_them():
+    source = """
+        print("ready")
+        sys.stdin.readline()
+        for rank in "01":
+            os.environ["RANK"] = rank
+            if os.fork() == 0:
+                for gate, count in (("first", 1), ("more", 9), ("never", 0)):
+                    while not os.path.exists(gate):
+                        time.sleep(0.002)
+                    for number in range(count):
+                        take_step(number)
+        os.environ.pop("RANK")
+        sys.stdin.readline()
+    """
+    with running(source) as launcher, attaching(launcher.pid, "--steps", 2) as command:
+        read_until(command, "until step")
+        say(launcher)
+        wait_until(lambda: len(statuses()) == 3)
+        Path("first").touch()
+        read_until(command, "until step 3")
+        Path("more").touch()
+        said = finish(command)
+    steps = steps_by_rank(marey.load(OUTPUT), "work")
+    assert steps == {0: [3, 4], 1: [3, 4]} and len(process_files()) == 2
+    assert f"process {launcher.pid} " not in said
+
+
 TRAINING = """
     import torch, torch.distributed as dist
 

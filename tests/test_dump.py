@@ -16,6 +16,7 @@ from support.processes import (
     hear,
     in_namespace,
     numbers_in,
+    process_files,
     say,
     started,
     started_python,
@@ -25,6 +26,7 @@ from support.processes import (
 
 import marey
 from marey.analysis.summary import summarise
+from marey.capture import layout
 from marey.control import places
 from marey.trace.recording import Recording
 
@@ -121,6 +123,20 @@ def test_a_parent_stands_for_its_forked_children_and_a_missing_pid_spoils_nothin
 
     assert f"there is no process {gone}" in errors
     assert set(marey.load(DUMP).events["pid"]) == {program.pid, child}
+
+
+def test_a_dead_launcher_stands_for_the_job_that_ran_under_it():
+    source = f"{FLOOD}\nos.fork() or print(os.getpid())\nwith marey.span('stuck'): sys.stdin.read()"
+    with started_under_marey(source, "--ring", "256KB") as launcher:
+        child = int(hear(launcher))
+        wait_until(lambda: len(rows(marey.load(OUTPUT), "stuck")) == 2)
+        os.killpg(launcher.pid, signal.SIGKILL)
+    wait_until(lambda: not any(map(layout.is_live, map(str, process_files()))))
+
+    run_marey("dump", launcher.pid, "-o", DUMP)
+
+    pids = [row["pid"] for row in rows(marey.load(DUMP), "stuck", finished=False)]
+    assert len(pids) == 2 and child in pids
 
 
 def test_a_process_with_no_recording_gets_the_fix():

@@ -208,6 +208,24 @@ def test_a_bad_config_names_its_line_and_a_late_one_says_so(env, tmp_path):
     assert not list(Path(os.environ["MAREY_RUNTIME_DIR"]).rglob("*.marey"))
 
 
+def test_iterations_that_never_come_are_given_up_on_in_kinetos_terms(env, tmp_path):
+    source = """
+        import marey.control.kineto
+        marey.control.kineto._STEP_TIMEOUT_NS = 10**7
+        marey.step()
+        print()
+        input()
+    """
+    with job("files", env, source) as (daemon, program, poll):
+        hear(program)
+        daemon.offer(gputrace(tmp_path / "allowed/t.json", iterations=3), poll.client)
+        said = program.stderr.readline()
+        stop(program)
+
+    assert "is not written: no step came" in said and "Ask for a duration" in said
+    assert "--" not in said and os.listdir("allowed") == []
+
+
 def test_a_path_that_leaves_the_allowed_folder_gives_way_to_the_default(env, tmp_path):
     Path("allowed/link").symlink_to(tmp_path)
     with job("files", env) as (daemon, program, poll):

@@ -11,6 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import rows, run_marey
 from support.dynolog import gputrace, read_trace
+from support.listening import attach
 from support.processes import OUTPUT, hear, started_python
 
 import marey
@@ -214,15 +215,22 @@ def test_attach_takes_a_config_over_the_base_config(program):
     }
 
 
+def test_attach_says_that_activity_types_need_a_log_file(program):
+    Path("c.conf").write_text("ACTIVITY_TYPES=kernel\nACTIVITIES_ITERATIONS=1")
+
+    assert "ACTIVITY_TYPES is ignored" in attach(program.pid, "--config", "c.conf")
+
+
 @pytest.mark.parametrize(
     ("text", "base", "complaint"),
     [
         ("ACTIVITIES_DURATION_MSECS=5\nPROFILE_WITH_STACK=2", "", "c.conf, line 2: "),
         (None, "", "c.conf"),
+        ("ACTIVITIES_LOG_FILE=c.conf/t.json", "", "Choose another ACTIVITIES_LOG_FILE"),
         ("", "missing.conf", "KINETO_CONFIG"),
         (f"PROFILE_START_TIME={int(time.time() - 60) * 1000}", "", "has passed"),
     ],
-    ids=["bad value", "no file", "no base", "too late"],
+    ids=["bad value", "no file", "unwritable", "no base", "too late"],
 )
 def test_attach_runs_nothing_of_a_bad_config(text, base, complaint, program):
     if text is not None:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 from support import health_counts, only, rows, run, run_marey, run_python, write_script
-from support.processes import OUTPUT, finish, hear, say, started_python, wait_until
+from support.processes import OUTPUT, finish, hear, record, say, started_python, wait_until
 
 import marey
 from marey.capture.rules import Limit, Rules, parse_rules
@@ -194,6 +194,26 @@ def test_optimizer_steps_count_until_the_program_marks_its_own(clock, monkeypatc
             optimizer.step()
 
     assert [each.split()[3] for each in reasons()] == ["60.0"]
+
+
+@pytest.mark.torch
+def test_a_ring_numbers_optimizer_steps_as_the_process_does_until_the_program_marks_its_own():
+    source = """
+        import torch, marey
+
+        optimizer = torch.optim.SGD([torch.ones(1, requires_grad=True)], lr=0.1)
+        for number in range(500):
+            marey.mark("work", number=number)
+            optimizer.step()
+        marey.dump("wrapped.marey")
+        marey.step()
+        marey.mark("own")
+    """
+    trace = record(source, "--ring", "64KB", "--sources", "gc")
+
+    work = rows(marey.load("wrapped.marey"), "work")[-100:]
+    assert [row["step"] for row in work] == list(range(400, 500))
+    assert only(trace, "own")["step"] == 1 and "steps_counted_again" in health_counts(trace)
 
 
 STALLING = f"""

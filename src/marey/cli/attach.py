@@ -6,6 +6,7 @@ import contextlib
 import os
 import signal
 import time
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -100,14 +101,14 @@ def attach(
     with usage_errors():
         request = window.applied_to(request._replace(preempt=preempt))
     job = job or find_job() or (start_at and f"at-{start_at_ns // 10**6}") or None
-    files = attach_config.json_files(settings, [each.pid for each in processes], force)
+    attach_config.check_json_files(settings, [each.pid for each in processes], force)
     request = request._replace(folder=_claim(output, job, force, processes))
 
-    status = _record(request, processes)
+    status, asked = _record(request, processes, lambda: targets.choose(pids or [], rank_ranges, []))
     if job is not None:
         folder.mark_finished(request.folder)
     if not folder.remove_if_unused(request.folder):
-        attach_config.write_json_files(request.folder, files, settings)
+        attach_config.write_json_files(request.folder, asked, settings, force)
         summarise_and_point_on(request.folder)
     raise typer.Exit(status or (BAD_INPUT if problems else 0))
 
@@ -129,7 +130,10 @@ def _claim(output: str | None, job: str | None, force: bool, processes: list[Tar
     return path
 
 
-def _record(request: Request, processes: list[Target]) -> int:
+def _record(
+    request: Request, processes: list[Target], choose_again: Callable[[], list[Target]]
+) -> tuple[int, list[int]]:
+    """Returns the exit status, and the pids that were asked."""
     from marey.cli.attach_progress import showing_progress, tell_outcome
     from marey.cli.attachment import Attachment
 
@@ -139,12 +143,17 @@ def _record(request: Request, processes: list[Target]) -> int:
         attachment = Attachment(processes, show)
         try:
             attachment.start(request)
+            if request.steps and (workers := attachment.wait_for_a_step(choose_again)):
+                attachment.stop()
+                attachment.close(request.folder)
+                attachment = Attachment(workers, show)
+                attachment.start(request)
             attachment.wait(request.step_timeout_ns / 1e9)
         except KeyboardInterrupt:
             was_interrupted = True
             with contextlib.suppress(KeyboardInterrupt):
                 attachment.stop()
     results = [tell_outcome(attachment, target) for target in attachment.asked]
-    for target in processes:
-        target.hang_up()
-    return _INTERRUPTED if was_interrupted else 0 if all(results) else BAD_INPUT
+    attachment.close(request.folder)
+    status = _INTERRUPTED if was_interrupted else 0 if all(results) else BAD_INPUT
+    return status, [each.pid for each in attachment.asked]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Sequence
+from pathlib import Path
 
 from marey.capture import options
 from marey.capture.notices import tell
@@ -23,7 +24,10 @@ def read(path: str) -> Config:
         fail(str(error))
     for warning in (*base.warnings, *config.warnings):
         tell(warning)
-    return config.over(base)
+    config = config.over(base)
+    if config.categories and not config.settings.get("log_file"):
+        tell("ACTIVITY_TYPES is ignored: it chooses what goes into ACTIVITIES_LOG_FILE. Set that.")
+    return config
 
 
 def request_from(
@@ -45,7 +49,8 @@ def request_from(
     )
 
 
-def json_files(config: Config, pids: Sequence[int], force: bool) -> dict[int, str]:
+def check_json_files(config: Config, pids: Sequence[int], force: bool) -> dict[int, str]:
+    """Returns the file of each pid."""
     log_file = config.settings.get("log_file")
     files = {pid: kineto_config.output_name(log_file, pid) for pid in pids if log_file}
     if len(set(files.values())) < len(files):
@@ -53,14 +58,21 @@ def json_files(config: Config, pids: Sequence[int], force: bool) -> dict[int, st
     for file in files.values():
         if os.path.lexists(file) and not force:
             fail(f"{file} already exists. Choose another ACTIVITIES_LOG_FILE, or use --force.")
+        if not _can_be_written(file):
+            fail(f"cannot write {file}. Choose another ACTIVITIES_LOG_FILE.")
     return files
 
 
-def write_json_files(recording: str, files: dict[int, str], config: Config) -> None:
+def _can_be_written(file: str) -> bool:
+    place = next(each for each in Path(file).absolute().parents if os.path.lexists(each))
+    return os.path.isdir(place) and os.access(place, os.W_OK) and not os.path.isdir(file)
+
+
+def write_json_files(recording: str, pids: Sequence[int], config: Config, force: bool) -> None:
     from marey.cli.convert import write_json
 
     recorded = {name.split("-")[-2] for name in os.listdir(recording) if name.endswith(".mrec")}
-    for pid, file in files.items():
+    for pid, file in check_json_files(config, pids, force).items():
         if str(pid) in recorded:
             with input_errors(f"write {file}"):
                 write_json(recording, file, config.categories, pid)

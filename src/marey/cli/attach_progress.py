@@ -63,11 +63,14 @@ def tell_outcome(attachment: Attachment, target: Target) -> bool:
         tell(news.get("silence") or f"{who} ended, or was cut off. What it recorded is kept.")
         return leader is not None and "silence" not in news
     if leader is not None:
-        tell(f"{who} recorded along with process {leader.pid}.")
+        if attachment.has_recorded(leader):
+            tell(f"{who} recorded along with process {leader.pid}.")
         return True
     what, first = format_duration(outcome["duration_ns"]), outcome["first_step"]
     if first is not None:
         what = f"steps {first}:{first + outcome['steps']} in {what}"
     what = what if outcome["has_events"] else "nothing"
-    tell(f"{who} recorded {what}" + (f": {outcome['problem']}" if outcome["problem"] else "."))
-    return not outcome["problem"]
+    problem = outcome["problem"]
+    remedy = " Use --duration, or raise --timeout." if outcome["has_timed_out"] else ""
+    tell(f"{who} recorded {what}" + (f": {problem}{remedy}" if problem else "."))
+    return not problem

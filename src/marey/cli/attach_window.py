@@ -65,6 +65,8 @@ def _parse_moment_ns(start_at: str) -> int:
     try:
         if re.fullmatch(r"@?\d{9,10}(\.\d*)?", text):
             seconds = float(text.lstrip("@"))
+        elif re.fullmatch(r"\d{13}", text):  # Milliseconds, as dyno takes them.
+            seconds = int(text) / 1000
         elif re.match(r"\d\d?:", text):
             clock = datetime.time.fromisoformat(text if text[2] == ":" else f"0{text}")
             today = datetime.datetime.now(clock.tzinfo).date()

@@ -6,8 +6,9 @@ import math
 import time
 from collections.abc import Callable, Sequence
 
+from marey.cli import attach_workers
 from marey.cli.targets import ANSWER_SECONDS, why_no_answer
-from marey.control import client
+from marey.control import client, places
 from marey.control.channel import Message
 from marey.control.client import Target
 from marey.control.request import Request
@@ -16,6 +17,7 @@ _PREPARE_SECONDS = 600  # It may have to compile the torch bridge, twice.
 _FINISH_SECONDS = 60
 _PACE_SECONDS = 0.1
 _MARGIN_SECONDS = 0.3
+_LOOK_AGAIN_SECONDS = 0.25
 
 
 class Attachment:
@@ -27,11 +29,12 @@ class Attachment:
         self._on_progress = on_progress
         self._heard_at = dict.fromkeys(targets, time.monotonic())
         self._asked: list[Target] = []
+        self._made_ns = time.time_ns()
         self.leaders = {target: leader for target in targets if (leader := self._leader_of(target))}
 
     def _leader_of(self, target: Target) -> Target | None:
         """One that takes no steps, as a DataLoader's worker, records along with its parent."""
-        ancestors = client.ancestors_of(target.pid)
+        ancestors = places.ancestors_of(target.pid)
         above = [
             other
             for other in self.targets
@@ -46,7 +49,7 @@ class Attachment:
         leaders = [target for target in self.targets if target not in self.leaders]
         if request.steps and any(each.status["step"] for each in leaders):
             # A parent that takes no steps, while those under it do, only launched them.
-            parents = {pid for each in leaders for pid in client.ancestors_of(each.pid)}
+            parents = {pid for each in leaders for pid in places.ancestors_of(each.pid)}
             leaders = [each for each in leaders if each.status["step"] or each.pid not in parents]
         # Several are held until all are ready, unless the request itself says when to start.
         is_held = len(self.targets) > 1 and not request.start_step and not request.start_at_ns
@@ -59,7 +62,7 @@ class Attachment:
                 self._ask(target, Request(request.folder, request.options, leader_path=path))
         self._wait_until_prepared()
         if is_held:
-            self._wait(lambda target: time.monotonic() >= warm_at, _PREPARE_SECONDS)
+            self._wait_until(warm_at)
             first_steps = self._first_steps(_jobs_of(leaders), request) if request.steps else {}
             for target in leaders:
                 target.send(command="release", step=first_steps.get(target, 0))
@@ -72,6 +75,9 @@ class Attachment:
 
     def _wait_until_prepared(self) -> None:
         self._wait(lambda target: "path" in self.news[target], _PREPARE_SECONDS)
+
+    def _wait_until(self, moment: float) -> None:
+        self._wait(lambda target: time.monotonic() >= moment, _FINISH_SECONDS)
 
     def _first_steps(self, groups: list[list[Target]], request: Request) -> dict[Target, int]:
         """Ranks start at one step, far enough ahead that each hears of it in time."""
@@ -123,6 +129,24 @@ class Attachment:
                     self.news[target]["silence"] = why_no_answer(target)
                     target.hang_up()
 
+    def wait_for_a_step(self, choose_again: Callable[[], list[Target]]) -> list[Target]:
+        """Before a job's first step, a launcher looks like the process that will take it.
+
+        Returns whom to ask instead, if the step comes from another process.
+        """
+        leaders = [each for each in self._asked if each not in self.leaders]
+        while not all(map(self.has_ended, leaders)):
+            self._wait_until(time.monotonic() + _LOOK_AGAIN_SECONDS)
+            if any((each.status | self.news[each])["step"] for each in leaders):
+                break
+            chosen = choose_again()
+            stepping = {each.pid for each in chosen if each.status["step"]}
+            if stepping and stepping.isdisjoint(each.pid for each in leaders):
+                return chosen
+            for target in chosen:
+                target.hang_up()
+        return []
+
     def wait(self, step_timeout_seconds: float) -> None:
         self._wait(lambda target: False, max(_FINISH_SECONDS, step_timeout_seconds))
 
@@ -131,6 +155,18 @@ class Attachment:
             self._heard_at[target] = time.monotonic()
             target.send(command="stop")
         self._wait(lambda target: False, _FINISH_SECONDS)
+
+    def has_recorded(self, target: Target) -> bool:
+        """One that was cut off may have."""
+        news = self.news[target]
+        return "refused" not in news and news.get("outcome", {}).get("has_events", True)
+
+    def close(self, folder: str) -> None:
+        for target in self.targets:
+            target.hang_up()
+        is_kept = any(self.has_recorded(each) for each in self._asked if each not in self.leaders)
+        pids = [each.pid for each in self._asked if "outcome" in self.news[each]]
+        attach_workers.settle(folder, pids, self._made_ns, is_kept=is_kept)
 
     @property
     def asked(self) -> list[Target]:
@@ -143,6 +179,6 @@ def _jobs_of(leaders: Sequence[Target]) -> list[list[Target]]:
     ranks = {target.pid: target for target in leaders if target.status["rank"] is not None}
     for target in ranks.values():
         # Rank 0 may have started the others itself.
-        launcher = next((pid for pid in client.ancestors_of(target.pid) if pid not in ranks), 0)
+        launcher = next((pid for pid in places.ancestors_of(target.pid) if pid not in ranks), 0)
         groups.setdefault(target.status["job"] or launcher, []).append(target)
     return [group for group in groups.values() if len(group) > 1]

@@ -67,9 +67,10 @@ def dump(
 def _files_under(pid: int) -> dict[int, str]:
     from marey.control import client, dumps
 
-    running = (int(name) for name in os.listdir("/proc") if name.isdecimal())
-    family = {pid, *client.family_of(pid, running)} - {os.getpid()}
-    return {each: file for each in sorted(family) if (file := dumps.file_of(each))}
+    family = {pid, *client.family_of(pid, client.running_pids())} - {os.getpid()}
+    files = {each: file for each in sorted(family) if (file := dumps.file_of(each))}
+    is_running = files and client.owner_of(pid) is not None
+    return files if is_running else dumps.files_left_under(pid) | files
 
 
 def _why_nothing(pid: int) -> str:

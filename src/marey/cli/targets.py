@@ -6,7 +6,7 @@ import os
 from collections.abc import Sequence
 
 from marey.capture.options import includes_rank
-from marey.control import client, remote
+from marey.control import client, places, remote
 from marey.control.channel import Message
 from marey.control.client import Target
 
@@ -66,7 +66,7 @@ def _launchers_of(answered: Sequence[Target]) -> set[int]:
         ancestor
         for pid, status in statuses.items()
         if status["rank"] is not None
-        for ancestor in client.ancestors_of(pid)
+        for ancestor in places.ancestors_of(pid)
         if has_launched(ancestor, status)
     }
 
@@ -100,8 +100,8 @@ def _family(pid: int, listeners: dict[int, Target], problems: list[str]) -> list
 
 
 def _visit(pid: int, owner: int, listeners: dict[int, Target], problems: list[str]) -> list[int]:
-    running = (int(name) for name in os.listdir("/proc") if name.isdecimal())
-    under = [each for each in client.family_of(pid, running) if each not in (pid, os.getpid())]
+    family = client.family_of(pid, client.running_pids())
+    under = [each for each in family if each not in (pid, os.getpid())]
     for each in (pid, *(each for each in under if _is_python_program(each))):
         try:
             remote.make_listen(each, owner, ANSWER_SECONDS)

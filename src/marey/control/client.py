@@ -111,17 +111,13 @@ def ask_status(targets: Sequence[Target], seconds: float) -> list[Target]:
     return listening
 
 
-def ancestors_of(pid: int) -> list[int]:
-    """Nearest first."""
-    found: list[int] = []
-    while (facts := places.process_facts(pid)) and (pid := int(facts[1])) > 0 and pid not in found:
-        found.append(pid)
-    return found
-
-
 def family_of(pid: int, candidates: Iterable[int]) -> list[int]:
     """Those of `candidates` that are this process or its descendants."""
-    return [each for each in candidates if each == pid or pid in ancestors_of(each)]
+    return [each for each in candidates if each == pid or pid in places.ancestors_of(each)]
+
+
+def running_pids() -> list[int]:
+    return [int(name) for name in os.listdir("/proc") if name.isdecimal()]
 
 
 def owner_of(pid: int) -> int | None:

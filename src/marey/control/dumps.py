@@ -51,6 +51,17 @@ def file_of(pid: int) -> str | None:
     return candidates[0] if candidates else None
 
 
+def files_left_under(pid: int) -> dict[int, str]:
+    """The flight recorders of the last job that ran under a process. Either may be dead."""
+    started = places.start_time(pid) or 0
+    links = [each for each in places.entries(".ring", of_everyone=True) if pid in each.ancestors]
+    links = sorted((each for each in links if each.started >= started), key=lambda e: e.linked_ns)
+    rings = [(each.pid, os.path.realpath(each.path)) for each in links]
+    rings = [(each, path) for each, path in rings if os.path.exists(path)]
+    last_folder = os.path.dirname(rings[-1][1]) if rings else ""
+    return {each: path for each, path in rings if os.path.dirname(path) == last_folder}
+
+
 def _open_files(pid: int) -> list[str]:
     try:
         links = [f"/proc/{pid}/fd/{name}" for name in os.listdir(f"/proc/{pid}/fd")]

@@ -33,12 +33,8 @@ def _address(name: str) -> bytes:
 
 
 def _lineage() -> list[int]:
-    pids = [os.getpid()]
-    while len(pids) <= _MOST_ANCESTORS and (facts := places.process_facts(pids[-1])):
-        if (parent := int(facts[1])) <= 1:
-            break
-        pids.append(parent)
-    return pids
+    ancestors = [pid for pid in places.ancestors_of(os.getpid()) if pid != 1]
+    return [os.getpid(), *ancestors[:_MOST_ANCESTORS]]
 
 
 def _job_id() -> int:

@@ -15,7 +15,7 @@ from marey.capture import folder, process_steps
 from marey.capture.notices import tell, warn
 from marey.control import kineto_config, loop, places
 from marey.control.kineto_config import Config, ConfigError
-from marey.control.machine import RefusedError, State
+from marey.control.machine import Outcome, RefusedError, State
 from marey.control.on_demand import Job, OnDemand
 
 ALLOWED_VARIABLE = "KINETO_ONDEMAND_TRACE_DIR"
@@ -54,6 +54,12 @@ def _choose_output(config: Config, allowed: str) -> str:
     return default
 
 
+def _describe_problem(outcome: Outcome, origin: str) -> str:
+    verdict = "is not what was asked for" if outcome.has_events else "is not written"
+    remedy = " Ask for a duration, not for iterations." if outcome.has_timed_out else ""
+    return f"the trace for {origin} {verdict}: {outcome.problem}{remedy}"
+
+
 def submit(on_demand: OnDemand, config: Config, origin: str) -> None:
     """The asker cannot be answered, so the program's log is."""
     for warning in config.warnings:
@@ -64,7 +70,7 @@ def submit(on_demand: OnDemand, config: Config, origin: str) -> None:
     def on_change(job: Job) -> None:
         if job.machine.state is State.DONE and (outcome := job.machine.outcome) is not None:
             if outcome.problem:
-                tell(f"the trace for {origin} is not what was asked for: {outcome.problem}")
+                tell(_describe_problem(outcome, origin))
             if outcome.has_events:
                 _convert_elsewhere(recording, output, allowed, config.categories)
             else:

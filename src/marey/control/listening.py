@@ -10,7 +10,7 @@ from marey import sources
 from marey.capture import hooks, lifecycle, process_steps
 from marey.capture.imports import when_imported
 from marey.capture.notices import warn
-from marey.control import kineto, loop, places
+from marey.control import kineto, loop, places, ring_steps
 from marey.control.on_demand import OnDemand
 from marey.control.server import Server
 
@@ -64,6 +64,8 @@ def _open(preempt: Callable[[], object], folder: str | None, *, is_forked: bool)
         server.close()
         raise
     _listening_pid = os.getpid()
+    ring_steps.mark_optimizer_steps()
+    on_demand.follow_parent()
     has_dynolog = os.environ.get(VARIABLE, "").strip().lower() == "dynolog"
     for part in kineto.ways_in(on_demand, has_dynolog=has_dynolog, is_forked=is_forked):
         loop.add(part)

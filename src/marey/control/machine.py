@@ -39,6 +39,7 @@ class Outcome(NamedTuple):
     steps: int
     duration_ns: int
     problem: str  # Empty if it recorded what was asked for.
+    has_timed_out: bool = False  # The remedy depends on how it was asked for.
 
 
 class Recorder(Protocol):
@@ -76,6 +77,7 @@ class Machine:
         self._is_held = request.is_held
         self._wanted_step = request.start_step
         self._problem = ""
+        self._has_timed_out = False
 
     def begin(self) -> None:
         """Raises RefusedError or OSError, and has then left nothing behind."""
@@ -173,9 +175,10 @@ class Machine:
         elif self.first_step is None and not self._is_held:
             self._plan_steps()
         else:
+            self._has_timed_out = True
             self._stop_collecting(
                 f"no step came for {request.step_timeout_ns / 1e9:g} s. A step ends at "
-                "marey.step() or a torch optimizer's step. Use --duration, or raise --timeout."
+                "marey.step() or a torch optimizer's step."
             )
 
     def _plan_steps(self) -> None:
@@ -231,6 +234,7 @@ class Machine:
                 steps=self.steps_taken,
                 duration_ns=self._ended_ns - self._began_ns if self._has_recorded else 0,
                 problem=self._problem,
+                has_timed_out=self._has_timed_out,
             )
         try:
             self._recorder.close(self.outcome)

@@ -8,7 +8,7 @@ import threading
 import time
 from collections.abc import Callable
 
-from marey.capture import lifecycle, process_steps
+from marey.capture import layout, lifecycle, process_steps
 from marey.capture.capture import Capture
 from marey.capture.children import Invitation
 from marey.capture.hooks import Undo
@@ -19,6 +19,8 @@ from marey.control.request import Request
 from marey.sources import find_sources
 
 _EXIT_PATIENCE_SECONDS = 15
+
+_from_parent: list[Request] = []  # In a child that was forked while a request was served.
 
 
 class _RequestedCapture(Capture):
@@ -75,7 +77,9 @@ class _RequestedCapture(Capture):
         self._own_file.recorder.begin_step(step, is_recorded)
 
     def is_over(self) -> bool:
-        return self._own_file.recorder.is_over() or not self.active
+        # A leader that was killed has not stopped, and nobody else may be left to end this one.
+        is_orphan = not layout.is_live(self._request.leader_path)
+        return self._own_file.recorder.is_over() or not self.active or is_orphan
 
     def close(self, outcome: Outcome) -> None:
         if outcome.problem:
@@ -95,6 +99,7 @@ class Job:
         self.local_path = local_path
         self.on_change = on_change
         self.told: State | None = None
+        self.for_children: Request | None = None
 
 
 class OnDemand(loop.Part):
@@ -104,7 +109,9 @@ class OnDemand(loop.Part):
         self._unwatch: Undo = lambda: None
         self._telling = threading.RLock()
 
-    def submit(self, request: Request, on_change: Callable[[Job], None]) -> Job:
+    def submit(
+        self, request: Request, on_change: Callable[[Job], None], *, includes_forks: bool = False
+    ) -> Job:
         """Raises RefusedError. `on_change` gets each new state, on the control thread."""
         if self.job is not None:
             state = self.job.machine.state
@@ -129,8 +136,18 @@ class OnDemand(loop.Part):
                 str(error) if isinstance(error, RefusedError) else describe(error)
             ) from None
         self.job = job = Job(machine, capture.local_path, on_change)
+        if includes_forks:
+            leader_path = request.leader_path or capture.local_path
+            job.for_children = Request(request.folder, request.options, leader_path=leader_path)
         self._tell(job)
         return job
+
+    def follow_parent(self) -> None:
+        """A DataLoader forks new workers for each epoch, which may begin during a request."""
+        while _from_parent:
+            if layout.is_live((request := _from_parent.pop()).leader_path):
+                with contextlib.suppress(RefusedError):
+                    self.submit(request, lambda job: None, includes_forks=True)
 
     def _tell(self, job: Job) -> None:
         with self._telling:
@@ -164,3 +181,5 @@ class OnDemand(loop.Part):
 
     def abandon(self) -> None:
         self._unwatch()
+        if self.job is not None and self.job.for_children is not None:
+            _from_parent[:] = [self.job.for_children]

@@ -17,15 +17,18 @@ FOLDER_VARIABLE = "MAREY_RUNTIME_DIR"
 
 # Not TMPDIR, which a scheduler sets for the job and not for the shell that looks for it.
 _BASES = ("/tmp", "/var/tmp", "/dev/shm")
-_ENTRY = re.compile(r"(\d+)-(\d+)(\.sock|-\d+\.ring)")
+_ENTRY = re.compile(r"(\d+)-(\d+)(?:\.sock|-(\d+)((?:-\d+)*)\.ring)")
 _RING_LINK_SECONDS = 7 * 86400
 _MOST_RING_LINKS = 1000
+_MOST_LINKED_ANCESTORS = 16
 
 
 class Entry(NamedTuple):
     pid: int
     started: int  # Tells it from a later process with the same pid.
     path: str
+    linked_ns: int = 0
+    ancestors: tuple[int, ...] = ()  # A ring's, since a dead process no longer has any.
 
     @property
     def is_alive(self) -> bool:
@@ -45,6 +48,14 @@ def process_facts(pid: int) -> list[str]:
 
 def start_time(pid: int) -> int | None:
     return int(facts[19]) if (facts := process_facts(pid)) else None
+
+
+def ancestors_of(pid: int) -> list[int]:
+    """Nearest first."""
+    found: list[int] = []
+    while (facts := process_facts(pid)) and (pid := int(facts[1])) > 0 and pid not in found:
+        found.append(pid)
+    return found
 
 
 def _bases() -> tuple[str, ...]:
@@ -78,7 +89,10 @@ def entries(suffix: str, *, of_everyone: bool = False) -> list[Entry]:
         with contextlib.suppress(OSError):
             for name in sorted(os.listdir(folder)):
                 if name.endswith(suffix) and (match := _ENTRY.fullmatch(name)):
-                    found.append(Entry(int(match[1]), int(match[2]), os.path.join(folder, name)))
+                    pid, started, linked_ns = (int(each or 0) for each in match.group(1, 2, 3))
+                    ancestors = tuple(map(int, (match[4] or "").split("-")[1:]))
+                    path = os.path.join(folder, name)
+                    found.append(Entry(pid, started, path, linked_ns, ancestors))
     return found
 
 
@@ -115,17 +129,16 @@ def _is_refusing(path: str) -> bool:
 
 def link_ring(path: str) -> None:
     """The link outlives the process, so that `marey dump` finds a dead one's file."""
+    ancestors = ancestors_of(os.getpid())[:_MOST_LINKED_ANCESTORS]
+    stem = "-".join(map(str, (own_stem(), time.time_ns(), *ancestors)))
     with contextlib.suppress(OSError):
-        os.symlink(path, os.path.join(own_folder(), f"{own_stem()}-{time.time_ns()}.ring"))
+        os.symlink(path, os.path.join(own_folder(), f"{stem}.ring"))
 
 
 def remove_stale_ring_links() -> None:
-    def made_at(entry: Entry) -> int:
-        return int(entry.path.removesuffix(".ring").rpartition("-")[2]) // 10**9
-
-    links = sorted(entries(".ring"), key=made_at, reverse=True)
+    links = sorted(entries(".ring"), key=lambda entry: entry.linked_ns, reverse=True)
     for age, entry in enumerate(links):
-        is_old = age >= _MOST_RING_LINKS or made_at(entry) < time.time() - _RING_LINK_SECONDS
+        is_old = age >= _MOST_RING_LINKS or entry.linked_ns / 1e9 < time.time() - _RING_LINK_SECONDS
         if not os.path.exists(entry.path) or (is_old and not entry.is_alive):
             with contextlib.suppress(OSError):
                 os.unlink(entry.path)

@@ -145,7 +145,9 @@ class Server(loop.Part):
         try:
             wanted = request.decode(fields, find_sources())
             channel.send(state="preparing")
-            job = self._on_demand.submit(wanted, lambda job: self._tell(channel, job))
+            job = self._on_demand.submit(
+                wanted, lambda job: self._tell(channel, job), includes_forks=True
+            )
         except (ValueError, RefusedError) as error:
             channel.send(refused=str(error))
             return
