@@ -189,3 +189,52 @@ def test_jax_kernels_count_once_though_other_rows_repeat_them():
 def test_clangs_totals_take_no_time_of_their_own():
     totals = rows(public("clang19-time-trace"), category="total")
     assert (len(totals), {row["self_ns"] for row in totals}) == (148, {0})
+
+
+@pytest.mark.parametrize("written", ["1735632360000000001.0", '"1.735632360000000001e18"'])
+def test_a_base_with_a_point_is_exact(written):
+    events = json.dumps([span("a", 1, 1)])
+    Path("t").write_text(f'{{"baseTimeNanoseconds": {written}, "traceEvents": {events}}}')
+    assert only(marey.load("t"))["start_ns"] == 1735632360000001001
+
+
+def test_jaxs_folder_gives_its_trace_once_and_with_its_steps():
+    steps = [span("train", 10 * at, 10, "", step_num=str(7 + at)) for at in range(2)]
+    folder = Path("log/plugins/profile/2026_01_01")
+    folder.mkdir(parents=True)
+    for name in ("host.trace.json.gz", "perfetto_trace.json.gz"):
+        write([*steps, span("dot", 12, 1, "")], folder / name)
+    assert only(marey.load("log"), "dot")["step"] == 8
+    assert marey.analyze.steps("log").select("rank", "step").rows() == [(0, 7), (0, 8)]
+
+
+def test_folders_beside_files_are_not_entered_but_suggested():
+    Path("log/run").mkdir(parents=True)
+    write([span("a", 0, 1)], "log/run/trace.json")
+    Path("log/notes.txt").write_text("run 7")
+    with pytest.raises(marey.TraceError, match="a folder such as run/"):
+        marey.load("log")
+
+
+@pytest.mark.parametrize(
+    ("paths", "expected"),
+    [
+        (["job/rank12_trace.json", "job/rank4_trace.json"], [12, 4]),
+        (["job/rank-3/trace.json", "job/rank-9/trace.json"], [3, 9]),
+        (["job/rank5.a.json", "job/rank5.b.json"], [0, 1]),
+        (["job/rank5.json"], [0]),
+    ],
+)
+def test_files_that_hold_no_rank_take_it_from_their_paths_if_that_tells_them_apart(paths, expected):
+    Path("job").mkdir()
+    for at, path in enumerate(paths):
+        write([span("a", at, 1)], path)
+    assert marey.load("job").events["rank"].to_list() == expected
+
+
+def test_a_repeated_rank_is_told_once_however_the_trace_is_reached():
+    for name in "ab":
+        write([span(name, 0, 1)], f"job/{name}.json", distributedInfo={"rank": 3})
+    marey.load("job").export("job.parquet")
+    for path in ("job", "job.parquet"):
+        assert [each["code"] for each in marey.load(path).summary()["health"]] == ["rank_repeated"]

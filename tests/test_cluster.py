@@ -130,6 +130,13 @@ def test_an_address_at_which_nothing_listens_is_one_message(command, monkeypatch
     assert f"no Dask scheduler answers at {address}" in message
 
 
+def test_a_cluster_with_no_workers_is_one_message(monkeypatch):
+    monkeypatch.setattr(scale, "_WORKERS_SECONDS", 0.1)
+    with scheduler(Path.cwd()) as (_, address):
+        message = refusal("summary", training().write(), "--cluster", address, status=1)
+    assert f"{address} has no workers" in message
+
+
 def test_without_dask_the_message_names_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "distributed", None)
     arguments = ("analyze", "gpu", training().write(), "--cluster", "tcp://127.0.0.1:0")

@@ -73,6 +73,8 @@ void EventReader::note_argument(std::string_view key, std::string_view json) {
     device_ = number_in(json);
   } else if (key == "stream") {
     stream_ = number_in(json);
+  } else if (key == "step_num") {
+    step_ = number_in(json);
   } else if (key == "finished") {
     is_finished_ = json != "false";
   }
@@ -125,7 +127,7 @@ bool EventReader::parse(Cursor& cursor) {
   std::fill(std::begin(fields_), std::end(fields_), ""sv);
   seen_ = 0;
   args_ = "";
-  correlation_ = device_ = stream_ = external_ = kNoNumber;
+  correlation_ = device_ = stream_ = external_ = step_ = kNoNumber;
   is_finished_ = true;
   return cursor.for_each_member([&](std::string_view key) {
     if (key == "args" || (key == "attr" && args_.empty())) return parse_args(cursor);
@@ -194,7 +196,15 @@ void EventReader::add_event(char phase, int64_t time_ns) {
   TrackKind kind = is_async ? TrackKind::kAsync : TrackKind::kThread;
   if (label.role == Role::kWork || label.role == Role::kOnDevice) kind = TrackKind::kDevice;
   if (label.role == Role::kWait) kind = TrackKind::kWaits;
-  if (label.role == Role::kRange && is_step(label.name)) kind = TrackKind::kSteps;
+  int64_t step = kNoNumber;
+  if (label.role == Role::kRange && is_step(label.name))
+    step = number_in(std::string_view(label.name).substr(label.name.find('#') + 1));
+  // JAX and TensorFlow mark a step by an argument.
+  if (label.category.empty() && phase == 'X' && step_ >= 0) step = step_;
+  if (step != kNoNumber) {
+    kind = TrackKind::kSteps;
+    index_.steps.emplace_back(index_.events.size(), step);
+  }
   if (label.category == "Trace"sv) kind = TrackKind::kProfiler;
 
   if (index_.events.size() == kMostEvents) throw Refusal("it has more than 4 billion events");

@@ -36,7 +36,7 @@ class EventReader {
   PlainCopier plain_;
   std::string_view args_;  // In `plain_` or in `odd_args_`.
   std::string odd_args_, skipped_, key_;
-  int64_t correlation_, device_, stream_, external_;
+  int64_t correlation_, device_, stream_, external_, step_;
   bool is_finished_;
   std::unordered_map<std::string, uint32_t> labels_, tracks_;
   uint32_t last_track_ = kNone;

@@ -76,6 +76,7 @@ struct Index {
   std::vector<Block> blocks{{0, 0}};
   std::deque<Half> halves;
   std::deque<FlowPoint> flow_points;
+  std::vector<std::pair<uint32_t, int64_t>> steps;  // The event, and the step's number.
   std::vector<std::string> late_args{""};
   std::unordered_map<uint32_t, uint32_t> late_args_of, flow_of;  // By event.
 

@@ -126,11 +126,11 @@ PyObject* blocks(PyObject* self, PyObject*) {
 PyObject* steps(PyObject* self, PyObject*) {
   const Index& index = state_of(self).index;
   PyObject* list = PyList_New(0);
-  for (const Event& event : index.events) {
+  for (const auto& [number, step] : index.steps) {
+    const Event& event = index.events[number];
     const Track& track = index.tracks[event.track];
-    if (track.kind != TrackKind::kSteps) continue;
-    append(list, Py_BuildValue("(ILLs)", track.process, event.start_ns, event.end_ns(),
-                               index.labels[event.label].name.c_str()));
+    if (track.is_on_device) continue;
+    append(list, Py_BuildValue("(ILLL)", track.process, event.start_ns, event.end_ns(), step));
   }
   return list;
 }

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections import deque
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -22,6 +22,7 @@ Reducer = Callable[[EventStream, list[Process]], _T]
 _MOST_THREADS = 8
 _BYTES_AT_ONCE = 64 << 20  # Of files as they lie, which are mostly packed twenty to one.
 _CONNECT_SECONDS = 10
+_WORKERS_SECONDS = 10
 
 
 class Running(NamedTuple):
@@ -85,7 +86,7 @@ def _on_cluster(parts: list[Part], reduce: Reducer[_T], address: str) -> Iterato
         raise TraceError(f"no Dask scheduler answers at {address} ({error}).") from None
     with client:
         try:
-            client.wait_for_workers(1, timeout=_CONNECT_SECONDS)
+            client.wait_for_workers(1, timeout=_WORKERS_SECONDS)
         except TimeoutError:
             raise TraceError(f"the cluster at {address} has no workers. Start some.") from None
         folder = os.getcwd()
@@ -97,6 +98,10 @@ def _on_cluster(parts: list[Part], reduce: Reducer[_T], address: str) -> Iterato
                 yield futures.popleft().result()
             except (dask.KilledWorker, ImportError) as error:
                 yield _Outcome(error=TraceError(f"a worker failed ({error}). Each needs marey."))
+            except (CancelledError, OSError):
+                raise TraceError(
+                    f"the scheduler at {address} went away or dropped the work. Check its log."
+                ) from None
 
 
 def _reduce_from(folder: str, part: Part, reduce: Reducer[_T]) -> _Outcome[_T]:
@@ -129,4 +134,7 @@ def each_rank(job: Job, reduce: Reducer[_T], running: Running = HERE) -> Iterato
         ranks += outcome.ranks
         yield from outcome.ranks
     job.check_any_read(bool(health))
-    job.health += number_ranks(ranks) + merge_health(health)
+    of_parts = merge_health(health)
+    # A loaded trace or a Parquet file has been told of its ranks already.
+    told = {entry["code"] for entry in of_parts}
+    job.health += [each for each in number_ranks(ranks) if each["code"] not in told] + of_parts

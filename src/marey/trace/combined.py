@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import itertools
 import os
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Collection, Iterator, Sequence
 from typing import Protocol
 
 import polars as pl
@@ -19,15 +20,26 @@ class Ranked(Protocol):
     source: str
 
 
+def _ranks_in_paths(sources: set[str], taken: Collection[int]) -> dict[str, int]:
+    """Empty, unless the paths of a job's sources each have a free rank of their own."""
+    found = {
+        source: re.findall(r"(?i)rank[-_ ]?([0-9]{1,9})(?![0-9])", source) for source in sources
+    }
+    ranks = {source: int(each[-1]) for source, each in found.items() if each}
+    are_distinct = len(set(ranks.values()).difference(taken)) == len(sources)
+    return ranks if are_distinct and len(sources) + len(taken) > 1 else {}
+
+
 def number_ranks(members: Sequence[Ranked]) -> list[HealthEntry]:
-    """A source that names no rank gets the lowest free one. Those that share one are all kept."""
+    """A source with no rank gets its path's, or the lowest free one. Two may share a rank."""
     sources_of: dict[int, dict[str, None]] = {}
     for member in members:
         if member.rank is not None:
             sources_of.setdefault(member.rank, {})[member.source] = None
     has_rank = {source for sources in sources_of.values() for source in sources}
     free = (rank for rank in itertools.count() if rank not in sources_of)
-    given: dict[str, int] = {}
+    given = _ranks_in_paths({member.source for member in members} - has_rank, sources_of)
+    how = "by the ranks in their paths" if given else "in the order of their names"
     for member in members:
         if member.source not in has_rank:
             if member.source not in given:
@@ -42,7 +54,7 @@ def number_ranks(members: Sequence[Ranked]) -> list[HealthEntry]:
         )
         health.append({"code": "rank_repeated", "message": message, "count": len(repeated)})
     if given and len(given) + len(has_rank) > 1:
-        message = "Files that name no rank were numbered in the order of their names."
+        message = f"Files that have no distributedInfo were numbered {how}."
         health.append({"code": "rank_assumed", "message": message, "count": len(given)})
     return health
 

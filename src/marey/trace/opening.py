@@ -48,6 +48,7 @@ class Job:
     parts: list[Part] = field(default_factory=list)
     health: list[HealthEntry] = field(default_factory=list)
     passed_over: list[str] = field(default_factory=list)
+    copies: list[str] = field(default_factory=list)
     _first_passed_over: str = ""
     _failures: list[Exception] = field(default_factory=list)
 
@@ -67,13 +68,16 @@ class Job:
         if self._failures:
             raise self._failures[0]
         message = f"{self.label} holds no marey recording and no trace file."
+        if folder := next((name for name in self.passed_over if name.endswith(os.sep)), None):
+            raise TraceError(f"{message} If they are in a folder such as {folder}, give that.")
         raise TraceError(f"{message} {self._first_passed_over}".strip())
 
     def notes(self) -> list[str]:
+        notes = [f"passed over {name}, a copy of the trace beside it." for name in self.copies[:1]]
         if not (names := self.passed_over):
-            return []
+            return notes
         more = f" and {len(names) - 5:,} more" if len(names) > 5 else ""
-        return [f"passed over what is no trace: {', '.join(names[:5])}{more}"]
+        return [*notes, f"passed over what is no trace: {', '.join(names[:5])}{more}"]
 
 
 def _is_parquet(path: Path) -> bool:
@@ -88,6 +92,15 @@ def _is_recording(path: Path) -> bool:
         return path.suffix == layout.FILE_SUFFIX
     ours = (layout.FILE_SUFFIX, layout.SKIPPED_SUFFIX)
     return any(name == layout.MANIFEST_NAME or name.endswith(ours) for name in os.listdir(path))
+
+
+def _is_plain_folder(path: Path) -> bool:
+    return path.is_dir() and not (os.access(path, os.R_OK) and _is_recording(path))
+
+
+def _is_second_copy(path: Path) -> bool:
+    """Asked for a file for Perfetto, JAX writes the same events twice."""
+    return path.name == "perfetto_trace.json.gz" and any(path.parent.glob("*.trace.json.gz"))
 
 
 def _natural(path: Path) -> list[tuple[int, str]]:
@@ -127,13 +140,21 @@ def find_job(paths: Sequence[Path], *, splits_recordings: bool = True) -> Job:
             job.parts += found.parts
             job.health += found.health
         elif path.is_dir() and is_named:
-            for inner in sorted(path.iterdir(), key=_natural):
-                if not inner.name.startswith("."):
-                    add(inner, is_named=False)
-        elif is_named or path.is_file():
+            visible = (inner for inner in path.iterdir() if not inner.name.startswith("."))
+            contents = sorted(visible, key=_natural)
+            # JAX writes to plugins/profile/DATE, and some jobs give each rank a folder.
+            has_only_folders = all(map(_is_plain_folder, contents))
+            for inner in contents:
+                try:
+                    add(inner, is_named=has_only_folders)
+                except (TraceError, OSError) as error:
+                    job.note_failure(Part(str(inner), 0, is_named=False), error)
+        elif is_named or (path.is_file() and not _is_second_copy(path)):
             job.parts.append(Part(str(path), path.stat().st_size, is_named))
+        elif path.is_file():
+            job.copies.append(path.name)
         else:
-            job.passed_over.append(path.name)
+            job.passed_over.append(path.name + os.sep * path.is_dir())
 
     for path in paths:
         if not path.exists():

@@ -10,6 +10,7 @@ import tempfile
 import threading
 import weakref
 from collections.abc import Generator, Iterable, Iterator
+from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +26,7 @@ from marey.trace.stream import HealthEntry, Process, merge_metadata
 
 _ARGUMENTS_IN_MEMORY = 16 << 20
 _FEED_SIZE = 1 << 20
+_BASE_KEYS = ("baseTimeNanoseconds", "beginningOfTime")
 _OTHER_JSON = {
     "rocprofiler-sdk-tool": "rocprofv3's own JSON. Convert it, or record with marey",
     "$schema": "JSON with a schema of its own, as speedscope's is",
@@ -142,8 +144,10 @@ def _read_ahead(pieces: Iterable[bytes]) -> Generator[bytes, None, None]:
 def _parse_members(members: list[tuple[str, str]]) -> dict[str, Any]:
     facts = {}
     for key, text in members:
+        # A double cannot hold such a time to the nanosecond.
+        parse_float = str if key in _BASE_KEYS else _finite_or_text
         with contextlib.suppress(ValueError, RecursionError):
-            facts[key] = json.loads(text, parse_float=_finite_or_text)
+            facts[key] = json.loads(text, parse_float=parse_float)
     return facts
 
 
@@ -161,8 +165,11 @@ def _no_trace(source: str, keys: list[str], is_cut_off: bool) -> TraceError:
 
 
 def _whole_number(value: object) -> int | None:
-    match = re.fullmatch(r"\s*([0-9]{1,19})(\.0*)?\s*", str(value))
-    return int(match[1]) if match and int(match[1]) < 2**62 else None
+    text = str(value).strip()
+    if not re.fullmatch(r"[0-9]{1,19}(\.[0-9]{0,30})?([eE]\+?[0-9]{1,2})?", text):
+        return None
+    number = Decimal(text)
+    return int(number) if number == int(number) and number < 2**62 else None
 
 
 def _base_ns(facts: dict[str, Any]) -> int:

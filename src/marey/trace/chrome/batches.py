@@ -13,15 +13,15 @@ _STEP_SCHEMA = dict.fromkeys(("start_ns", "end_ns", "step"), pl.Int64)
 
 class BatchMaker:
     def __init__(
-        self, layout: Layout, steps: list[tuple[int, int, int, str]], base_ns: int, is_clang: bool
+        self, layout: Layout, steps: list[tuple[int, int, int, int]], base_ns: int, is_clang: bool
     ) -> None:
         self._places = pl.DataFrame(layout.places, schema=_PLACE_SCHEMA, orient="row")
         self._is_xla = any(place.category for place in layout.places)
         self._is_clang = is_clang
         self._base_ns = base_ns
         ranges: dict[int, list[tuple[int, int, int]]] = {}
-        for process, start_ns, end_ns, name in sorted(steps):
-            ranges.setdefault(process, []).append((start_ns, end_ns, int(name.partition("#")[2])))
+        for process, start_ns, end_ns, step in sorted(steps):
+            ranges.setdefault(process, []).append((start_ns, end_ns, step))
         self._steps = {
             process: pl.DataFrame(rows, schema=_STEP_SCHEMA, orient="row")
             for process, rows in ranges.items()
