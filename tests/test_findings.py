@@ -167,12 +167,12 @@ def test_a_long_start_up_does_not_drown_a_finding():
 
 
 @pytest.mark.parametrize("tid", [MAIN, OTHER])
-def test_loading_that_nothing_waits_for_is_no_finding(tid):
+def test_loading_that_nothing_waits_for_is_not_input_bound(tid):
     def step(trace, start, index):
         trace.work("gemm", start, start + 10, start + (9990 if tid == MAIN else 20))
         trace.fetch(start + 10, start + 9000, tid)
 
-    assert codes(loop(step).write()) == []
+    assert codes(loop(step).write()) == ([] if tid == MAIN else ["host_bound"])
 
 
 @pytest.mark.parametrize(("compiling", "expected"), [({0, 1, 2}, []), ({0, 5}, ["recompilation"])])
@@ -182,6 +182,30 @@ def test_compiling_is_a_finding_only_after_the_first_steps(compiling, expected):
             trace.add("_compile.compile_inner (dynamo_timed)", start, start + 9000)
 
     assert codes(loop(step, first=0).write()) == expected
+
+
+@pytest.mark.parametrize(
+    "names",
+    [["Python GC"], ["gc.collect"], ["<built-in function collect>", "Python GC"]],
+    ids=str,
+)
+def test_other_tools_collections_are_known_by_name_and_count_once(names):
+    def step(trace, start, index):
+        for depth, name in enumerate(names):
+            trace.add(name, start + depth, start + 5000 - depth, "python_function")
+
+    [finding] = findings(loop(step).write())
+    assert (finding["code"], finding["time_ns"]) == ("garbage_collection", 40_000 * US)
+    assert "8 collections" in finding["message"]
+
+
+def test_jax_compiling_in_every_step():
+    trace = Timeline()
+    for step in range(8):
+        trace.add("train", 10_000 * step, 10_000 * (step + 1), "", step_num=step)
+        trace.add("backend_compile_and_load", 10_000 * step, 10_000 * step + 5000, "")
+    trace.add("end", 90_000, 90_001, "")
+    assert codes(trace.write()) == ["recompilation"]
 
 
 def job(late_rank_in, ranks=3, count=8):
@@ -220,7 +244,7 @@ def test_what_could_not_be_checked_is_named():
     ).summary()
     assert {each["code"] for each in summary["unchecked"]} == {
         *("launch_bound", "syncs", "pageable_copies", "exposed_communication"),
-        *("straggler", "garbage_collection"),
+        *("straggler", "garbage_collection", "host_bound"),
     }
     assert "Not checked" in str(summary)
 
@@ -309,6 +333,11 @@ def plant_launch_bound(trace):
             trace.added.work("tiny", launch, launch + 8, launch + 10)
 
 
+def plant_host_bound(trace):
+    for start in trace.pauses(80_000):
+        trace.added.work("tiny", start + 79_000, start + 79_008, start + 79_010)
+
+
 def plant_syncs(trace):
     for start in trace.pauses(80_000):
         for launch in range(start, start + 80_000, 4000):
@@ -344,6 +373,7 @@ def healthy_events():
         plant_pageable_copies,
         plant_exposed_communication,
         plant_launch_bound,
+        plant_host_bound,
         plant_syncs,
     ],
 )

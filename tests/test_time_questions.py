@@ -10,7 +10,7 @@ from support.timelines import MAIN, OTHER, US, Timeline
 
 import marey
 from marey import analyze
-from marey.analysis import intervals
+from marey.analysis import intervals, kinds
 from marey.analysis.steps import PARTS
 
 ALL_REDUCE = "ncclKernel_AllReduce_RING_LL_Sum_float"
@@ -277,3 +277,39 @@ def test_the_parts_add_up_however_odd_the_times(work, syncs):
     table = analyze.steps(loaded).select(PARTS)
     assert table.sum_horizontal().to_list() == [100 * US, 200 * US]
     assert table.min_horizontal().min() >= 0
+
+
+@pytest.mark.parametrize(
+    ("name", "is_collective"),
+    [
+        ("ncclDevKernel_Generic(ncclDevKernelArgsStorage<4096ul>)", True),
+        ("_Z21ncclDevKernel_Generic24ncclDevKernelArgsStorage", True),
+        ("mscclKernel_Sum_float_LL", True),
+        ("void vllm::cross_device_reduce_1stage<half, 8>", True),
+        ("void oneShotAllReduceKernel<half>", True),
+        ("void deep_ep::intranode::dispatch<8, 768>(int4*)", True),
+        ("void deep_ep::layout::get_dispatch_layout<256, 32, 8>(long const*)", False),
+        ("triton_poi_fused_add_all_reduce_0", False),
+        ("void asyncClearBuffer(float*)", False),
+        ("small_reduce_kernel", False),
+    ],
+)
+def test_a_kernel_is_a_collective_only_if_it_communicates(name, is_collective):
+    trace = Timeline()
+    trace.work(name, 0, 10, 20)
+    assert analyze.gpu(trace.write())["communication_ns"][0] == 10 * US * is_collective
+    assert kinds.is_collective_kernel(name) == is_collective
+
+
+def test_data_loading_is_unknown_where_no_fetch_was_recognised():
+    trace = Timeline()
+    trace.steps(0, 100)
+    trace.add("aten::mm", 0, 40)
+    assert in_us(analyze.steps(trace.write()), "compute_ns", "data_loading_ns") == [(40, None)]
+
+
+def test_the_stub_after_the_last_step_is_not_the_summarys_median():
+    trace = Timeline()
+    trace.steps(0, 9000, 9050)
+    [process] = marey.load(trace.write()).summary()["processes"]
+    assert process["steps"] == {"count": 1, "median_ns": 9000 * US}

@@ -4,7 +4,12 @@ from __future__ import annotations
 
 import polars as pl
 
-from marey.analysis.kinds import COLLECTIVE_KERNEL, HOST_COLLECTIVE, is_named
+from marey.analysis.kinds import (
+    CUSTOM_COLLECTIVES,
+    HOST_COLLECTIVE,
+    is_named,
+    is_named_as_collective,
+)
 from marey.analysis.question import NoDataError
 from marey.analysis.rank import Rank
 
@@ -12,10 +17,7 @@ _DESCRIBING_OPERATOR = "record_param_comms"
 
 # The first that fits a name wins.
 _KINDS = {
-    "reduce_scatter": "reduce_?scatter",
-    "all_reduce": "all_?reduce|cross_device_reduce",
-    "all_gather": "all_?gather",
-    "all_to_all": "all_?to_?all",
+    **CUSTOM_COLLECTIVES,
     "barrier": "barrier",
     "broadcast": "broadcast",
     "send_recv": "send_?recv",
@@ -36,7 +38,7 @@ _ELEMENT_BYTES = {
 
 def is_collective(events: pl.DataFrame) -> pl.Expr:
     """Gloo and MPI work on the host, so their range is the collective and not just its launch."""
-    is_kernel = (pl.col("category") == "kernel") & is_named(events, COLLECTIVE_KERNEL)
+    is_kernel = (pl.col("category") == "kernel") & is_named_as_collective(events)
     return is_kernel | is_named(events, HOST_COLLECTIVE) & pl.col("device").is_null()
 
 

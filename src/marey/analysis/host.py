@@ -79,7 +79,8 @@ class Host:
     @cached_property
     def collections(self) -> pl.DataFrame:
         """Each stops all of Python's threads."""
-        return self.events.filter(category="gc")
+        found = self.events.filter(category="gc"), self.named(kinds.GARBAGE_COLLECTION)
+        return intervals.outermost(pl.concat(found))
 
     @cached_property
     def compilations(self) -> pl.DataFrame:

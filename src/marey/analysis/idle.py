@@ -33,12 +33,13 @@ _PLACE = ("device", "stream")
 def gaps_between(work: pl.DataFrame, host: Host) -> pl.DataFrame:
     """The times in which none of `work` ran, with the `tid` and `launch_ns` of what came next.
 
-    `blocked_ns` is how long the host waited for the device since the launch before, which was
-    by `last_launcher`.
+    That was launched by `launcher`. `blocked_ns` is how long the host waited for the device since
+    the launch before, which was by `last_launcher`.
     """
     gaps = work.select(
         "tid",
         "launch_ns",
+        "launcher",
         start_ns=pl.col("end_ns").cum_max().shift(),
         end_ns="start_ns",
         last_launch_ns=pl.col("launch_ns").shift(),

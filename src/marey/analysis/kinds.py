@@ -2,15 +2,26 @@
 
 from __future__ import annotations
 
+import re
+
 import polars as pl
 
-CALLS = ("cuda_runtime", "cuda_driver")
+CALLS = ("cuda_runtime", "cuda_driver", "xpu_runtime", "xpu_driver")
 OWN_WORK = ("cpu_op", "user_annotation")
 
-# NCCL's and RCCL's kernels, and the hand-written ones of serving frameworks.
+# Serving frameworks write their own kernels for these. Case does not matter.
+CUSTOM_COLLECTIVES = {
+    "reduce_scatter": r"reduce_?scatter",
+    "all_reduce": r"all_?reduce|cross_device_reduce",
+    "all_gather": r"all_?gather",
+    "all_to_all": r"all_?to_?all|deep_ep::[\w:]*(dispatch|combine)(_impl)?\b",
+}
+# The libraries' names must begin a word, or asyncClear would be one of NCCL's.
 COLLECTIVE_KERNEL = (
-    r"(?i)nccl|rccl|all_?reduce|all_?gather|reduce_?scatter|all_?to_?all|cross_device_reduce"
+    rf"(^|[^A-Za-z])(?i:nccl|rccl|msccl)|Nccl|Rccl|(?i:{'|'.join(CUSTOM_COLLECTIVES.values())})"
 )
+# Inductor names a kernel for the operators around it, though it only prepares their input.
+_LOCAL_KERNEL = r"^triton_[a-z]+_fused_|(?i:small_?(reduce|gather))"
 HOST_COLLECTIVE = r"^(gloo|mpi|ucc):|^(oneccl_bindings_for_pytorch|torch_ccl)::"
 COLLECTIVE_OPERATOR = r"^(_?c10d\w*::|record_param_comms$|nccl:)"
 COPY_OPERATOR = r"^aten::(to|_to_copy|copy_|clone|contiguous|_?pin_memory)$"
@@ -18,6 +29,8 @@ DATA_LOADING = (
     r"^enumerate\(Data(Loader|Pipe)\)"
     r"|(?i:^(#+ )?(data|data[ _-]?load(er|ing)?|(load|next|get|fetch)[ _-]?(data|batch))( #+)?$)"
 )
+# Other tools have no category for these. torch.profiler gives the first, if it is asked to.
+GARBAGE_COLLECTION = r"^(Python GC|<built-in function collect>|gc\.collect)$"
 OPTIMIZER_STEP = r"^Optimizer\.step#"
 COMPILATION = (
     r"^(_compile\.compile_inner|_compile\.<locals>\.compile_inner|entire_frame_compile"
@@ -25,6 +38,7 @@ COMPILATION = (
     r"|_dynamo/convert_frame\.py\(\d+\): _compile$"
     r"|triton/compiler/compiler\.py\(\d+\): compile$"
     r"|jax/_src/compiler\.py\(\d+\): backend_compile\w*$"
+    r"|^backend_compile(_and_load)?$"
 )
 # torch numbers a function's compilations from 0, and the first two are usual.
 RECOMPILED_REGION = r"^Torch-Compiled Region: \d+/([2-9]|\d\d+)"
@@ -56,12 +70,27 @@ def named(events: pl.DataFrame, pattern: str) -> pl.DataFrame:
     return events.filter(is_named(events, pattern)) if events.height else events
 
 
+def is_collective_kernel(name: str) -> bool:
+    return bool(re.search(COLLECTIVE_KERNEL, name)) and not re.search(_LOCAL_KERNEL, name)
+
+
+def is_named_as_collective(events: pl.DataFrame) -> pl.Expr:
+    """`is_collective_kernel` for a whole table."""
+    names = events["name"].unique()
+    is_such = names.str.contains(COLLECTIVE_KERNEL) & ~names.str.contains(_LOCAL_KERNEL)
+    return pl.col("name").is_in(names.filter(is_such).implode())
+
+
+def is_garbage_collection(events: pl.DataFrame) -> pl.Expr:
+    return (pl.col("category") == "gc") | is_named(events, GARBAGE_COLLECTION)
+
+
 def work_kind(work: pl.DataFrame) -> pl.Expr:
     """`compute`, `communication` or `copy`. Sets count as copies."""
     return (
         pl.when(pl.col("category") != "kernel")
         .then(pl.lit("copy"))
-        .when(is_named(work, COLLECTIVE_KERNEL))
+        .when(is_named_as_collective(work))
         .then(pl.lit("communication"))
         .otherwise(pl.lit("compute"))
     )

@@ -5,7 +5,7 @@ Each moment goes to the first part that fits. With device work in the trace, tha
 ran), `data_loading_ns` (the step's thread was fetching a batch), `host_ns` (it, or an operator on
 another thread, was running) and `idle_ns` (it waited, or nothing was recorded). Without device
 work, data loading comes first, and operators take the place of kernels. With neither, the first
-three parts are null.
+three parts are null. `data_loading_ns` is null if no fetch of a batch was recognised.
 
 `is_outlier` marks a step that is slower than its process's median by over 20%, and by over five
 times the median deviation.
@@ -62,6 +62,8 @@ def _split(host: Host) -> pl.DataFrame:
     table = host.steps.select("pid", "step", "start_ns", "duration_ns")
     table = table.with_columns(pl.lit(None, pl.Int64).alias(part) for part in PARTS)
     taken, taken_ns = intervals.NOTHING, pl.zeros(table.height, pl.Int64, eager=True)
+    if host.loading.is_empty():  # It may have loaded data under a name that says nothing.
+        del parts["data_loading_ns"]
     for part, events in parts.items():
         taken = intervals.union(taken, events)
         before_ns, taken_ns = taken_ns, intervals.overlap_ns(host.steps, taken)

@@ -15,7 +15,7 @@ import polars as pl
 
 from marey.analysis.collective_calls import calls_of, is_collective
 from marey.analysis.collectives import split
-from marey.analysis.kinds import COMPILATION, DATA_LOADING, is_named
+from marey.analysis.kinds import COMPILATION, DATA_LOADING, is_garbage_collection, is_named
 from marey.analysis.question import NoDataError, Question
 from marey.analysis.rank import Rank
 from marey.trace.stream import STEP_LANE
@@ -38,7 +38,7 @@ def _with_causes(rank: Rank) -> pl.DataFrame:
         .then(pl.lit("copy"))
         .when(pl.col("device").is_not_null())
         .then(None)
-        .when((category == "gc") | (pl.col("name") == "Python GC"))
+        .when(is_garbage_collection(events))
         .then(pl.lit("garbage_collection"))
         .when(is_named(events, COMPILATION))
         .then(pl.lit("compilation"))

@@ -9,6 +9,7 @@ from typing import Any
 
 import polars as pl
 
+from marey.analysis import step_ranges
 from marey.analysis.findings.evidence import Evidence
 from marey.analysis.findings.ranking import Clues, clues_of, findings_of
 from marey.analysis.gpu import totals
@@ -151,7 +152,8 @@ def _describe(
     process: Process, names: pl.DataFrame, steps: pl.DataFrame, limit: int
 ) -> dict[str, Any]:
     # What follows the last call of step() is not a whole step.
-    whole = steps.filter(pl.col("end_ns") < process.end_ns)["duration_ns"].to_list()
+    ended = step_ranges.whole(steps, process).filter(pl.col("end_ns") < process.end_ns)
+    whole = ended["duration_ns"].to_list()
     typical = sorted(whole[1:] or whole)  # The first holds the start-up.
     return {
         "host": process.host,

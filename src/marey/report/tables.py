@@ -89,6 +89,8 @@ def _style(name: str) -> tuple[str, Callable[[Any], str]]:
         return "change", lambda value: _signed_duration(value, "+")
     if name == "change":
         return "%", lambda value: f"{100 * value:+,.1f}"
+    if name == "cause_ns":  # It stands beside `cause`.
+        return "explains", _signed_duration
     if name.endswith("_ns") and not name.endswith(_MOMENTS):
         return name.removesuffix("_ns"), _signed_duration
     if name.endswith("bytes_per_second"):

@@ -28,6 +28,7 @@ _KINDS = {
     "cpu_op": "operator",
     "user_annotation": "span",
     "python_function": "call",
+    "fee": "call",  # VizTracer's.
     "python_sample": "sampled",
     "cpu_instant_event": "mark",
     "cuda_runtime": "GPU call",

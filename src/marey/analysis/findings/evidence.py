@@ -13,6 +13,7 @@ _NAMES = "|".join(
         kinds.BLOCKING_CALL,
         kinds.COMPILATION,
         kinds.DATA_LOADING,
+        kinds.GARBAGE_COLLECTION,
         kinds.HOST_COLLECTIVE,
         kinds.IMPORT,
         kinds.OPTIMIZER_STEP,

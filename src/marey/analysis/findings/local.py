@@ -21,6 +21,7 @@ LEAST_SHARE = {
     "syncs": 0.1,
     "launch_bound": 0.2,
     "exposed_communication": 0.2,
+    "host_bound": 0.2,
 }
 
 _LEAST_NS = 1_000_000
@@ -30,6 +31,7 @@ _SHORTEST_SLOW_BATCH_NS = 1_000_000
 _SHORTEST_SLOW_COPY_NS = 20_000
 _LONGEST_LAUNCH_GAP_NS = 1_000_000
 _FEWEST_LAUNCH_GAPS = 20
+_FEWEST_LONG_GAPS = 3
 # torch.compile compiles again once it has seen a second shape, and that is no problem.
 _LAST_STEP_OF_COMPILING = 2
 
@@ -219,16 +221,31 @@ def _exposed_communication(search: _Search, operators: pl.DataFrame) -> Problem 
     return problem._replace(evidence=evidence)
 
 
+def _host_bound(search: _Search, gaps: pl.DataFrame) -> Problem | None:
+    """Without steps, a long gap is most likely a start-up, or a server with no requests."""
+    is_long = intervals.LENGTH > _LONGEST_LAUNCH_GAP_NS
+    gaps = search.within(gaps.filter(is_long, cause="late_launch"))
+    if not search.has_steps or gaps.height < _FEWEST_LONG_GAPS:
+        return None
+    evidence = f"The device had nothing to do {gaps.height:,} times, for {_mean(gaps)} on average"
+    if (launched := gaps.filter(pl.col("launcher") != "")).height:
+        evidence += f", mostly before {_costliest(launched, 'launcher')}"
+    problem = search.blame("host_bound", gaps, search.busy)
+    return problem and problem._replace(evidence=evidence)
+
+
 def problems_of(host: Host, period: pl.DataFrame, operators: pl.DataFrame) -> list[Problem]:
     """`operators` is a cover of the time in which the host computed."""
     search = _Search(host, period)
 
     def each() -> Iterator[Problem | None]:
         yield from (_garbage_collection(search), _recompilation(search), _input_bound(search))
-        if host.work.height:
-            gaps = gaps_between(host.work, host)
-            yield from (_pageable_copies(search), _syncs(search, gaps), _launch_bound(search, gaps))
-        yield _exposed_communication(search, operators)
+        if host.work.is_empty():
+            yield _exposed_communication(search, operators)
+            return
+        gaps = gaps_between(host.work, host)
+        yield from (_pageable_copies(search), _syncs(search, gaps), _launch_bound(search, gaps))
+        yield from (_exposed_communication(search, operators), _host_bound(search, gaps))
 
     return [problem for problem in each() if problem is not None]
 
@@ -243,6 +260,7 @@ def checkable(host: Host, period: pl.DataFrame) -> set[str]:
         "pageable_copies": has_steps and host.work.height,
         "syncs": has_launches,
         "launch_bound": has_launches,
+        "host_bound": has_steps and has_launches,
         "exposed_communication": host.collectives.height
         or host.work.filter(kind="communication").height,
     }

@@ -54,6 +54,12 @@ _WORDING = {
         "Pin it (pin_memory=True), and copy with non_blocking=True.",
         "GPU work and steps",
     ),
+    "host_bound": _Wording(
+        "Waiting for other work on the host",
+        "`marey analyze idle` says what the host was doing. Do that less often, in another "
+        "process, or after launching the device's work.",
+        "GPU work and steps",
+    ),
     "exposed_communication": _Wording(
         "Communication that no computation hides",
         "Overlap it (smaller buckets, prefetching, async_op=True), or send less (no_sync() while "
@@ -74,8 +80,8 @@ _WORDING = {
     ),
     "recompilation": _Wording(
         "Compiling again",
-        "TORCH_LOGS=recompiles says why. Pad inputs to a few shapes, or mark those that vary "
-        "(dynamic=True, torch._dynamo.mark_dynamic).",
+        "TORCH_LOGS=recompiles or JAX_LOG_COMPILES=1 says why. Pad inputs to a few shapes, or "
+        "mark those that vary (dynamic=True, torch._dynamo.mark_dynamic).",
         "steps",
     ),
 }
@@ -150,7 +156,7 @@ def findings_of(ranks: list[Reduced[Clues]]) -> dict[str, list[dict[str, Any]]]:
     for code, ((rank, worst), *others) in by_code.items():
         where = f" on rank {rank}" if len(ranks) > 1 and code != "straggler" else ""
         if others:
-            where += f", the worst of {len(others) + 1:,} ranks"
+            where += f", the worst of {len(others) + 1:,} ranks that have it"
         findings.append(_finding(rank, worst, where))
     return {
         "findings": findings[:_MOST_FINDINGS],
