@@ -24,6 +24,11 @@ class _Summary(dict[str, Any]):
 
         return summary_as_text(self)
 
+    def _repr_html_(self) -> str:
+        from marey.report.web.notebook import summary_as_html
+
+        return summary_as_html(self)
+
 
 class Trace:
     """A recording or trace file, loaded into memory. `marey.load` makes it."""
@@ -62,6 +67,15 @@ class Trace:
             for note in notes:
                 tell(note)
         export(stream, output, force=force, as_trace=Trace)
+
+    def show(self, *, height: int = 720) -> object:
+        """The report, for a notebook to show as a cell's result. `height` is in pixels."""
+        from marey.report.web.notebook import EmbeddedReport
+
+        return EmbeddedReport(self._table, height)
+
+    def _repr_html_(self) -> str:
+        return _Summary(self.summary())._repr_html_()
 
     def __repr__(self) -> str:
         return (

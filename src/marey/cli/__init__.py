@@ -7,7 +7,20 @@ from typing import Annotated
 import typer
 
 from marey import __version__
-from marey.cli import analyze, attach, diff, doctor, dump, export, ps, query, run, summary
+from marey.cli import (
+    analyze,
+    attach,
+    diff,
+    doctor,
+    dump,
+    export,
+    ps,
+    query,
+    report,
+    run,
+    summary,
+    view,
+)
 
 _app = typer.Typer(
     add_completion=False,
@@ -18,6 +31,8 @@ _app = typer.Typer(
 )
 _app.command(cls=run.RunCommand, options_metavar=run.USAGE)(run.run)
 _app.command()(summary.summary)
+_app.command()(report.report)
+_app.command()(view.view)
 _app.command(epilog=analyze.EPILOG)(analyze.analyze)
 _app.command()(diff.diff)
 _app.command(epilog=query.EPILOG)(query.query)

@@ -11,6 +11,7 @@ import typer
 from marey.capture.notices import tell
 from marey.cli import tables
 from marey.cli.errors import WRONG_USAGE, fail, input_errors
+from marey.cli.report import Force, check_page, write_page
 
 if TYPE_CHECKING:
     from fractions import Fraction
@@ -53,6 +54,13 @@ def diff(
             help="Exit with 3 if a step, or its device work, grew by more than this, as in 5%.",
         ),
     ] = None,
+    page: Annotated[
+        Path | None,
+        typer.Option(
+            "-o", "--output", metavar="FILE", help="Write an HTML page instead.", readable=False
+        ),
+    ] = None,
+    force: Force = False,
     as_json: tables.AsJson = False,
     as_csv: tables.AsCsv = False,
     limit: tables.Limit = None,
@@ -61,14 +69,21 @@ def diff(
     """Show what changed in a step, by operator, kernel and module."""
     output = tables.choose_format(as_json, as_csv)
     allowed = None if fail_over is None else _percentage(fail_over)
+    if page is not None:
+        check_page(page, force=force)
 
     from marey.analysis.diff import STEP, compare
     from marey.trace.opening import find_job
 
     with input_errors(f"read {a} and {b}"), tables.progress(cluster) as running:
         jobs = find_job([a]), find_job([b])
-        table, notes = compare(*jobs, running)
-    tables.print_table(table, output, limit)
+        table, notes = comparison = compare(*jobs, running)
+    if page is not None:
+        from marey.report.web.report import comparison_report
+
+        write_page(page, comparison_report(*jobs, comparison))
+    if page is None or output != "text":
+        tables.print_table(table, output, limit)
     for letter, job in zip("AB", jobs, strict=True):
         tables.tell_about(job, f"{letter}: ")
     for note in notes:

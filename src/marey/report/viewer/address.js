@@ -1,0 +1,69 @@
+// What is on show is kept after the # of the URL, so that it can be reloaded and shared.
+
+import { el } from "./dom.js";
+
+// Browsers limit how often a page may rewrite its address.
+const SAVE_DELAY_MS = 150;
+
+let current = new URLSearchParams(location.hash.slice(1));
+let onMove = () => {};
+let saving = 0;
+
+/** @param {Fields} values */
+const queryOf = (values) =>
+  new URLSearchParams(
+    Object.entries(values)
+      .filter(([, value]) => (value ?? "") !== "")
+      .map(([key, value]) => [key, String(value)]),
+  );
+
+/** @param {"pushState" | "replaceState"} how */
+function save(how) {
+  clearTimeout(saving);
+  // A notebook's frame has no address of its own.
+  if (location.protocol !== "about:") history[how](null, "", `#${current}`);
+}
+
+/** @returns {Record<string, string | undefined>} */
+export const address = () => Object.fromEntries(current);
+
+/** Notes what the page already shows. @param {Fields} values */
+export function remember(values) {
+  const query = queryOf({ page: current.get("page"), ...values });
+  if (`${query}` === `${current}`) return;
+  current = query;
+  clearTimeout(saving);
+  saving = setTimeout(() => save("replaceState"), SAVE_DELAY_MS);
+}
+
+/** @param {Fields} values */
+export function go(values) {
+  save("replaceState");
+  current = queryOf(values);
+  save("pushState");
+  onMove();
+}
+
+/** @param {Fields} values @param {...Child} children */
+export function link(values, ...children) {
+  const onclick = (/** @type {MouseEvent} */ click) => {
+    if (click.ctrlKey || click.metaKey || click.shiftKey) return;
+    click.preventDefault();
+    go(values);
+  };
+  return el("a", { href: `#${queryOf(values)}`, onclick }, ...children);
+}
+
+/** The address of a moment of a rank. @param {number | null} rank @param {string} at @param {number} span */
+export const placeOnTimeline = (rank, at, span) => ({ page: "timeline", rank, at, span });
+
+/** @param {() => void} listener Called at once, and whenever the address changes. */
+export function watchAddress(listener) {
+  onMove = listener;
+  addEventListener("popstate", () => {
+    clearTimeout(saving);
+    current = new URLSearchParams(location.hash.slice(1));
+    listener();
+  });
+  listener();
+}

@@ -1,0 +1,118 @@
+// Call stacks as a flame graph, with callers above.
+
+import {
+  button,
+  card,
+  chooser,
+  el,
+  facts,
+  fill,
+  isolated,
+  lack,
+  note,
+  percentOf,
+  searchBox,
+} from "../dom.js";
+import { duration, percent, shortened } from "../format.js";
+import { colourOf } from "../palette.js";
+import { withTooltip } from "../tooltip.js";
+
+const ROW_HEIGHT = 19;
+const LEAST_SHARE = 0.001;
+const ROOT = -1;
+
+/** @type {Record<string, string>} */
+const MEASURES = {
+  measured: "Host time: spans, operators and calls",
+  sampled: "Host time: Python samples",
+  device: "GPU time, under what launched it",
+};
+
+/** @param {Fields} graph */
+function childrenIn(graph) {
+  /** @type {Map<number, number[]>} */
+  const children = new Map([[ROOT, []]]);
+  for (const node of graph.name.keys()) children.set(node, []);
+  for (const node of graph.name.keys()) children.get(graph.parent[node] ?? ROOT)?.push(node);
+  return children;
+}
+
+/** The frames that are wide enough to see, with `focus` at full width. @param {Fields} graph @param {number} focus */
+function framesOf(graph, focus) {
+  const above = [focus];
+  while (above[0] !== ROOT) above.unshift(graph.parent[above[0]] ?? ROOT);
+  const frames = above.map((node, depth) => ({ node, depth, left: 0, width: 1 }));
+  const children = childrenIn(graph);
+  const whole = graph.total_ns[focus] ?? graph.whole_ns;
+  for (let place = frames.length - 1; place < frames.length; place++) {
+    let { node: parent, depth, left } = frames[place];
+    for (const node of children.get(parent) ?? []) {
+      const width = graph.total_ns[node] / whole;
+      if (width >= LEAST_SHARE) frames.push({ node, depth: depth + 1, left, width });
+      left += width;
+    }
+  }
+  return frames;
+}
+
+/** @param {Fields} graph @param {number} node */
+function describe(graph, node) {
+  const total = graph.total_ns[node] ?? graph.whole_ns;
+  return [
+    el("strong", {}, isolated(shortened(graph.name[node] ?? "All threads and ranks", 300))),
+    facts([
+      ["total", `${duration(total)} (${percent(total / graph.whole_ns)})`],
+      ["self", node !== ROOT && duration(graph.self_ns[node])],
+    ]),
+  ];
+}
+
+/** @param {Source} source */
+export async function flamePage(source) {
+  const section = await source.section("flame");
+  if (section.lack) return [card("Flame graph", lack(section.lack))];
+  const measures = Object.keys(section.graphs);
+  const area = el("div", { class: "flame" });
+  let [graph, focus, wanted] = [section.graphs[measures[0]], ROOT, ""];
+
+  function draw() {
+    const frames = framesOf(graph, focus);
+    area.style.height = `${(frames[frames.length - 1].depth + 1) * ROW_HEIGHT}px`;
+    fill(
+      area,
+      frames.map(({ node, depth, left, width }) => {
+        const name = graph.name[node] ?? `all, ${duration(graph.whole_ns)}`;
+        const frame = button(shortened(name, 300), "", () => ((focus = node), draw()));
+        Object.assign(frame.style, {
+          left: percentOf(left),
+          width: percentOf(width),
+          top: `${depth * ROW_HEIGHT}px`,
+          background: colourOf(graph.kind[node] ?? "idle", name),
+        });
+        frame.classList.toggle("dim", !name.toLowerCase().includes(wanted));
+        return withTooltip(frame, () => describe(graph, node));
+      }),
+    );
+  }
+
+  const choose = (/** @type {number} */ place) => {
+    [graph, focus] = [section.graphs[measures[place]], ROOT];
+    draw();
+  };
+  draw();
+  const tools = el(
+    "div",
+    { class: "tools" },
+    chooser(
+      "Measure",
+      measures.map((each) => MEASURES[each]),
+      0,
+      choose,
+    ),
+    searchBox("Highlight names", (text) => ((wanted = text.toLowerCase()), draw())),
+    el("span", { class: "note" }, "Click a frame to zoom in, and one above it to zoom out."),
+  );
+  const missing =
+    !section.graphs.sampled && "`marey run --python sample` adds Python's own stacks.";
+  return [card("Flame graph", tools, area, note(section.note), missing && note(missing))];
+}

@@ -1,0 +1,119 @@
+// Each allocator's curve, its peak, and what was alive then.
+
+import { link, placeOnTimeline } from "../address.js";
+import { card, chooser, el, facts, fill, isolated, lack, note, percentOf } from "../dom.js";
+import { bytes, count, duration, shortened } from "../format.js";
+import { colourOf } from "../palette.js";
+import { firstAfter } from "../sorted.js";
+import { table } from "../table.js";
+import { withTooltip } from "../tooltip.js";
+import { chart, legend, swatch } from "./chart.js";
+
+const SVG = "http://www.w3.org/2000/svg";
+const SHARE_AROUND_PEAK = 0.02;
+const CURVES = [
+  { key: "reserved_bytes", title: "reserved", colour: colourOf("idle"), opacity: 0.45 },
+  { key: "bytes", title: "allocated", colour: colourOf("compute"), opacity: 1 },
+];
+/** @type {Column[]} */
+const LIVE = [
+  { key: "name", title: "Allocated by" },
+  { key: "module", title: "Module" },
+  { key: "count", title: "Blocks", format: count },
+  { key: "bytes", title: "Size", format: bytes, hasBar: true },
+];
+
+/** @param {Fields} curve @param {typeof CURVES} curves @param {number} length @param {number} top */
+function areas(curve, curves, length, top) {
+  const svg = document.createElementNS(SVG, "svg");
+  svg.setAttribute("viewBox", "0 0 1000 1000");
+  svg.setAttribute("preserveAspectRatio", "none");
+  for (const { key, colour, opacity } of curves) {
+    const steps = curve.time.map(
+      (/** @type {number} */ time, /** @type {number} */ place) =>
+        `H${(1000 * time) / length}V${1000 * (1 - Math.max(curve[key][place], 0) / top)}`,
+    );
+    const path = svg.appendChild(document.createElementNS(SVG, "path"));
+    path.setAttribute("d", `M0,1000${steps.join("")}H1000V1000Z`);
+    Object.assign(path.style, { fill: colour, opacity });
+  }
+  return svg;
+}
+
+/** @param {Fields} allocator @returns {Child[]} */
+function allocatorView({ peak, curve, live }) {
+  const length = Math.max(curve.time.at(-1), 1);
+  const curves = CURVES.filter(({ key }) => curve[key].some(Boolean));
+  const largest = Math.max(peak.bytes, ...curve.reserved_bytes);
+  const describe = (/** @type {MouseEvent} */ pointer) => {
+    const box = picture.getBoundingClientRect();
+    const time = (length * (pointer.clientX - box.left)) / box.width;
+    const place = Math.max(firstAfter(curve.time, (each) => each <= time) - 1, 0);
+    return [
+      el("strong", {}, `At ${duration(curve.time[place])}`),
+      facts(curves.map(({ key, title }) => [title, bytes(curve[key][place])])),
+    ];
+  };
+  const picture = chart(largest, bytes, (top) => [
+    areas(curve, curves, length, top),
+    el("b", {
+      class: "peak",
+      style: { left: percentOf(peak.time / length), bottom: percentOf(peak.bytes / top) },
+    }),
+    el(
+      "div",
+      { class: "axis" },
+      ...[0, 1, 2, 3, 4].map((n) => el("span", {}, n ? duration((n * length) / 4) : "0")),
+    ),
+  ]);
+  const owner = [peak.name, peak.module].filter(Boolean).join(" of ");
+  return [
+    el(
+      "p",
+      { class: "lead" },
+      "The peak is ",
+      el("strong", {}, bytes(peak.bytes)),
+      owner && ", reached in ",
+      isolated(shortened(owner, 200)),
+      ". ",
+      link(
+        placeOnTimeline(peak.rank, peak.at, Math.ceil(length * SHARE_AROUND_PEAK)),
+        "Show on the timeline",
+      ),
+    ),
+    withTooltip(picture, describe),
+    legend([
+      ...curves.map((each) => swatch(each.colour, each.title)),
+      swatch("var(--critical)", "peak"),
+    ]),
+    live.count > 0 && el("h2", {}, "Alive at the peak"),
+    live.count > 0 && table(live, LIVE, { first: 20 }),
+  ];
+}
+
+/** @param {Source} source */
+export async function memoryPage(source) {
+  const section = await source.section("memory");
+  if (section.lack) return [card("Memory", lack(section.lack))];
+  /** @type {Fields[]} */
+  const allocators = section.rows;
+  const view = el("div");
+  const show = (/** @type {number} */ place) => fill(view, allocatorView(allocators[place]));
+  const titles = allocators.map(({ peak }) => {
+    const rank = (peak.rank ?? null) === null ? "" : `, rank ${peak.rank}`;
+    return `${peak.device}${rank}, pid ${peak.pid}: ${bytes(peak.bytes)}`;
+  });
+  show(0);
+  return [
+    card(
+      "Memory",
+      el("div", { class: "tools" }, chooser("Allocator", titles, 0, show)),
+      view,
+      note(section.note),
+      section.count > titles.length &&
+        note(
+          `These are ${titles.length} of ${count(section.count)} allocators. \`marey analyze memory\` lists all.`,
+        ),
+    ),
+  ];
+}

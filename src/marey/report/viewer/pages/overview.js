@@ -1,0 +1,118 @@
+// What to fix, and then how the job ran and on what.
+
+import { link, placeOnTimeline } from "../address.js";
+import { card, el, facts, fill, isolated, lack, messageOf, note, sentence } from "../dom.js";
+import { count, counted, duration, words } from "../format.js";
+import { table } from "../table.js";
+import { healthList } from "./health.js";
+import { stepBars } from "./steps.js";
+
+const FIRST_ROWS = 8;
+const RANK = { key: "rank", title: "Rank", format: String };
+
+/** @type {Column[]} */
+const PROCESSES = [
+  RANK,
+  { key: "program", title: "Program" },
+  { key: "host", title: "Host" },
+  { key: "pid", title: "PID", format: String },
+  { key: "events", title: "Events", format: count },
+  { key: "duration_ns", title: "Length", format: duration },
+  { key: "steps", title: "Steps", format: count },
+  { key: "median_ns", title: "Median step", format: duration },
+];
+/** @type {Column[]} */
+const GPUS = [
+  RANK,
+  { key: "span_ns", title: "First to last", format: duration },
+  { key: "idle_ns", title: "Idle", format: duration, hasBar: true },
+  { key: "compute_ns", title: "Compute", format: duration, hasBar: true },
+  { key: "communication_ns", title: "Communication", format: duration, hasBar: true },
+  { key: "overlap_ns", title: "Overlap", format: duration, hint: "Of compute and communication" },
+];
+/** @type {Column[]} */
+const TOP = [
+  { key: "name", title: "Name" },
+  { key: "count", title: "Count", format: count },
+  { key: "self_ns", title: "Self", format: duration, hasBar: true, hint: "Outside its children" },
+  { key: "total_ns", title: "Total", format: duration },
+  { key: "device_ns", title: "GPU", format: duration, hint: "The work that it launched itself" },
+];
+
+/** @param {Fields} overview */
+function findings({ findings, unchecked, processes }) {
+  const items = findings.rows.map((/** @type {Fields} */ { code, message, time_ns, rank, at }) => {
+    const own = processes.rows.find((/** @type {Fields} */ it) => it.rank === rank && it.median_ns);
+    const place = placeOnTimeline(rank, at, own?.median_ns ?? time_ns);
+    return el(
+      "li",
+      {},
+      el("div", { class: "cost" }, el("strong", {}, duration(time_ns)), words(code)),
+      el("p", {}, sentence(message), " ", at !== null && link(place, "Show on the timeline")),
+    );
+  });
+  const lacking = unchecked.map((/** @type {Fields} */ it) => `${it.needs} (${words(it.code)})`);
+  return card(
+    "Findings",
+    items.length ? el("ol", { class: "findings" }, ...items) : el("p", {}, "Nothing stands out."),
+    lacking.length > 0 && note(`Not checked, for lack of: ${lacking.join("; ")}.`),
+  );
+}
+
+/** @param {Fields} known @param {About} about @returns {Child[]} */
+function machines(known, about) {
+  /** @type {Fields[]} */
+  const rows = known.rows ?? [];
+  if (!rows.length) return [lack("the trace does not say. Record with `marey run`.")];
+  return [
+    facts(rows.map(({ name, values }) => [name, isolated(values)])),
+    note(`This page is from marey ${about.version}.`),
+  ];
+}
+
+/** @param {Source} source @param {About} about */
+export async function overviewPage(source, about) {
+  const overview = await source.section("overview");
+  const { processes, gpus, top, ranks } = overview;
+  const waiting = () => el("div", { "aria-busy": true }, el("p", { class: "waiting" }, "Reading…"));
+  const [steps, machine] = [waiting(), waiting()];
+  // These need another reading of the trace, which the findings should not wait for.
+  source
+    .section("steps")
+    .then((section) => {
+      fill(steps, stepBars(section.steps));
+      fill(machine, machines(section.facts, about));
+    })
+    .catch((error) => [steps, machine].forEach((each) => fill(each, [lack(messageOf(error))])))
+    .finally(() => (steps.ariaBusy = machine.ariaBusy = "false"));
+
+  const size = [
+    counted(overview.events, "event"),
+    ranks > 1 && counted(ranks, "rank"),
+    `${count(processes.count)} process${processes.count === 1 ? "" : "es"}`,
+    duration(overview.duration_ns),
+  ];
+  const short = { first: FIRST_ROWS };
+  return [
+    el("p", { class: "size" }, size.filter(Boolean).join(" · ")),
+    findings(overview),
+    el(
+      "div",
+      { class: "columns" },
+      el(
+        "div",
+        {},
+        card("Step time", steps),
+        top.count > 0 && card("Most time on the host", table(top, TOP, short)),
+        gpus.count > 0 && card("GPU", table(gpus, GPUS, short)),
+        processes.count > 0 && card("Processes", table(processes, PROCESSES, short)),
+      ),
+      el(
+        "div",
+        {},
+        card("Health", ...healthList(overview.health)),
+        card("Machine and libraries", machine),
+      ),
+    ),
+  ];
+}

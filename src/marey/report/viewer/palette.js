@@ -1,0 +1,31 @@
+// Paul Tol's "light" scheme, which colour-blind readers can tell apart, and which takes dark text.
+
+/** @type {Record<string, [title: string, colour: number]>} */
+const KINDS = {
+  compute: ["compute", 0x77aadd],
+  communication: ["communication", 0xffaabb],
+  copy: ["copy", 0xeedd88],
+  data_loading: ["data loading", 0xee8866],
+  host: ["host", 0x44bb99],
+  span: ["span", 0x44bb99],
+  operator: ["operator", 0x99ddff],
+  call: ["GPU call", 0xbbcc33],
+  python: ["Python", 0xc9b8e8],
+  gc: ["garbage collection", 0xaaaa00],
+  idle: ["idle", 0xcfd3d8],
+};
+const SHADES = [1, 0.94, 0.88];
+
+export const INK = "#14181d";
+
+/** @param {string} kind */
+export const titleOfKind = (kind) => KINDS[kind][0];
+
+/** The hue tells the kind. A name picks a shade, so that neighbours differ. @param {string} kind */
+export function colourOf(kind, name = "") {
+  let hash = 0;
+  for (const letter of name.slice(0, 120)) hash = (hash * 31 + letter.charCodeAt(0)) % 65521;
+  const [, colour] = KINDS[kind] ?? KINDS.span;
+  const shade = SHADES[hash % SHADES.length];
+  return `rgb(${[16, 8, 0].map((shift) => Math.round(((colour >> shift) & 255) * shade))})`;
+}

@@ -1,0 +1,139 @@
+// Stacks processes, tracks and counters from top to bottom.
+
+import { firstAfter } from "../sorted.js";
+
+export const ROW_HEIGHT = 18;
+export const PADDING = 2;
+const HEADING_HEIGHT = 24;
+const COUNTER_HEIGHT = 44;
+const ROWS_OF_A_FOLDED_TRACK = 8;
+const MOST_ROWS_UNFOLDED = 12;
+
+export class Bands {
+  /** @type {Band[]} */
+  all = [];
+  height = 0;
+  /** By keys that outlast a new reading of the trace. @type {Map<string, boolean>} */
+  #folds = new Map();
+  /** The band that stands for each track, which for a folded process is its heading. @type {Map<number, Band>} */
+  #ofTrack = new Map();
+  /** @type {Track[]} */
+  #byRow = [];
+
+  /** @param {Layout} layout */
+  constructor(layout) {
+    this.layout = layout;
+    this.arrange();
+  }
+
+  arrange(layout = this.layout) {
+    this.layout = layout;
+    this.all = [];
+    this.height = 0;
+    this.#ofTrack.clear();
+    this.#byRow = layout.tracks.toSorted((a, b) => a.first_row - b.first_row);
+    const tracks = Map.groupBy(layout.tracks, (track) => track.process);
+    const counters = Map.groupBy(layout.counters.keys(), (it) => layout.counters[it].process);
+    for (const [process, { title }] of layout.processes.entries()) {
+      const key = this.#keyOf(process);
+      const isFolded = this.#folds.get(key) ?? false;
+      const heading = this.#add({ key, title, process, height: HEADING_HEIGHT, isFolded });
+      for (const track of tracks.get(process) ?? []) {
+        this.#ofTrack.set(track.number, isFolded ? heading : this.#addTrack(track));
+      }
+      for (const counter of (!isFolded && counters.get(process)) || []) {
+        const { title } = layout.counters[counter];
+        this.#add({ key: `${key}#${counter}`, title, process, height: COUNTER_HEIGHT, counter });
+      }
+    }
+  }
+
+  /** @param {number} process @param {Track} [track] */
+  #keyOf(process, track) {
+    const { title, pid } = this.layout.processes[process];
+    return JSON.stringify([title, pid, track?.title]);
+  }
+
+  /** @param {Omit<Band, "top">} band */
+  #add(band) {
+    const placed = { ...band, top: this.height };
+    this.all.push(placed);
+    this.height += band.height;
+    return placed;
+  }
+
+  /** @param {Track} track */
+  #addTrack(track) {
+    const { process, title, rows } = track;
+    const key = this.#keyOf(process, track);
+    const isFolded = rows > MOST_ROWS_UNFOLDED ? (this.#folds.get(key) ?? true) : undefined;
+    const shownRows = isFolded ? ROWS_OF_A_FOLDED_TRACK : rows;
+    const height = shownRows * ROW_HEIGHT + 2 * PADDING;
+    return this.#add({ key, title, process, height, track, shownRows, isFolded });
+  }
+
+  /** @param {Band} band */
+  toggle(band) {
+    this.#folds.set(band.key, !band.isFolded);
+    this.arrange();
+  }
+
+  /** Opens whatever hides the row. @param {number} row */
+  unfoldTo(row) {
+    const track = this.trackOfRow(row);
+    if (!track) return;
+    this.#folds.set(this.#keyOf(track.process), false);
+    if (row - track.first_row >= ROWS_OF_A_FOLDED_TRACK) {
+      this.#folds.set(this.#keyOf(track.process, track), false);
+    }
+    this.arrange();
+  }
+
+  /** @param {number} top @param {number} bottom */
+  between(top, bottom) {
+    const first = firstAfter(this.all, (band) => band.top + band.height <= top);
+    return this.all.slice(
+      first,
+      firstAfter(this.all, (band) => band.top <= bottom, first),
+    );
+  }
+
+  /** The rows that reach in between, each with its own top. @param {number} top @param {number} bottom */
+  *rowsBetween(top, bottom) {
+    for (const { track, shownRows = 0, top: bandTop } of this.between(top, bottom)) {
+      const depthAt = (/** @type {number} */ y) => Math.floor((y - bandTop - PADDING) / ROW_HEIGHT);
+      const last = Math.min(depthAt(bottom), shownRows - 1);
+      for (let depth = Math.max(depthAt(top), 0); track && depth <= last; depth++) {
+        yield { row: track.first_row + depth, top: bandTop + PADDING + depth * ROW_HEIGHT };
+      }
+    }
+  }
+
+  /** @param {number} row @returns {Track | undefined} */
+  trackOfRow(row) {
+    const track = this.#byRow[firstAfter(this.#byRow, (each) => each.first_row <= row) - 1];
+    return track && row < track.first_row + track.rows ? track : undefined;
+  }
+
+  /** @param {number | undefined} number */
+  ofTrack(number) {
+    return this.#ofTrack.get(number ?? -1);
+  }
+
+  /** For a hidden row, that of the nearest thing on show. @param {number} row */
+  topOfRow(row) {
+    const band = this.ofTrack(this.trackOfRow(row)?.number);
+    if (!band?.track) return band && band.top + PADDING;
+    const depth = Math.min(row - band.track.first_row, (band.shownRows ?? 1) - 1);
+    return band.top + PADDING + depth * ROW_HEIGHT;
+  }
+
+  /** @param {Region} region */
+  tracksIn({ first, last }) {
+    const { tracks } = this.layout;
+    const [top, bottom] = [first, last].map((number) =>
+      tracks.findIndex((it) => it.number === number),
+    );
+    return top < 0 ? [] : tracks.slice(top, bottom + 1);
+  }
+}

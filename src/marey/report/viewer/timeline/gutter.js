@@ -1,0 +1,34 @@
+// The titles at the left of the bands.
+
+import { el, isolated } from "../dom.js";
+import { amount, count } from "../format.js";
+
+/** @param {Band} band @param {Layout} layout */
+function detailOf({ track, shownRows = 0, counter, process }, layout) {
+  if (counter !== undefined) return `up to ${amount(layout.counters[counter].high)}`;
+  if (track) return track.rows > shownRows && `${count(track.rows - shownRows)} more rows`;
+  const { pid, host } = layout.processes[process];
+  return [`pid ${pid}`, host].filter(Boolean).join(" on ");
+}
+
+/** @param {Band} band @param {Layout} layout @param {() => void} onToggle */
+export function titleOf(band, layout, onToggle) {
+  const detail = detailOf(band, layout);
+  const folds = band.isFolded !== undefined;
+  return el(
+    folds ? "button" : "div",
+    {
+      class: band.track
+        ? "band track"
+        : band.counter === undefined
+          ? "band process"
+          : "band counter",
+      style: { top: `${band.top}px`, height: `${band.height}px` },
+      title: band.title,
+      "aria-expanded": folds ? !band.isFolded : null,
+      onclick: folds ? onToggle : null,
+    },
+    isolated(band.title),
+    detail && el("small", {}, detail),
+  );
+}

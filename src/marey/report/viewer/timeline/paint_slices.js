@@ -1,0 +1,101 @@
+// Draws one row of events, at a cost that depends on its pixels and not on its events.
+
+import { count } from "../format.js";
+import { colourOf, INK } from "../palette.js";
+import { firstAfter } from "../sorted.js";
+import { ROW_HEIGHT } from "./bands.js";
+
+const HEIGHT = ROW_HEIGHT - 1;
+const LETTER_WIDTH = 6.4;
+const NARROWEST_TITLE = 26;
+const TORN_WIDTH = 7;
+const DIMMED = 0.16;
+
+/** @type {WeakMap<Label, {colour: string, lowered: string}>} */
+const looks = new WeakMap();
+
+/** @param {Label} label */
+function lookOf(label) {
+  const { kind, name } = label;
+  const look = looks.get(label) ?? { colour: colourOf(kind, name), lowered: name.toLowerCase() };
+  looks.set(label, look);
+  return look;
+}
+
+/** Stripes and a torn end. @param {CanvasRenderingContext2D} pen @param {number} left @param {number} right @param {number} top */
+function paintUnfinished(pen, left, right, top) {
+  const tooth = Math.min(TORN_WIDTH, (right - left) / 2);
+  pen.save();
+  pen.beginPath();
+  pen.moveTo(left, top);
+  for (let n = 0; n <= 4; n++) pen.lineTo(right - (n % 2) * tooth, top + (n * HEIGHT) / 4);
+  pen.lineTo(left, top + HEIGHT);
+  pen.fill();
+  pen.clip();
+  pen.beginPath();
+  for (let x = right; x > left - HEIGHT; x -= 9) {
+    pen.moveTo(x, top + HEIGHT);
+    pen.lineTo(x + HEIGHT, top);
+  }
+  pen.strokeStyle = "#fff9";
+  pen.lineWidth = 3;
+  pen.stroke();
+  pen.restore();
+}
+
+/** @param {CanvasRenderingContext2D} pen @param {number} x @param {number} top */
+function paintInstant(pen, x, top) {
+  pen.beginPath();
+  pen.moveTo(x, top + 1);
+  pen.lineTo(x + 4, top + HEIGHT - 4);
+  pen.lineTo(x - 4, top + HEIGHT - 4);
+  pen.fill();
+}
+
+/** @param {Slice} slice @param {number} room */
+function titleOf({ label, count: events, isUnfinished }, room) {
+  const letters = Math.floor(room / LETTER_WIDTH);
+  const name = label.name.slice(0, letters + 8).replace(/^void /, "");
+  const title =
+    events > 1 ? `${count(events)} merged` : name + (isUnfinished ? " (unfinished)" : "");
+  return title.length > letters ? `${title.slice(0, letters - 1)}…` : title;
+}
+
+/**
+ * @param {CanvasRenderingContext2D} pen
+ * @param {import("./view.js").View} view
+ * @param {Slice[]} slices
+ * @param {number} top
+ * @param {string} wanted Slices without it in their name are dimmed.
+ */
+export function paintRow(pen, view, slices, top, wanted) {
+  let place = firstAfter(slices, (slice) => slice.end < view.from);
+  while (place < slices.length && slices[place].start <= view.to) {
+    const slice = slices[place];
+    const { colour, lowered } = lookOf(slice.label);
+    const left = Math.round(Math.max(view.x(slice.start), -TORN_WIDTH));
+    const end = Math.round(Math.min(view.x(slice.end), view.width + 2 * TORN_WIDTH));
+    const right = Math.max(end, left + 1);
+    const width = right - left;
+    const isDimmed = !lowered.includes(wanted);
+    const sparse = slice.idle && slice.idle / (slice.end - slice.start);
+    pen.globalAlpha = isDimmed ? DIMMED : 1 - 0.4 * sparse;
+    pen.fillStyle = colour;
+    if (slice.isUnfinished && width > 3) paintUnfinished(pen, left, right, top);
+    else if (slice.start === slice.end && slice.count === 1) paintInstant(pen, left, top);
+    else pen.fillRect(left, top, width > 3 ? width - 1 : width, HEIGHT);
+
+    const [textLeft, textRight] = [Math.max(left, 0) + 3, Math.min(right, view.width) - 4];
+    if (textRight - textLeft >= NARROWEST_TITLE && !isDimmed) {
+      pen.globalAlpha = 1;
+      pen.fillStyle = INK;
+      const room = textRight - textLeft;
+      pen.fillText(titleOf(slice, room), textLeft, top + HEIGHT - 4.5, room);
+    }
+    const painted = view.time(right);
+    if (slices[++place]?.end < painted) {
+      place = firstAfter(slices, (next) => next.end < painted, place);
+    }
+  }
+  pen.globalAlpha = 1;
+}

@@ -1,0 +1,139 @@
+// What the panel under the timeline says about each kind of selection.
+
+import { button, el, facts, isolated, lack, note } from "../dom.js";
+import { count, counted, duration, moment, percent, shortened, words } from "../format.js";
+import { colourOf, titleOfKind } from "../palette.js";
+import { legend, swatch } from "../pages/chart.js";
+import { table } from "../table.js";
+
+const KINDS = [
+  "span",
+  "operator",
+  "python",
+  "call",
+  "compute",
+  "communication",
+  "copy",
+  "data_loading",
+  "gc",
+];
+/** @type {Record<Role, string>} */
+const ROLES = {
+  parent: "parent",
+  launch: "launched by",
+  launched: "launches",
+  origin: "comes from",
+  continuation: "leads to",
+};
+/** @type {Column[]} */
+const TOTALS = [
+  { key: "name", title: "Name" },
+  { key: "category", title: "Category" },
+  { key: "count", title: "Count", format: count },
+  {
+    key: "time_ns",
+    title: "Time",
+    format: duration,
+    hasBar: true,
+    hint: "Within the range, with its children",
+  },
+];
+/** @type {Column[]} */
+const PATH = [
+  { key: "kind", title: "Spent on", cell: (row) => words(row.kind) },
+  { key: "time_ns", title: "Time", format: duration, hasBar: true },
+  { key: "share", title: "Share", format: percent },
+];
+
+/** @returns {Child[]} */
+export const help = () => [
+  legend(KINDS.map((kind) => swatch(colourOf(kind), titleOfKind(kind)))),
+  note(
+    "Wheel or `W` `S` zooms. Drag or `A` `D` pans. `Shift`-drag totals a range. `F` frames the selection. `/` searches.",
+  ),
+];
+
+/** Numbers keep their digits, even those that JavaScript cannot hold. @param {string} json @returns {[string, Child][]} */
+function argumentsOf(json) {
+  const { rawJSON } = /** @type {any} */ (JSON);
+  const exact = (
+    /** @type {string} */ _,
+    /** @type {unknown} */ value,
+    /** @type {any} */ context = {},
+  ) => (typeof value === "number" ? rawJSON(context.source) : value);
+  try {
+    return Object.entries(JSON.parse(json, exact)).map(([key, value]) => [
+      key,
+      isolated(typeof value === "string" && value ? value : JSON.stringify(value)),
+    ]);
+  } catch {
+    // They were cut short, or this browser would round their numbers.
+    return [["arguments", isolated(json)]];
+  }
+}
+
+/** @param {Chosen} chosen @param {Track | undefined} track @param {(index: number) => void} onFollow @returns {Child[]} */
+export function eventPanel({ event, links }, track, onFollow) {
+  const [length, self] = [event.duration_ns, event.self_ns].map(
+    (ns) => ns !== null && duration(ns),
+  );
+  const related = [...Map.groupBy(links, ({ role }) => role)].map(([role, own]) => {
+    const buttons = own.map(({ event: { name, index } }) =>
+      button(shortened(name, 120), "", () => onFollow(index)),
+    );
+    return /** @type {[string, Child]} */ ([
+      ROLES[role],
+      el("div", { class: "links", "data-role": role }, ...buttons),
+    ]);
+  });
+  const given = argumentsOf(event.args ?? "{}");
+  return [
+    el("h2", { class: "name" }, isolated(event.name)),
+    el(
+      "div",
+      { class: "sides" },
+      facts([
+        ["duration", event.finished === false ? `unfinished after ${length}` : length],
+        ["self", self !== length && self],
+        ["start", moment(event.start)],
+        ["category", event.category && isolated(event.category)],
+        ["track", track && isolated(track.title)],
+        ["step", event.step !== null && String(event.step)],
+        ["ended on thread", event.end_tid !== null && String(event.end_tid)],
+      ]),
+      facts(related),
+      given.length ? facts(given) : note("No arguments."),
+    ),
+  ];
+}
+
+/** @param {Slice} slice @returns {Child[]} */
+export const mergedPanel = (slice) => [
+  el("h2", {}, `${count(slice.count)} events in ${duration(slice.end - slice.start)}`),
+  note("They are merged to keep this report small. `marey view` shows each."),
+];
+
+/** @param {Region} region @param {number} tracks @param {List} totals @returns {Child[]} */
+export const totalsPanel = ({ from, to }, tracks, totals) => [
+  el("h2", {}, `${duration(to - from)} of ${counted(tracks, "track")}`),
+  totals.count ? table(totals, TOTALS) : note("No event is in this range."),
+];
+
+/** @param {CriticalPaths} critical @param {Layout} layout @returns {Child[]} */
+export function criticalPanel({ paths, lack: reason }, layout) {
+  if (reason) return [lack(reason)];
+  const sides = paths.map(({ process, step, kinds }) =>
+    el(
+      "div",
+      {},
+      el(
+        "h2",
+        {},
+        `Critical path of ${step === null ? "" : `step ${step} of `}`,
+        isolated(layout.processes[process].title),
+      ),
+      table({ rows: kinds, count: kinds.length }, PATH),
+    ),
+  );
+  return [el("div", { class: "sides" }, ...sides)];
+}

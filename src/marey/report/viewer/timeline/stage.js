@@ -1,0 +1,178 @@
+// The part of the timeline that scrolls and zooms, and what is under a point of it.
+
+import { el, fill } from "../dom.js";
+import { firstAfter } from "../sorted.js";
+import { themeColours } from "../theme.js";
+import { Bands, ROW_HEIGHT } from "./bands.js";
+import { Feed } from "./feed.js";
+import { titleOf } from "./gutter.js";
+import { paintBands, paintRuler } from "./paint.js";
+import { View } from "./view.js";
+
+const REACH = 3;
+
+export class Stage {
+  /** @type {Marks} */
+  marks = { search: "" };
+  view = new View(() => this.redraw());
+  ruler = el("canvas", { class: "ruler" });
+  canvas = el("canvas", {
+    class: "bands",
+    role: "img",
+    "aria-label": "Timeline",
+    "aria-busy": true,
+  });
+  #gutter = el("div", { class: "gutter" });
+  #outline = el("div", { class: "outline", hidden: "" });
+  #content = el("div", { class: "content" }, this.canvas, this.#gutter, this.#outline);
+  scroller = el(
+    "div",
+    { class: "scroller", tabindex: 0, onscroll: () => this.redraw() },
+    this.#content,
+  );
+  #isDue = false;
+  /** @type {Band[]} */
+  #titled = [];
+
+  /**
+   * @param {TimelineSource} source
+   * @param {() => void} onDrawn
+   * @param {(error: unknown) => void} onError
+   */
+  constructor(source, onDrawn, onError) {
+    this.onDrawn = onDrawn;
+    this.feed = new Feed(source, () => this.redraw(), onError);
+    this.bands = new Bands(source.layout);
+    this.view.limitTo(source.layout.extent);
+    this.view.showWhole();
+    new ResizeObserver(() => this.redraw()).observe(this.scroller);
+    addEventListener("theme", () => this.redraw());
+  }
+
+  get source() {
+    return this.feed.source;
+  }
+
+  /** @returns {Stretch} */
+  get heights() {
+    const { scrollTop, clientHeight } = this.scroller;
+    return [scrollTop, scrollTop + clientHeight];
+  }
+
+  /** The old picture stays until the new one is there. @param {TimelineSource} source */
+  async change(source) {
+    const feed = new Feed(source, this.feed.onPicture, this.feed.onError);
+    await feed.fetch(this.view, new Bands(source.layout), this.heights);
+    this.feed = feed;
+    this.bands.arrange(source.layout);
+    this.view.limitTo(source.layout.extent);
+    this.view.show(this.view.from, this.view.to);
+  }
+
+  redraw() {
+    this.canvas.ariaBusy = "true";
+    if (!this.#isDue) requestAnimationFrame(() => this.#draw());
+    this.#isDue = true;
+  }
+
+  /** Makes the elements as large as the bands and the window now need. */
+  #measure() {
+    this.#content.style.height = `${this.bands.height}px`;
+    this.canvas.style.height = `${this.scroller.clientHeight}px`;
+    this.view.width = Math.max(this.canvas.clientWidth, 1);
+    this.ruler.style.width = `${this.view.width}px`;
+  }
+
+  #draw() {
+    this.#isDue = false;
+    if (!this.scroller.isConnected) return;
+    this.#measure();
+    const { view, bands, heights, marks } = this;
+    const isComplete = this.feed.ensure(view, bands, heights);
+    const scene = {
+      view,
+      bands,
+      heights,
+      marks,
+      picture: this.feed.picture,
+      colours: themeColours(),
+    };
+    paintRuler(this.ruler, scene);
+    paintBands(this.canvas, scene);
+    this.#drawTitles();
+    this.#drawOutline();
+    this.canvas.ariaBusy = String(!isComplete);
+    this.onDrawn();
+  }
+
+  #drawTitles() {
+    const shown = this.bands.between(...this.heights);
+    if (shown[0] === this.#titled[0] && shown.length === this.#titled.length) return;
+    this.#titled = shown;
+    const toggle = (/** @type {Band} */ band) => () => (this.bands.toggle(band), this.redraw());
+    fill(
+      this.#gutter,
+      shown.map((band) => titleOf(band, this.bands.layout, toggle(band))),
+    );
+  }
+
+  #drawOutline() {
+    const {
+      view,
+      marks: { chosen },
+    } = this;
+    const top = chosen && this.bands.topOfRow(chosen.event.row);
+    const { start = 0, duration_ns: length } = chosen?.event ?? {};
+    const [left, right] = [
+      Math.max(view.x(start), 0),
+      Math.min(view.x(start + (length ?? 0)), view.width),
+    ];
+    this.#outline.hidden = top === undefined || right < left;
+    Object.assign(this.#outline.style, {
+      top: `${top}px`,
+      left: `${this.canvas.offsetLeft + left}px`,
+      width: `${Math.max(right - left, 2)}px`,
+      height: `${ROW_HEIGHT - 1}px`,
+    });
+  }
+
+  /** @param {number} top */
+  scrollTo(top) {
+    this.#measure();
+    this.scroller.scrollTop = top;
+    this.redraw();
+  }
+
+  /** Moves no more than it takes to see the event well. @param {TraceEvent} event */
+  reveal({ row, start, duration_ns }, mayZoom = true) {
+    const { view } = this;
+    const end = start + (duration_ns ?? 0);
+    if (mayZoom && end > start && view.x(end) - view.x(start) < REACH) view.frame(start, end, 12);
+    else if (end < view.from || start > view.to) view.pan(view.x(start) - view.width / 3);
+    this.bands.unfoldTo(row);
+    this.#measure();
+    const [top = 0, [first, last]] = [this.bands.topOfRow(row), this.heights];
+    const isShown = top >= first && top + ROW_HEIGHT <= last;
+    this.scrollTo(isShown ? first : top - (last - first) / 2);
+  }
+
+  /** In the canvas's x, and the bands' y. @param {MouseEvent} pointer */
+  pointOf({ clientX, clientY }) {
+    const { left, top } = this.canvas.getBoundingClientRect();
+    return { x: clientX - left, y: clientY - top + this.heights[0] };
+  }
+
+  /** @param {{x: number, y: number}} point @returns {Slice | undefined} */
+  sliceAt({ x, y }) {
+    const [found] = this.bands.rowsBetween(y, y);
+    const slices = this.feed.picture.rows.get(found?.row) ?? [];
+    const time = this.view.time(x);
+    const next = firstAfter(slices, (slice) => slice.end < time);
+    const distance = (/** @type {Slice} */ slice) =>
+      Math.max(this.view.x(slice.start) - x, x - this.view.x(slice.end), 0);
+    const near = slices
+      .slice(Math.max(next - 1, 0), next + 1)
+      .filter((it) => distance(it) <= REACH);
+    return near.sort((a, b) => distance(a) - distance(b))[0];
+  }
+}

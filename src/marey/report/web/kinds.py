@@ -1,0 +1,30 @@
+"""The kind of an event, which decides its colour in `../viewer/palette.js`."""
+
+from __future__ import annotations
+
+import functools
+import re
+
+from marey.analysis import kinds
+
+_KIND_OF_CATEGORY = {
+    **dict.fromkeys(("gpu_memcpy", "gpu_memset"), "copy"),
+    **dict.fromkeys(kinds.CALLS, "call"),
+    **dict.fromkeys(("python_function", "python_sample"), "python"),
+    **dict.fromkeys(("cuda_sync", "Trace", "overhead"), "idle"),
+    "cpu_op": "operator",
+    "gc": "gc",
+}
+
+
+@functools.lru_cache(maxsize=1 << 14)
+def kind_of(name: str, category: str) -> str:
+    if category == "kernel":
+        return "communication" if re.search(kinds.COLLECTIVE_KERNEL, name) else "compute"
+    if name.startswith("ProfilerStep#"):
+        return "idle"
+    if re.search(f"{kinds.HOST_COLLECTIVE}|{kinds.COLLECTIVE_OPERATOR}", name):
+        return "communication"
+    if re.search(kinds.DATA_LOADING, name):
+        return "data_loading"
+    return _KIND_OF_CATEGORY.get(category, "span")

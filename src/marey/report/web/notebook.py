@@ -1,0 +1,36 @@
+"""What a trace shows in a notebook."""
+
+from __future__ import annotations
+
+import html
+
+from marey.report.terminal import summary_as_text
+from marey.report.web.plain import Data
+from marey.report.web.report import report
+from marey.trace.opening import job_of_stream
+from marey.trace.stream import EventStream
+
+_BUDGET_BYTES = 5_000_000  # It is saved with the notebook, once for each cell.
+
+
+def summary_as_html(summary: Data) -> str:
+    style = "font-size:12px;line-height:1.35;white-space:pre;overflow-x:auto"
+    return f'<pre style="{style}">{html.escape(summary_as_text(summary).strip(chr(10)))}</pre>'
+
+
+class EmbeddedReport:
+    """The frame's sandbox keeps the report and the notebook out of each other's reach."""
+
+    def __init__(self, stream: EventStream, height: int) -> None:
+        page = report(lambda: job_of_stream(stream), budget_bytes=_BUDGET_BYTES).html.decode()
+        style = f"width:100%;height:{height:d}px;border:1px solid #8884;border-radius:6px"
+        self._frame = (
+            f'<iframe title="marey report" sandbox="allow-scripts" style="{style}" '
+            f'srcdoc="{html.escape(page)}"></iframe>'
+        )
+
+    def _repr_html_(self) -> str:
+        return self._frame
+
+    def __repr__(self) -> str:
+        return "<marey report: shown in notebooks. Elsewhere, use `marey report` or `marey view`>"

@@ -1,0 +1,111 @@
+"""Makes the documents that carry their own data: a job's report, and a comparison of two."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import polars as pl
+
+from marey import __version__
+from marey.analysis.diff import STEP, Comparison
+from marey.analysis.scale import HERE, Running
+from marey.report.web import groups, timeline_data
+from marey.report.web.document import document
+from marey.report.web.excerpt import excerpt
+from marey.report.web.plain import Data, clipped, records
+from marey.report.web.room import Room
+from marey.report.web.sections import NEEDS, Sections, first_rows
+from marey.trace.opening import Job, Part
+
+BUDGET_BYTES = 15_000_000
+
+_LONGEST_TITLE = 200
+
+
+class Report(NamedTuple):
+    html: bytes
+    left_out: list[str]  # Of the timeline.
+    summary: Data
+
+
+def _about(title: str, pages: list[str], budget_bytes: int) -> Data:
+    return {"title": title, "version": __version__, "pages": pages, "budget_bytes": budget_bytes}
+
+
+def _fitted(
+    title: str, blocks_in: Callable[[Room], dict[str, Data]], budget_bytes: int
+) -> tuple[bytes, dict[str, Data]]:
+    room = Room()
+    while True:
+        blocks = blocks_in(room)
+        page = document(title, blocks)
+        if len(page) < budget_bytes or room == room.halved():
+            return page, blocks
+        room = room.halved()
+
+
+def _most_telling(job: Job, sections: Sections) -> list[Part]:
+    """As many parts as a timeline holds, starting with those that findings point to."""
+    ranks = [finding["rank"] for finding in sections.summary["findings"]]
+    paths = {rank: sections.paths_of_rank(rank) for rank in ranks}
+
+    def place(part: Part) -> int:
+        held = (n for n, rank in enumerate(ranks) if groups.holds_rank(part, rank, paths[rank]))
+        return next(held, len(ranks))
+
+    chosen = {id(part) for part in groups.split(sorted(job.parts, key=place))[0]}
+    return [part for part in job.parts if id(part) in chosen]
+
+
+def report(
+    find_job: Callable[[], Job], running: Running = HERE, budget_bytes: int = BUDGET_BYTES
+) -> Report:
+    """`find_job` gives the job afresh for each reading. Raises TraceError or OSError."""
+    sections, job = Sections(find_job, running), find_job()
+    sections.ask()
+    group = _most_telling(job, sections)
+    timeline, layout = groups.open_timeline(job, group)
+    if len(group) < len(job.parts):
+        shown = len({process.rank for process in timeline.processes} - {None})
+        layout["left_out"] = [
+            f"It has {shown:,} of {len(sections.summary['ranks']):,} ranks: those with findings, "
+            "and then the first."
+        ]
+    critical = timeline_data.critical_paths(timeline, None)
+    title = clipped(job.label, _LONGEST_TITLE)
+
+    def blocks_in(room: Room) -> dict[str, Data]:
+        return {
+            "about": _about(title, [], budget_bytes),
+            **{name: sections.section(name, room) for name in NEEDS},
+            **excerpt(timeline, layout, critical, room),
+        }
+
+    page, blocks = _fitted(title, blocks_in, budget_bytes)
+    return Report(page, blocks["timeline"]["layout"]["left_out"], sections.summary)
+
+
+def comparison_report(a: Job, b: Job, comparison: Comparison) -> bytes:
+    table, is_step = comparison.table, pl.col("kind") == STEP
+    labels = {"a": clipped(a.label, _LONGEST_TITLE), "b": clipped(b.label, _LONGEST_TITLE)}
+    title = f"{labels['a']} and {labels['b']}"
+    health = [
+        {"code": f"{letter}: {entry['code']}", "message": clipped(entry["message"])}
+        for letter, job in (("A", a), ("B", b))
+        for entry in job.health
+    ]
+
+    def blocks_in(room: Room) -> dict[str, Data]:
+        return {
+            "about": _about(title, ["diff"], BUDGET_BYTES),
+            "diff": {
+                **labels,
+                "totals": records(table.filter(is_step)),
+                "changes": first_rows(table.filter(~is_step), room),
+                "notes": comparison.notes,
+                "health": {"rows": health[: room.rows], "count": len(health)},
+            },
+        }
+
+    return _fitted(title, blocks_in, BUDGET_BYTES)[0]

@@ -1,0 +1,119 @@
+"""What the page of `marey view` may ask. These are private to it, and change with it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+
+from marey import __version__
+from marey.analysis.timeline import Timeline
+from marey.report.web import timeline_data
+from marey.report.web.plain import Data, columns
+from marey.report.web.sections import NEEDS
+from marey.report.web.snapshot import Snapshot, Viewed
+
+_MOST_SLICES = 2_000_000
+_LONGEST_LABEL = 400
+_LONGEST_ARGUMENTS = 1_000_000
+_MOST_EVENTS_FOR_PERFETTO = 10_000_000
+
+
+class StaleError(Exception):
+    """The page asked about a snapshot that has been replaced."""
+
+
+class Query:
+    """Raises ValueError or KeyError for what is malformed or missing."""
+
+    def __init__(self, viewed: Viewed, title: str, values: Mapping[str, str]) -> None:
+        self.viewed, self.title, self.values = viewed, title, values
+
+    def number(self, key: str) -> int:
+        return max(min(int(self.values[key]), 2**60), -(2**60))
+
+    def optional(self, key: str) -> int | None:
+        return self.number(key) if key in self.values else None
+
+    def numbers(self, key: str) -> list[int]:
+        return [int(each) for each in self.values[key].split(",") if each]
+
+    @property
+    def window(self) -> tuple[int, int]:
+        return self.number("from"), self.number("to")
+
+    @property
+    def snapshot(self) -> Snapshot:
+        snapshot = self.viewed.snapshot
+        if snapshot.version != self.number("version"):
+            raise StaleError
+        return snapshot
+
+    @property
+    def timeline(self) -> Timeline:
+        return self.snapshot.timeline
+
+    def rows(self) -> list[int]:
+        """Of the tracks with these numbers."""
+        tracks = self.timeline.tracks
+        chosen = (tracks[number] for number in self.numbers("tracks"))
+        return [track.first_row + depth for track in chosen for depth in range(track.rows)]
+
+
+def _section(query: Query) -> Data:
+    if (name := query.values["name"]) not in NEEDS:
+        raise ValueError(f"there is no section {name!r}")
+    return query.viewed.section(name)
+
+
+def _layout(query: Query) -> Data:
+    rank, group = query.optional("rank"), query.optional("group")
+    if rank is not None:
+        group = query.viewed.group_of(rank)
+    group = None if group is None else max(group, 0)
+    return query.viewed.current(group, follows="follow" in query.values).layout
+
+
+def _slices(query: Query) -> Data:
+    timeline, window, grain_ns = query.timeline, query.window, max(query.number("grain"), 1)
+    found = timeline.slices(query.numbers("rows"), window, grain_ns, limit=_MOST_SLICES)
+    if found is None:
+        raise ValueError("that is more than a screen can show")
+    counters = (timeline.counters[number] for number in query.numbers("counters"))
+    return {
+        "slices": timeline_data.slices(found, _LONGEST_LABEL),
+        "points": [timeline_data.points(timeline, each, window, grain_ns) for each in counters],
+    }
+
+
+def _events(query: Query) -> Data:
+    timeline = query.timeline
+    found = timeline.details.of(query.numbers("indexes"))
+    links = timeline.details.links(found) if "links" in query.values else None
+    return columns(timeline_data.events(timeline, found, links), _LONGEST_ARGUMENTS)
+
+
+def _find(query: Query) -> Data:
+    after = query.number("start"), query.number("index")
+    match = query.timeline.find(query.values["text"], *after, is_back="back" in query.values)
+    return match._asdict()
+
+
+def _perfetto(query: Query) -> bytes:
+    snapshot = query.snapshot
+    rows = list(range(sum(track.rows for track in snapshot.timeline.tracks)))
+    count = sum(count for _, count, _ in snapshot.timeline.totals(rows, query.window))
+    if count > _MOST_EVENTS_FOR_PERFETTO:
+        raise ValueError(f"the view has {count:,} events, too many for Perfetto. Zoom in first")
+    return snapshot.for_perfetto(query.window)
+
+
+ROUTES: dict[str, Callable[[Query], Data | bytes]] = {
+    "about": lambda query: {"title": query.title, "version": __version__, "pages": []},
+    "section": _section,
+    "layout": _layout,
+    "slices": _slices,
+    "events": _events,
+    "find": _find,
+    "totals": lambda query: timeline_data.totals(query.timeline, query.rows(), query.window),
+    "critical": lambda query: query.snapshot.critical_paths(query.optional("step")),
+    "perfetto": _perfetto,
+}
