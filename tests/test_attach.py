@@ -73,7 +73,9 @@ def test_a_duration_gets_a_default_name_and_only_the_programs_threads():
         said = invoke("attach", "--all", "--duration", "300ms", "--python", "calls").stderr
     [path] = Path().glob("attach-*.marey")
     assert re.search(rf"process {job.pid} recorded [\d.]+ m?s\.", said)
-    assert set((trace := marey.load(path)).events["tid"]) <= {job.pid}
+    trace = marey.load(path)
+    # A collection stops the program, on whichever thread it happens to run.
+    assert {row["tid"] for row in rows(trace) if row["category"] != "gc"} <= {job.pid}
     assert "calls_missed" not in health_counts(trace)
 
 
