@@ -7,6 +7,7 @@ import pytest
 from support import REPOSITORY, health_counts, only, rows, run_marey
 
 import marey
+from marey.trace.opening import open_trace
 
 TRACES = REPOSITORY.parent / "shared" / "traces"
 
@@ -238,3 +239,20 @@ def test_a_repeated_rank_is_told_once_however_the_trace_is_reached():
     marey.load("job").export("job.parquet")
     for path in ("job", "job.parquet"):
         assert [each["code"] for each in marey.load(path).summary()["health"]] == ["rank_repeated"]
+
+
+def test_a_large_thread_id_keeps_its_steps_through_an_export():
+    tid = 1_248_062_131
+    load(span("ProfilerStep#1", 0, 10, tid=tid), span("a", 1, 5, tid=tid)).export("again.json")
+    assert [only(marey.load("again.json"), name)["tid"] for name in ("ProfilerStep#1", "a")] == [
+        tid,
+        tid,
+    ]
+
+
+def test_the_events_of_unwanted_ranks_are_let_go():
+    for rank in range(3):
+        write([span("a", 0, 1)], f"job/{rank}.json", distributedInfo={"rank": rank})
+    stream = open_trace([Path("job")], is_wanted=lambda rank: rank == 1)
+    found = {each.rank: len(list(stream.batches(each))) for each in stream.processes}
+    assert found == {0: 0, 1: 1, 2: 0}

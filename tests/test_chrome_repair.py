@@ -192,3 +192,31 @@ def test_a_file_that_unpacks_without_end_is_refused():
     parts = [b'{"traceEvents": [', *[b" " * 2**20] * 300]
     with pytest.raises(marey.TraceError, match="unpacks to over 500 times"):
         load(b"".join(map(packer.compress, parts)) + packer.flush())
+
+
+def test_repaired_metadata_is_told_of():
+    Path("t").write_text(
+        '{"note": "say "hi" twice", "traceEvents": [{"ph":"X","name":"a","ts":1,"dur":1}]}'
+    )
+    trace = marey.load("t")
+    assert trace.metadata["note"] == 'say "hi" twice'
+    assert [each["code"] for each in trace.health] == ["events_repaired"]
+
+
+def test_a_trace_with_no_events_says_so():
+    Path("t").write_text('{"traceEvents": []}')
+    assert [each["code"] for each in marey.load("t").health] == ["nothing_recorded"]
+
+
+@pytest.mark.parametrize(
+    ("text", "said"),
+    [
+        ('{"traceEvents": null}', "traceEvents is no list"),
+        ("[1, 2, 3]", "a JSON list"),
+        ('{"ph": "i", "ts": 1}\n{"ph": "i", "ts": 2}', "no list around them"),
+    ],
+)
+def test_json_that_is_nearly_a_trace_is_told_what_it_lacks(text, said):
+    Path("t").write_text(text)
+    with pytest.raises(marey.TraceError, match=said):
+        marey.load("t")

@@ -227,7 +227,7 @@ void EventReader::add_event(char phase, int64_t time_ns) {
   index_.events.push_back(
       {time_ns, is_open ? -1 : duration_ns, 0, correlation_, number, track, kNone,
        static_cast<uint32_t>(external), static_cast<uint32_t>(args_.size()), 0,
-       is_instant || (is_finished_ && !is_open), false, false, is_instant, false});
+       is_instant || (is_finished_ && !is_open), false, false, is_instant, false, false});
   index_.new_args += args_;
   index_.args_size += args_.size();
 }

@@ -43,7 +43,7 @@ struct Event {
   uint32_t args_size;
   uint16_t lane;
   bool is_finished : 1, is_recursive : 1, has_work : 1, is_instant : 1;
-  bool has_flow : 1;  // Spares most events a search of `flow_of`.
+  bool begins_flow : 1, ends_flow : 1;
 
   int64_t end_ns() const { return start_ns + duration_ns; }
 };
@@ -78,7 +78,8 @@ struct Index {
   std::deque<FlowPoint> flow_points;
   std::vector<std::pair<uint32_t, int64_t>> steps;  // The event, and the step's number.
   std::vector<std::string> late_args{""};
-  std::unordered_map<uint32_t, uint32_t> late_args_of, flow_of;  // By event.
+  std::unordered_map<uint32_t, uint32_t> late_args_of;  // By event.
+  std::vector<std::pair<uint32_t, uint32_t>> flows;  // The events at the end and the start, sorted.
 
   std::string new_args;  // Until Python takes them.
   uint64_t args_size = 0;

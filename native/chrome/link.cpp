@@ -266,18 +266,17 @@ void link_flows(Index& index, const std::vector<Order>& groups) {
       source = point.is_start ? event : kNone;
     } else if (source != kNone && event != kNone && event != source) {
       // An event has room for one flow.
-      const auto known = index.flow_of.find(source);
-      const bool is_free =
-          (known == index.flow_of.end() || known->second == source) && !index.flow_of.count(event);
-      if (is_free) {
-        index.flow_of[source] = index.flow_of[event] = source;
-        index.events[source].has_flow = index.events[event].has_flow = true;
+      Event &from = index.events[source], &to = index.events[event];
+      if (!from.ends_flow && !to.begins_flow && !to.ends_flow) {
+        from.begins_flow = to.ends_flow = true;
+        index.flows.emplace_back(event, source);
       } else {
         ++index.counts["crowded_flow"];
       }
     }
   }
   points = {};
+  std::sort(index.flows.begin(), index.flows.end());
 }
 
 }  // namespace

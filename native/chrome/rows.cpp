@@ -1,5 +1,7 @@
 #include "chrome/rows.h"
 
+#include <algorithm>
+
 #include "decoder/columns.h"
 #include "python/module.h"
 
@@ -60,7 +62,11 @@ void Columns::add(const Index& index, uint32_t number, std::string_view own_args
   recursive.push(event.is_recursive);
   label.push(index, event.label);
   add_links(index, event);
-  if (event.has_flow) flow_id.set(rows, index.flow_of.at(number));
+  if (event.begins_flow) flow_id.set(rows, number);
+  if (event.ends_flow) {
+    const auto& flows = index.flows;
+    flow_id.set(rows, std::lower_bound(flows.begin(), flows.end(), std::pair(number, 0u))->second);
+  }
   std::string joined;
   if (const auto late = index.late_args_of.find(number); late != index.late_args_of.end()) {
     const std::string& more = index.late_args[late->second];

@@ -106,6 +106,7 @@ bool Scanner::read_value(std::string_view& text) {
     if (cursor.ran_out() && !is_large && !is_last_) return false;
     has_run_out |= cursor.ran_out();
     if (!is_large && !(is_value && (next == ',' || next == '}' || next < 0))) continue;
+    if (!is_large && cursor.has_repaired()) ++index_.counts["repaired_metadata"];
     if (index_.metadata.size() < kMostMetadata)
       index_.metadata.emplace_back(key_, is_large ? "" : json);
     state_ = is_large ? kLargeValue : kKey;

@@ -59,7 +59,7 @@ def export(
     with input_errors(f"write {output}"):
         writer.plan_files([], output, force=force)  # Before the long read.
     with input_errors(f"read {label}"), progress():
-        whole = open_trace(paths, tell)
+        whole = open_trace(paths, tell, lambda rank: ranges is None or includes_rank(ranges, rank))
     processes = whole.processes
     if ranges is not None:
         processes = [p for p in processes if p.rank is not None and includes_rank(ranges, p.rank)]

@@ -5,9 +5,11 @@ from __future__ import annotations
 import itertools
 import os
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+
+import polars as pl
 
 from marey.capture import layout
 from marey.trace.combined import Combined, number_ranks
@@ -163,18 +165,46 @@ def find_job(paths: Sequence[Path], *, splits_recordings: bool = True) -> Job:
     return job
 
 
+class _Unwanted:
+    """Keeps a file's place among the ranks, and lets go of its events."""
+
+    def __init__(self, stream: EventStream) -> None:
+        self.processes, self.metadata = stream.processes, stream.metadata
+
+    def batches(self, process: Process) -> Iterator[pl.DataFrame]:
+        return iter(())
+
+    def health(self) -> list[HealthEntry]:
+        return []
+
+
+def _unless_unwanted(stream: EventStream, is_wanted: Callable[[int], bool]) -> EventStream:
+    ranks = [process.rank for process in stream.processes]
+    is_needed = not ranks or any(rank is None or is_wanted(rank) for rank in ranks)
+    return stream if is_needed else _Unwanted(stream)
+
+
 def open_trace(
-    paths: Sequence[Path], tell: Callable[[str], None] = lambda note: None
+    paths: Sequence[Path],
+    tell: Callable[[str], None] = lambda note: None,
+    is_wanted: Callable[[int], bool] = lambda rank: True,
 ) -> EventStream:
-    """All parts as one stream. Trace files are indexed now, at about 60 bytes for each event."""
-    return open_job(find_job(paths, splits_recordings=False), tell)
+    """All parts as one stream. Trace files are indexed now, at about 60 bytes for each event.
+
+    A file that has no wanted rank gives its processes, but no events.
+    """
+    return open_job(find_job(paths, splits_recordings=False), tell, is_wanted)
 
 
-def open_job(job: Job, tell: Callable[[str], None] = lambda note: None) -> EventStream:
+def open_job(
+    job: Job,
+    tell: Callable[[str], None] = lambda note: None,
+    is_wanted: Callable[[int], bool] = lambda rank: True,
+) -> EventStream:
     streams = []
     for part in job.parts:
         try:
-            streams.append(part.open())
+            streams.append(_unless_unwanted(part.open(), is_wanted))
         except (TraceError, OSError) as error:
             job.note_failure(part, error)
     job.check_any_read(bool(streams))

@@ -32,6 +32,8 @@ _OTHER_JSON = {
     "$schema": "JSON with a schema of its own, as speedscope's is",
     "nodes": "a graph or a sampled profile, as an execution trace or a .cpuprofile is",
     "cells": "a Jupyter notebook",
+    "ph": "a run of events with no list around them. Put [ before the first",
+    "traceEvents": "JSON whose traceEvents is no list",
 }
 
 
@@ -53,6 +55,7 @@ class ChromeTrace:
         counts = dict(self._indexer.link(layout.groups()))
         if not tracks and not labels and counts:
             raise NotATraceError(f"{source} is a JSON list, but of no trace events.")
+        counts["empty"] = not any(track[-1] for track in tracks)
         cut = damage or ("it is cut off" if is_cut_off else "")
         too_large = [key for key, text in members if not text]
         self._health = health_of(counts, cut, too_large, facts.pop("marey_health", None))

@@ -9,10 +9,12 @@ from marey.trace.stream import HealthEntry
 
 # By what the indexer counts.
 _ENTRIES = {
+    "empty": ("nothing_recorded", "The file has no events. Was the profiler ever active?"),
     "repaired": (
         "events_repaired",
         "Events had raw quotes, backslashes, control bytes or invalid UTF-8, and were repaired.",
     ),
+    "repaired_metadata": ("events_repaired", "Metadata was badly escaped, and was repaired."),
     "lost": ("events_unreadable", "At least this many events were damaged beyond repair."),
     "bad_time": ("events_unreadable", "Events had no valid time, and were left out."),
     "bad_duration": ("durations_invalid", "Durations were negative or no numbers, and are 0."),

@@ -112,6 +112,8 @@ class Text:
             )
         if not re.match(rb'\{\s*("|\}|\Z)|\[\s*([\[{\]]|\Z)', front):
             kind = "binary data, perhaps a protobuf" if b"\0" in front else "text that is no trace"
+            if re.match(rb'\[\s*("|-?[0-9.]+\s*[,\]])', front):
+                kind = "a JSON list, but of no trace events"
             raise NotATraceError(f"{name} is {kind}. {_WANTED}")
 
 

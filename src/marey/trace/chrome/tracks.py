@@ -12,8 +12,9 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from marey.trace.stream import SAMPLE_LANE, STEP_LANE, WAIT_LANE
+from marey.trace.tracks import FIRST_INVENTED_ID
 
-_FIRST_INVENTED_ID = 6_000_000  # Above Linux's ids, and above those that our export invents.
+_FIRST_OWN_ID = 6_000_000  # Above Linux's ids, and above those that our export invents.
 _ASYNC_LANES = 100_000
 # Kineto's rows for its own marks.
 _PROFILER_PIDS = ("Spans", "Traces", "")
@@ -58,7 +59,7 @@ class _Ids:
     def __init__(self, texts: Sequence[str]) -> None:
         self._known = {text: number for text in texts if (number := _number(text)) is not None}
         taken = set(self._known.values())
-        self._free = (each for each in itertools.count(_FIRST_INVENTED_ID) if each not in taken)
+        self._free = (each for each in itertools.count(_FIRST_OWN_ID) if each not in taken)
 
     def __getitem__(self, text: str) -> int:
         if text not in self._known:
@@ -81,7 +82,7 @@ class Layout:
         for kind, pid, tid, args in labels:
             with contextlib.suppress(ValueError, KeyError):
                 key = (pid, tid if kind == "thread_name" else None)
-                self._names[key] = str(json.loads(args)["name"])
+                self._names[key] = str(json.loads(args)["name"] or "")
         self._pids = _Ids([track.pid for track in tracks])
         self._tids = _Ids([track.tid for track in tracks])
 
@@ -129,8 +130,10 @@ class Layout:
             r"thread (-?\d{1,18})(?: \((.*)\))?( samples| steps| lane \d{1,9})?", name
         ):
             name, extra = exported[2] or "", (exported[3] or "").split()
-            if extra:  # Our own export gives each lane a thread.
+            # Our own export invents a thread for each lane, and for an id that is too large.
+            if extra or FIRST_INVENTED_ID < tid < _FIRST_OWN_ID:
                 tid = int(exported[1])
+            if extra:
                 lane = {"samples": SAMPLE_LANE, "steps": STEP_LANE}.get(extra[0]) or int(extra[1])
         if name := name or ("" if _number(track.tid) is not None else track.tid):
             self.thread_names[process].setdefault(tid, name)
