@@ -313,3 +313,13 @@ def test_the_stub_after_the_last_step_is_not_the_summarys_median():
     trace.steps(0, 9000, 9050)
     [process] = marey.load(trace.write()).summary()["processes"]
     assert process["steps"] == {"count": 1, "median_ns": 9000 * US}
+
+
+def test_a_graph_is_one_call_however_many_kernels_it_launches():
+    trace = Timeline()
+    trace.work("a", 0, 10, 20)
+    trace.work("b", 20, 30, 40)
+    place = {"device": 0, "stream": 7, "correlation": trace.call("cudaGraphLaunch", 50, 950)}
+    for start in range(1000, 1100, 10):
+        trace.add("node", start, start + 5, "kernel", 7, 0, **place)
+    assert in_us(analyze.launches(trace.write()), "launches", "call_ns") == [(12, 5)]

@@ -19,7 +19,7 @@ from marey.trace.stream import DEVICE_WORK, STEP_LANE
 STEP = "step"
 _KEYS = ("kind", "name", "side")
 _COLUMNS = {**dict.fromkeys(_KEYS, pl.String), "count": pl.Float64, "time_ns": pl.Float64}
-_KINDS = {"cpu_op": "operator", "user_annotation": "span"}
+_KINDS = {"cpu_op": "operator", "user_annotation": "span", "": "event"}
 # These depend on how a trace was recorded, so their absence does not show that nothing ran.
 _OPTIONAL_KINDS = ("operator", "module", "python_function", "python_sample")
 _ELAPSED, _WHOLE = "elapsed", "elapsed, with no steps"

@@ -52,7 +52,7 @@ def _reduce(rank: Rank) -> pl.DataFrame:
         .group_by(_PLACE)
         .agg(
             launches=pl.len().cast(pl.Int64),
-            call_ns=_middle(call_ns),
+            call_ns=_middle(call_ns.filter(pl.col("parent_id").is_first_distinct())),
             shorter_than_call=pl.col("is_short").sum().cast(pl.Int64),
             unqueued_latency_ns=_middle(latency_ns.filter("is_unqueued")),
             median_latency_ns=_middle(latency_ns),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 import sys
 import threading
 import time
@@ -85,9 +86,12 @@ def progress(cluster: str | None = None) -> Iterator[Running]:
 
     display = _Progress()
     display.start()
+    if cluster is not None:  # Dask logs tracebacks for what we say in one message.
+        logging.disable(logging.ERROR)
     try:
         yield Running(cluster, display.note)
     finally:
+        logging.disable(logging.NOTSET)
         display.is_over.set()
         display.join()
 
