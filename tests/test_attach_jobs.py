@@ -1,7 +1,9 @@
 """`marey attach` to several processes: ranks, their launcher and their workers."""
 
 import contextlib
+import os
 import re
+import signal
 import sys
 import time
 from pathlib import Path
@@ -23,6 +25,7 @@ from support.processes import (
     OUTPUT,
     TORCHRUN_ON_LOOPBACK,
     finish,
+    has_ended,
     hear,
     numbers_in,
     process_files,
@@ -32,7 +35,7 @@ from support.processes import (
 )
 
 import marey
-from marey.cli import attachment
+from marey.cli import attachment, targets
 
 LAUNCHER = """
     import subprocess
@@ -134,6 +137,20 @@ def test_a_worker_records_along_with_its_parent_and_may_end_first():
         read_until(command, f"recorded along with process {job.pid}")
         finish(command)
     assert health_counts(marey.load(OUTPUT)) == {}
+
+
+def test_a_worker_that_ends_before_it_is_asked_spoils_nothing(monkeypatch):
+    def choose_and_end_worker(*arguments):
+        chosen = choose(*arguments)
+        os.kill(worker, signal.SIGKILL)
+        wait_until(lambda: has_ended(worker))
+        return chosen
+
+    choose = targets.choose
+    monkeypatch.setattr(targets, "choose", choose_and_end_worker)
+    with running("os.fork() or print('ready'); time.sleep(600)") as job:
+        [worker] = statuses().keys() - {job.pid}
+        assert f"process {worker} ended" in attach(job.pid, "--duration", "10ms")
 
 
 def test_the_workers_of_a_new_epoch_are_recorded_in_the_chosen_steps_only():

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 
 from marey.cli import attach_workers
 from marey.cli.targets import ANSWER_SECONDS, why_no_answer
-from marey.control import client, places
+from marey.control import client
 from marey.control.channel import Message
 from marey.control.client import Target
 from marey.control.request import Request
@@ -34,22 +34,22 @@ class Attachment:
 
     def _leader_of(self, target: Target) -> Target | None:
         """One that takes no steps, as a DataLoader's worker, records along with its parent."""
-        ancestors = places.ancestors_of(target.pid)
         above = [
             other
             for other in self.targets
-            if other.pid in ancestors and target.status["rank"] in (None, other.status["rank"])
+            if other.pid in target.ancestors
+            and target.status["rank"] in (None, other.status["rank"])
         ]
         if target.status["step"] or not above:
             return None
-        nearest_first = sorted(above, key=lambda other: ancestors.index(other.pid))
+        nearest_first = sorted(above, key=lambda other: target.ancestors.index(other.pid))
         return next((other for other in nearest_first if other.status["step"]), nearest_first[-1])
 
     def start(self, request: Request) -> None:
         leaders = [target for target in self.targets if target not in self.leaders]
         if request.steps and any(each.status["step"] for each in leaders):
             # A parent that takes no steps, while those under it do, only launched them.
-            parents = {pid for each in leaders for pid in places.ancestors_of(each.pid)}
+            parents = {pid for each in leaders for pid in each.ancestors}
             leaders = [each for each in leaders if each.status["step"] or each.pid not in parents]
         # Several are held until all are ready, unless the request itself says when to start.
         is_held = len(self.targets) > 1 and not request.start_step and not request.start_at_ns
@@ -179,6 +179,6 @@ def _jobs_of(leaders: Sequence[Target]) -> list[list[Target]]:
     ranks = {target.pid: target for target in leaders if target.status["rank"] is not None}
     for target in ranks.values():
         # Rank 0 may have started the others itself.
-        launcher = next((pid for pid in places.ancestors_of(target.pid) if pid not in ranks), 0)
+        launcher = next((pid for pid in target.ancestors if pid not in ranks), 0)
         groups.setdefault(target.status["job"] or launcher, []).append(target)
     return [group for group in groups.values() if len(group) > 1]

@@ -6,7 +6,7 @@ import os
 from collections.abc import Sequence
 
 from marey.capture.options import includes_rank
-from marey.control import client, places, remote
+from marey.control import client, remote
 from marey.control.channel import Message
 from marey.control.client import Target
 
@@ -64,10 +64,10 @@ def _launchers_of(answered: Sequence[Target]) -> set[int]:
 
     return {
         ancestor
-        for pid, status in statuses.items()
-        if status["rank"] is not None
-        for ancestor in places.ancestors_of(pid)
-        if has_launched(ancestor, status)
+        for target in answered
+        if target.status["rank"] is not None
+        for ancestor in target.ancestors
+        if has_launched(ancestor, target.status)
     }
 
 

@@ -19,6 +19,7 @@ class Target:
 
     def __init__(self, entry: places.Entry) -> None:
         self.pid = entry.pid
+        self.ancestors = places.ancestors_of(self.pid)  # Now, since a worker may end at any time.
         self.status: Message = {}
         self.channel: Channel | None = None
         self._entry = entry
