@@ -1,0 +1,1 @@
+"""Coverage-guided fuzzing of marey's parsers. See docs/releasing.md."""
