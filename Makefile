@@ -6,44 +6,57 @@ GPU_PYTHON ?= python3
 
 SOURCES := $(shell find src native -type f -not -name '*.pyc') CMakeLists.txt pyproject.toml
 NATIVE := $(filter native/%,$(SOURCES))
+VIEWER := src/marey/report/viewer
+NODE_TOOLS := build/node/node_modules/.bin
 BOTH_ENVIRONMENTS := .venv/.marey .venv/.group-torch .venv/.group-test \
 	.venv-new/.marey .venv-new/.group-test
 
-.PHONY: demo gpu-check test lint format bench clean
+.PHONY: demo gpu-check test lint format bench screenshot clean
 .SECONDARY:
 .DELETE_ON_ERROR:
 
 demo: .venv/.marey .venv/.group-torch
 	.venv/bin/marey run -o demo.marey --force examples/train_transformer.py
+	.venv/bin/marey report demo.marey -o demo.html --force
 
 test: $(BOTH_ENVIRONMENTS) .venv/.group-hta build/vendor/.fetched
 	.venv/bin/pytest -n 2
-	.venv-new/bin/pytest -n 2 -m "not torch"
+	.venv-new/bin/pytest -n 2 -m "not torch and not browser"
 
-lint: .venv/.group-lint .venv/.marey
+lint: .venv/.group-lint .venv/.marey build/node/.installed
 	.venv/bin/ruff check .
 	.venv/bin/ruff format --check .
 	.venv/bin/mypy
 	.venv/bin/mypy --python-version 3.13
 	.venv/bin/clang-format --dry-run --Werror $(NATIVE)
+	$(NODE_TOOLS)/tsc
+	$(NODE_TOOLS)/prettier --check --log-level warn $(VIEWER)
 
-format: .venv/.group-lint
+format: .venv/.group-lint build/node/.installed
 	.venv/bin/ruff check --fix-only --quiet .
 	.venv/bin/ruff format .
 	.venv/bin/clang-format -i $(NATIVE)
+	$(NODE_TOOLS)/prettier --write --log-level warn $(VIEWER)
 
 bench: $(BOTH_ENVIRONMENTS) .venv/.group-hta build/vendor/.fetched
 	.venv/bin/python -m benchmarks --new-python .venv-new/bin/python $(BENCH)
+
+screenshot: .venv/.marey .venv/.group-torch .venv/.group-test
+	.venv/bin/python -m scripts.screenshot docs/viewer.png
 
 # Needs no network, so it uses a Python that already has torch for the GPU. See docs/gpu.md.
 gpu-check:
 	$(GPU_PYTHON) -m scripts.gpu_check
 
 clean:
-	rm -rf .venv .venv-new build demo.marey
+	rm -rf .venv .venv-new build demo.marey demo.html
 
 build/vendor/.fetched: scripts/fetch-vendor-kits | .venv/.created
 	.venv/bin/python scripts/fetch-vendor-kits $(@D)
+	touch $@
+
+build/node/.installed:
+	npm install --silent --no-save --prefix $(@D) typescript@7.1.2 prettier@3.10.3
 	touch $@
 
 .venv/.created:

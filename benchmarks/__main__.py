@@ -17,6 +17,7 @@ GROUPS = (
     "attach",
     "flight_recorder",
     "reading",
+    "viewer",
 )
 
 

@@ -11,7 +11,7 @@ import typer
 from marey.capture.notices import tell
 from marey.cli.errors import WRONG_USAGE, fail, input_errors
 from marey.cli.pipes import rereadable
-from marey.cli.tables import Cluster, Paths, progress, tell_health
+from marey.cli.tables import Cluster, Paths, progress, tell_health, tell_notes
 
 Force = Annotated[bool, typer.Option("--force", help="Replace an existing file.")]
 
@@ -53,4 +53,5 @@ def report(
     write_page(output, made.html)
     if made.left_out:
         tell(f"the timeline is cut down. {' '.join(made.left_out)} `marey view` shows it whole.")
+    tell_notes(made.job)
     tell_health(made.summary["health"])

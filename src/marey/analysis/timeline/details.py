@@ -53,10 +53,13 @@ class Details:
     def links(self, events: pl.DataFrame) -> pl.DataFrame:
         """The `index`, `role` and `target` of each link of some events from `of`."""
         is_on_device, is_forward = pl.col("is_on_device"), pl.col("flow_id") == pl.col("id")
+        launches = self._follow(events.filter(is_on_device), "launch", "parent_id", "id")
+        callers = launches.with_columns(self._events["parent_id"].gather(launches["number"]))
         found = pl.concat(
             [
                 self._follow(events.filter(~is_on_device), "parent", "parent_id", "id"),
-                self._follow(events.filter(is_on_device), "launch", "parent_id", "id"),
+                launches,
+                self._follow(callers, "operator", "parent_id", "id"),
                 self._follow(events, "launched", "id", "parent_id", is_on_device),
                 self._follow(events.filter(~is_forward), "origin", "flow_id", "id"),
                 self._follow(

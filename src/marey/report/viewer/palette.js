@@ -11,7 +11,7 @@ const KINDS = {
   operator: ["operator", 0x99ddff],
   call: ["GPU call", 0xbbcc33],
   python: ["Python", 0xc9b8e8],
-  gc: ["garbage collection", 0xaaaa00],
+  gc: ["garbage collection", 0xb9936c],
   idle: ["idle", 0xcfd3d8],
 };
 const SHADES = [1, 0.94, 0.88];

@@ -1,7 +1,7 @@
 // A table that sorts, searches and opens up its rows.
 
 import { button, el, fill, isolated, percentOf, searchBox } from "./dom.js";
-import { count, shortened } from "./format.js";
+import { count, duration, shortened } from "./format.js";
 
 const LONGEST_HINT = 600;
 
@@ -12,7 +12,8 @@ const withValues = (columns, rows) =>
 /** @param {Column} column @param {Fields} row @param {number} largest */
 function cellOf(column, row, largest) {
   const value = row[column.key] ?? null;
-  const text = value === null ? "–" : (column.format ?? String)(value);
+  const isBlank = value === null || (value === 0 && column.format === duration);
+  const text = isBlank ? "–" : (column.format ?? String)(value);
   const cell = el("td", { "data-key": column.key }, column.cell?.(row) || isolated(text));
   if (!column.format) cell.title = shortened(text, LONGEST_HINT);
   cell.className = column.format ? "number" : "text";
@@ -41,7 +42,9 @@ const byKey = (key, direction) => (/** @type {Fields} */ one, /** @type {Fields}
  */
 export function table(list, allColumns, { first = 100, search, open } = {}) {
   const columns = withValues(allColumns, list.rows);
-  const wide = columns.findIndex((column) => !column.format);
+  const wide = columns.indexOf(
+    columns.find((it) => it.isWide) ?? columns.find((it) => !it.format) ?? columns[0],
+  );
   const largest = columns.map(({ key }) =>
     list.rows.reduce((most, row) => Math.max(most, Math.abs(row[key])), 0),
   );
@@ -50,7 +53,7 @@ export function table(list, allColumns, { first = 100, search, open } = {}) {
 
   function rowOf(/** @type {Fields} */ row) {
     const cells = columns.map((column, place) => cellOf(column, row, largest[place]));
-    cells[wide]?.classList.add("wide");
+    if (!columns[wide].format) cells[wide].classList.add("wide");
     const line = el("tr", {}, ...cells);
     if (!open) return line;
     const inside = el("td", { colspan: columns.length });

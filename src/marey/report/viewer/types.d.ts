@@ -24,10 +24,12 @@ interface Column {
   key: string;
   title: string;
   hint?: string;
-  /** Without it the column is text, of which the first takes the spare width. */
+  /** Without it the column is text. */
   format?: (value: number) => string;
   cell?: (row: Fields) => Child;
   hasBar?: boolean;
+  /** Takes the spare width, as the first text otherwise does. */
+  isWide?: boolean;
 }
 
 // On the timeline, times count from the start of the trace.
@@ -47,6 +49,7 @@ interface Counter {
   title: string;
   low: number;
   high: number;
+  is_bytes: boolean;
 }
 
 interface Layout {
@@ -105,7 +108,7 @@ interface Wish {
   grain: number;
 }
 
-type Role = "parent" | "launch" | "launched" | "origin" | "continuation";
+type Role = "parent" | "operator" | "launch" | "launched" | "origin" | "continuation";
 
 interface TraceEvent {
   index: number;

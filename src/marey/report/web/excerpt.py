@@ -13,7 +13,7 @@ import polars as pl
 from marey.analysis.durations import format_duration
 from marey.analysis.timeline import ALWAYS, NEVER, Slices, Timeline
 from marey.report.web import timeline_data
-from marey.report.web.plain import Data, columns
+from marey.report.web.plain import LONGEST_TEXT, Data, columns
 from marey.report.web.room import Room
 
 _EVENTS_OF_A_PAGE = 4_096
@@ -108,7 +108,9 @@ def excerpt(timeline: Timeline, layout: Data, critical: Data, room: Room) -> dic
     if any(
         len(it["time"]) < own.count for it, own in zip(counters, timeline.counters, strict=False)
     ):
-        left_out.append("Counters keep the range of values that lie close together.")
+        left_out.append("Counters are thinned out, and keep their peaks.")
+    if room.text < LONGEST_TEXT:
+        left_out.append(f"Names and arguments end after {room.text:,} characters.")
     paths = [{**path, "runs": path["runs"][: room.slices // 8]} for path in critical["paths"]]
     if paths != critical["paths"]:
         left_out.append("Only the start of the critical path is drawn.")

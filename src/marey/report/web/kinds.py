@@ -21,7 +21,7 @@ _KIND_OF_CATEGORY = {
 def kind_of(name: str, category: str) -> str:
     if category == "kernel":
         return "communication" if re.search(kinds.COLLECTIVE_KERNEL, name) else "compute"
-    if name.startswith("ProfilerStep#"):
+    if name.startswith("ProfilerStep#") or name == "[memory]":
         return "idle"
     if re.search(f"{kinds.HOST_COLLECTIVE}|{kinds.COLLECTIVE_OPERATOR}", name):
         return "communication"

@@ -27,6 +27,7 @@ class Report(NamedTuple):
     html: bytes
     left_out: list[str]  # Of the timeline.
     summary: Data
+    job: Job
 
 
 def _about(title: str, pages: list[str], budget_bytes: int) -> Data:
@@ -83,7 +84,7 @@ def report(
         }
 
     page, blocks = _fitted(title, blocks_in, budget_bytes)
-    return Report(page, blocks["timeline"]["layout"]["left_out"], sections.summary)
+    return Report(page, blocks["timeline"]["layout"]["left_out"], sections.summary, sections.job)
 
 
 def comparison_report(a: Job, b: Job, comparison: Comparison) -> bytes:

@@ -17,6 +17,7 @@ from marey.report.web.kinds import kind_of
 from marey.report.web.plain import Data, clipped, columns, records
 from marey.report.web.room import Room
 from marey.trace.opening import Job
+from marey.trace.stream import DEVICE_WORK
 
 _QUESTIONS = {
     **{name: question_named(name) for name in ("steps", "memory", "stragglers")},
@@ -32,6 +33,13 @@ NEEDS = {
     **{name: (name,) for name in (*BREAKDOWNS, "flame", "memory")},
     "ranks": ("steps", "stragglers"),
 }
+_NOT_TIMED_ON_THE_HOST = (
+    *DEVICE_WORK,
+    "cuda_sync",
+    "gpu_user_annotation",
+    "python_sample",
+    "Trace",
+)
 _VALUES_OF_A_FACT = 8
 _LIVE_AT_A_PEAK = 100
 
@@ -44,8 +52,13 @@ class Sections:
         self._answers: dict[str, Answer] = {}
 
     @cached_property
+    def job(self) -> Job:
+        """Once it has been summarised, it knows which files were passed over."""
+        return self._find_job()
+
+    @cached_property
     def summary(self) -> Data:
-        return summarise_job(self._find_job(), running=self._running)
+        return summarise_job(self.job, running=self._running)
 
     def ask(self, names: Iterable[str] = _QUESTIONS) -> None:
         """In one reading, which is faster than one for each section."""
@@ -96,6 +109,24 @@ def _first(entries: list[Data], room: Room) -> Data:
     return {"rows": rows, "count": len(entries)}
 
 
+def _by_self_time(top: list[Data]) -> list[Data]:
+    """A thread that waits in the background would otherwise head the list."""
+    busy = [
+        each | {key: each[key] - each["background_wait_ns"] for key in ("self_ns", "total_ns")}
+        for each in top
+    ]
+    return sorted(busy, key=lambda each: -each["self_ns"])
+
+
+def _sampled(processes: list[Data], room: Room) -> Data:
+    """Of the main process alone, since launchers and workers mostly wait."""
+    main = min(processes, key=lambda it: (it["rank"] is None, it["is_worker"]), default=None)
+    if main is None:
+        return _first([], room)
+    frames = [each for each in main["top"] if each["category"] == "python_sample"]
+    return _first(_by_self_time(frames), room) | {"pid": main["pid"]}
+
+
 def _overview(summary: Data, room: Room) -> Data:
     findings = [
         {
@@ -112,20 +143,17 @@ def _overview(summary: Data, room: Room) -> Data:
         for each in summary["processes"]
     ]
     gpus = [{"rank": each["rank"], **each["gpu"]} for each in summary["ranks"] if each["gpu"]]
-    # A thread that waits in the background would otherwise head the list.
-    top = [
-        each | {key: each[key] - each["background_wait_ns"] for key in ("self_ns", "total_ns")}
-        for each in summary["top"]
-        if each["category"] != "Trace"
-    ]
-    top.sort(key=lambda each: -each["self_ns"])
+    host = [it for it in summary["top"] if it["category"] not in _NOT_TIMED_ON_THE_HOST]
+    device = [it for it in summary["top"] if it["category"] in DEVICE_WORK]
     return {
         "findings": _first(findings, room._replace(rows=len(findings))),
         "unchecked": summary["unchecked"],
         "health": _first(summary["health"], room),
         "processes": _first(processes, room),
         "gpus": _first(gpus, room),
-        "top": _first(top, room),
+        "host": _first(_by_self_time(host), room),
+        "device": _first(_by_self_time(device), room),
+        "sampled": _sampled(summary["processes"], room),
         "ranks": len(summary["ranks"]),
         "events": sum(each["events"] for each in processes),
         "duration_ns": max((each["duration_ns"] for each in summary["processes"]), default=0),

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import base64
 import os
+import re
 
 import polars as pl
 
@@ -17,6 +18,9 @@ from marey.trace import tracks
 from marey.trace.stream import SAMPLE_LANE, STEP_LANE
 
 _LONGEST_TITLE = 200
+_MEMORY_CURVE = r"(CPU|GPU \d+) memory (allocated|reserved)"
+# A file's threads that had a name in place of a number, such as a profiler's own.
+_INVENTED_TIDS = range(6_000_000, 7_000_000)
 _MOST_TOTALS = 1_000
 
 
@@ -26,11 +30,13 @@ def _label(label: Label, longest: int) -> tuple[str, str, str]:
 
 
 def _place(timeline: Timeline, track: Track) -> tuple[int, ...]:
-    """Steps come first, then the main thread, the other threads, and the GPUs."""
+    """Steps come first, then the main thread, the other threads, the GPUs, and the rest."""
     if track.device != ABSENT:
         return track.process, 3, track.device < 0, track.device, track.stream, abs(track.lane)
     is_main = track.tid == timeline.processes[track.process].pid
     section = 0 if track.lane == STEP_LANE else 1 if is_main else 2
+    if (track.lane == SAMPLE_LANE and not is_main) or track.tid in _INVENTED_TIDS:
+        section = 4
     return track.process, section, track.tid, track.lane == SAMPLE_LANE, track.lane
 
 
@@ -43,7 +49,7 @@ def _title(timeline: Timeline, track: Track) -> str:
         return "steps"
     process = timeline.processes[track.process]
     thread = process.thread_names.get(track.tid)
-    if not thread or str(track.tid) not in thread:
+    if not thread or (str(track.tid) not in thread and track.tid not in _INVENTED_TIDS):
         thread = f"{thread or 'thread'} {track.tid}"
     lane = {0: "", SAMPLE_LANE: "samples of "}.get(track.lane, f"lane {track.lane} of ")
     return lane + thread
@@ -83,6 +89,7 @@ def layout(timeline: Timeline, *, knows_ranks: bool = True) -> Data:
                 "title": clipped(each.title, _LONGEST_TITLE),
                 "low": each.low,
                 "high": each.high,
+                "is_bytes": bool(re.fullmatch(_MEMORY_CURVE, each.title)),
             }
             for each in timeline.counters
         ],

@@ -17,7 +17,7 @@ export function chart(largest, format, plot) {
     el(
       "div",
       { class: "gridline", style: { bottom: percentOf(place / steps) } },
-      el("span", {}, place ? format(place * step) : "0"),
+      el("span", {}, place ? format(place * step).replace(/\.0+ /, " ") : "0"),
     ),
   );
   return el("div", { class: "chart" }, ...lines, ...plot(step * steps));

@@ -19,6 +19,7 @@ import { withTooltip } from "../tooltip.js";
 
 const ROW_HEIGHT = 19;
 const LEAST_SHARE = 0.001;
+const LEAST_TITLED = 0.02;
 const ROOT = -1;
 
 /** @type {Record<string, string>} */
@@ -82,7 +83,11 @@ export async function flamePage(source) {
       area,
       frames.map(({ node, depth, left, width }) => {
         const name = graph.name[node] ?? `all, ${duration(graph.whole_ns)}`;
-        const frame = button(shortened(name, 300), "", () => ((focus = node), draw()));
+        const frame = button(
+          width < LEAST_TITLED ? "" : shortened(name, 300),
+          "",
+          () => ((focus = node), draw()),
+        );
         Object.assign(frame.style, {
           left: percentOf(left),
           width: percentOf(width),

@@ -12,8 +12,8 @@ import { chart, legend, swatch } from "./chart.js";
 const SVG = "http://www.w3.org/2000/svg";
 const SHARE_AROUND_PEAK = 0.02;
 const CURVES = [
-  { key: "reserved_bytes", title: "reserved", colour: colourOf("idle"), opacity: 0.45 },
-  { key: "bytes", title: "allocated", colour: colourOf("compute"), opacity: 1 },
+  { key: "reserved_bytes", title: "reserved", colour: "#88909a55" },
+  { key: "bytes", title: "allocated", colour: colourOf("compute") },
 ];
 /** @type {Column[]} */
 const LIVE = [
@@ -28,14 +28,14 @@ function areas(curve, curves, length, top) {
   const svg = document.createElementNS(SVG, "svg");
   svg.setAttribute("viewBox", "0 0 1000 1000");
   svg.setAttribute("preserveAspectRatio", "none");
-  for (const { key, colour, opacity } of curves) {
+  for (const { key, colour } of curves) {
     const steps = curve.time.map(
       (/** @type {number} */ time, /** @type {number} */ place) =>
         `H${(1000 * time) / length}V${1000 * (1 - Math.max(curve[key][place], 0) / top)}`,
     );
     const path = svg.appendChild(document.createElementNS(SVG, "path"));
     path.setAttribute("d", `M0,1000${steps.join("")}H1000V1000Z`);
-    Object.assign(path.style, { fill: colour, opacity });
+    path.style.fill = colour;
   }
   return svg;
 }

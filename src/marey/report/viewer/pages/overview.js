@@ -30,14 +30,25 @@ const GPUS = [
   { key: "communication_ns", title: "Communication", format: duration, hasBar: true },
   { key: "overlap_ns", title: "Overlap", format: duration, hint: "Of compute and communication" },
 ];
-/** @type {Column[]} */
-const TOP = [
-  { key: "name", title: "Name" },
-  { key: "count", title: "Count", format: count },
-  { key: "self_ns", title: "Self", format: duration, hasBar: true, hint: "Outside its children" },
-  { key: "total_ns", title: "Total", format: duration },
-  { key: "device_ns", title: "GPU", format: duration, hint: "The work that it launched itself" },
-];
+const NAME = { key: "name", title: "Name" };
+const COUNT = { key: "count", title: "Count", format: count };
+const SELF = {
+  key: "self_ns",
+  title: "Self",
+  format: duration,
+  hasBar: true,
+  hint: "Outside its children",
+};
+const TOTAL = { key: "total_ns", title: "Total", format: duration };
+const LAUNCHED = {
+  key: "device_ns",
+  title: "GPU",
+  format: duration,
+  hint: "The work that it launched itself",
+};
+const HOST = [NAME, COUNT, SELF, TOTAL, LAUNCHED];
+const DEVICE = [NAME, COUNT, { ...TOTAL, hasBar: true }];
+const SAMPLED = [NAME, SELF, TOTAL];
 
 /** @param {Fields} overview */
 function findings({ findings, unchecked, processes }) {
@@ -51,11 +62,19 @@ function findings({ findings, unchecked, processes }) {
       el("p", {}, sentence(message), " ", at !== null && link(place, "Show on the timeline")),
     );
   });
-  const lacking = unchecked.map((/** @type {Fields} */ it) => `${it.needs} (${words(it.code)})`);
+  const lacking = unchecked.map((/** @type {Fields} */ it) =>
+    el("li", {}, `${words(it.code)}: needs ${it.needs}`),
+  );
   return card(
     "Findings",
     items.length ? el("ol", { class: "findings" }, ...items) : el("p", {}, "Nothing stands out."),
-    lacking.length > 0 && note(`Not checked, for lack of: ${lacking.join("; ")}.`),
+    lacking.length > 0 &&
+      el(
+        "details",
+        { class: "note" },
+        el("summary", {}, `${counted(lacking.length, "check")} could not run`),
+        el("ul", {}, ...lacking),
+      ),
   );
 }
 
@@ -73,7 +92,7 @@ function machines(known, about) {
 /** @param {Source} source @param {About} about */
 export async function overviewPage(source, about) {
   const overview = await source.section("overview");
-  const { processes, gpus, top, ranks } = overview;
+  const { processes, gpus, host, device, sampled, ranks } = overview;
   const waiting = () => el("div", { "aria-busy": true }, el("p", { class: "waiting" }, "Reading…"));
   const [steps, machine] = [waiting(), waiting()];
   // These need another reading of the trace, which the findings should not wait for.
@@ -103,8 +122,11 @@ export async function overviewPage(source, about) {
         "div",
         {},
         card("Step time", steps),
-        top.count > 0 && card("Most time on the host", table(top, TOP, short)),
         gpus.count > 0 && card("GPU", table(gpus, GPUS, short)),
+        device.count > 0 && card("Most time on the GPU", table(device, DEVICE, short)),
+        host.count > 0 && card("Most time on the host", table(host, HOST, short)),
+        sampled.count > 0 &&
+          card(`Python, sampled in pid ${sampled.pid}`, table(sampled, SAMPLED, short)),
         processes.count > 0 && card("Processes", table(processes, PROCESSES, short)),
       ),
       el(

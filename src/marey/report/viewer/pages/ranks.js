@@ -42,13 +42,13 @@ const STRAGGLERS = [
     hint: "The lateness that the cause explains",
   },
   { key: "cause", title: "Cause", cell: (row) => words(row.cause ?? "") },
-  { key: "culprit", title: "Stands out" },
+  { key: "culprit", title: "Stands out", isWide: true },
   { key: "host", title: "Host" },
 ];
 
 /** @param {number} share */
 function heat(share) {
-  const place = Math.min(share * (RAMP.length - 1), RAMP.length - 1.0001);
+  const place = Math.min(Math.max(share, 0) * (RAMP.length - 1), RAMP.length - 1.0001);
   const [low, high] = RAMP.slice(Math.floor(place));
   return `rgb(${low.map((value, channel) => value + (high[channel] - value) * (place % 1))})`;
 }
@@ -60,8 +60,11 @@ function heatMap(cells, key, latest) {
   const steps = new Map(cells.map((cell) => [cell.column, cell.first_step]));
   const columns = Math.max(...steps.keys()) + 1;
   const rowHeight = Math.min(Math.max(Math.floor(480 / ranks.length), 4), 24);
-  const values = cells.map((cell) => cell[key] ?? 0).sort((a, b) => a - b);
+  // A slow first step would otherwise leave all the others in one colour.
+  const scaled = cells.filter((cell) => cell.column || columns < 3);
+  const values = scaled.map((cell) => cell[key] ?? 0).sort((a, b) => a - b);
   const [low, high] = [values[0], values[values.length - 1]];
+  const isTopped = cells.some((cell) => cell[key] > high);
 
   const canvas = el("canvas", {
     width: columns,
@@ -123,7 +126,7 @@ function heatMap(cells, key, latest) {
     el(
       "p",
       { class: "legend" },
-      el("span", {}, duration(low), ramp, duration(high)),
+      el("span", {}, duration(low), ramp, duration(high), isTopped && " or more"),
       "Steps run from left to right. Click a cell to see it on the timeline.",
     ),
   ];

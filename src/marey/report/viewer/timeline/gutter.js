@@ -1,11 +1,14 @@
 // The titles at the left of the bands.
 
 import { el, isolated } from "../dom.js";
-import { amount, count } from "../format.js";
+import { amount, bytes, count } from "../format.js";
 
 /** @param {Band} band @param {Layout} layout */
 function detailOf({ track, shownRows = 0, counter, process }, layout) {
-  if (counter !== undefined) return `up to ${amount(layout.counters[counter].high)}`;
+  if (counter !== undefined) {
+    const { high, is_bytes } = layout.counters[counter];
+    return `up to ${(is_bytes ? bytes : amount)(high)}`;
+  }
   if (track) return track.rows > shownRows && `${count(track.rows - shownRows)} more rows`;
   const { pid, host } = layout.processes[process];
   return [`pid ${pid}`, host].filter(Boolean).join(" on ");

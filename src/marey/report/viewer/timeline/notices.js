@@ -21,12 +21,7 @@ export function noticesOf({ left_out = [], exact, health, notes }, about, view) 
           ),
       ),
     health.length > 0 &&
-      el(
-        "p",
-        {},
-        link({ page: "overview" }, "Health"),
-        ` has something to say: ${health.map(words).join(", ")}.`,
-      ),
+      el("p", {}, link({ page: "overview" }, "Health"), ` notes: ${health.map(words).join(", ")}.`),
     ...notes.map((each) => el("p", {}, sentence(each))),
   ];
 }

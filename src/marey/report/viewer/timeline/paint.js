@@ -93,7 +93,7 @@ function paintCounter(pen, { view, bands, picture }, band, number) {
 
 /** Veils what is off the path, and joins what is on it. @param {CanvasRenderingContext2D} pen @param {Scene} scene @param {CriticalPaths} critical */
 function paintCriticalPaths(pen, { view, bands, heights, colours }, critical) {
-  const [veil, line] = [new Path2D(), new Path2D()];
+  const [veil, line, stretches] = [new Path2D(), new Path2D(), new Path2D()];
   veil.rect(0, heights[0], view.width, heights[1] - heights[0]);
   for (const { runs } of critical.paths) {
     const first = Math.max(firstAfter(runs, ([, , end]) => end < view.from) - 1, 0);
@@ -106,12 +106,15 @@ function paintCriticalPaths(pen, { view, bands, heights, colours }, critical) {
       veil.rect(right, band.top, left - right, band.height);
       line[place ? "lineTo" : "moveTo"](left, band.top + 1);
       line.lineTo(right, band.top + 1);
+      stretches.rect(left, band.top - 1, right - left, 3);
     }
   }
   Object.assign(pen, { globalAlpha: 0.72, fillStyle: colours.surface });
   pen.fill(veil);
-  Object.assign(pen, { globalAlpha: 1, strokeStyle: colours.critical, lineWidth: 1.5 });
+  Object.assign(pen, { globalAlpha: 0.4, strokeStyle: colours.critical, lineWidth: 1 });
   pen.stroke(line);
+  Object.assign(pen, { globalAlpha: 1, fillStyle: colours.critical });
+  pen.fill(stretches);
 }
 
 /** @param {CanvasRenderingContext2D} pen @param {Scene} scene @param {TraceEvent} from @param {TraceEvent} to */
@@ -156,13 +159,13 @@ function paintMarks(pen, scene) {
   for (const { role, event } of marks.chosen?.links ?? []) {
     const chosen = /** @type {Chosen} */ (marks.chosen).event;
     if (role === "launch" || role === "origin") paintArrow(pen, scene, event, chosen);
-    else if (role !== "parent") paintArrow(pen, scene, chosen, event);
+    else if (role === "launched" || role === "continuation") paintArrow(pen, scene, chosen, event);
   }
 }
 
 /** @param {HTMLCanvasElement} canvas @param {Scene} scene */
 export function paintBands(canvas, scene) {
-  const { view, bands, picture, heights, colours, marks } = scene;
+  const { view, bands, picture, heights, colours } = scene;
   const pen = clearedPen(canvas);
   Object.assign(pen, { globalAlpha: 0.5, fillStyle: colours.line });
   for (const time of ticksOf(view).times)
@@ -176,9 +179,8 @@ export function paintBands(canvas, scene) {
     pen.fillStyle = colours.line;
     pen.fillRect(0, band.top + band.height - PADDING / 2, view.width, 1);
   }
-  const wanted = marks.search.toLowerCase();
   for (const { row, top } of bands.rowsBetween(...heights)) {
-    paintRow(pen, view, picture.rows.get(row) ?? [], top, wanted);
+    paintRow(pen, scene, picture.rows.get(row) ?? [], top);
   }
   paintMarks(pen, scene);
 }

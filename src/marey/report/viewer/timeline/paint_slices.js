@@ -9,7 +9,7 @@ const HEIGHT = ROW_HEIGHT - 1;
 const LETTER_WIDTH = 6.4;
 const NARROWEST_TITLE = 26;
 const TORN_WIDTH = 7;
-const DIMMED = 0.16;
+const DIMMED = 0.25;
 
 /** @type {WeakMap<Label, {colour: string, lowered: string}>} */
 const looks = new WeakMap();
@@ -52,6 +52,18 @@ function paintInstant(pen, x, top) {
   pen.fill();
 }
 
+/** In a crowd, an instant is a line like any short event.
+ * @param {import("./view.js").View} view @param {Slice[]} slices @param {number} place */
+function isLoneInstant(view, slices, place) {
+  const { start, end, count: events } = slices[place];
+  const [before, after] = [
+    slices[place - 1]?.end ?? -Infinity,
+    slices[place + 1]?.start ?? Infinity,
+  ];
+  const gap = (Math.min(start - before, after - end) * view.width) / view.span;
+  return start === end && events === 1 && gap >= TORN_WIDTH;
+}
+
 /** @param {Slice} slice @param {number} room */
 function titleOf({ label, count: events, isUnfinished }, room) {
   const letters = Math.floor(room / LETTER_WIDTH);
@@ -63,12 +75,12 @@ function titleOf({ label, count: events, isUnfinished }, room) {
 
 /**
  * @param {CanvasRenderingContext2D} pen
- * @param {import("./view.js").View} view
+ * @param {import("./paint.js").Scene} scene Slices that its search does not match are dimmed.
  * @param {Slice[]} slices
  * @param {number} top
- * @param {string} wanted Slices without it in their name are dimmed.
  */
-export function paintRow(pen, view, slices, top, wanted) {
+export function paintRow(pen, { view, marks, colours }, slices, top) {
+  const wanted = marks.search.toLowerCase();
   let place = firstAfter(slices, (slice) => slice.end < view.from);
   while (place < slices.length && slices[place].start <= view.to) {
     const slice = slices[place];
@@ -82,13 +94,13 @@ export function paintRow(pen, view, slices, top, wanted) {
     pen.globalAlpha = isDimmed ? DIMMED : 1 - 0.4 * sparse;
     pen.fillStyle = colour;
     if (slice.isUnfinished && width > 3) paintUnfinished(pen, left, right, top);
-    else if (slice.start === slice.end && slice.count === 1) paintInstant(pen, left, top);
+    else if (isLoneInstant(view, slices, place)) paintInstant(pen, left, top);
     else pen.fillRect(left, top, width > 3 ? width - 1 : width, HEIGHT);
 
     const [textLeft, textRight] = [Math.max(left, 0) + 3, Math.min(right, view.width) - 4];
-    if (textRight - textLeft >= NARROWEST_TITLE && !isDimmed) {
+    if (textRight - textLeft >= NARROWEST_TITLE) {
       pen.globalAlpha = 1;
-      pen.fillStyle = INK;
+      pen.fillStyle = isDimmed ? colours.muted : INK;
       const room = textRight - textLeft;
       pen.fillText(titleOf(slice, room), textLeft, top + HEIGHT - 4.5, room);
     }

@@ -20,6 +20,7 @@ const KINDS = [
 /** @type {Record<Role, string>} */
 const ROLES = {
   parent: "parent",
+  operator: "from within",
   launch: "launched by",
   launched: "launches",
   origin: "comes from",

@@ -1,0 +1,396 @@
+"""The pages of a report and of `marey view`, in a browser."""
+
+import json
+import re
+from pathlib import Path
+
+import pytest
+from support import REPOSITORY, run_marey
+from support.browser import PAGES, Tab, chromium, reported, served, shown_by
+from support.perfetto import import_cleanly
+from support.processes import OUTPUT, hear, say, started_python
+from support.timelines import PUBLIC, US, Timeline, needs_public_traces, write_events
+
+import marey
+from marey.analysis.durations import format_duration
+
+pytestmark = pytest.mark.browser
+both_ways = pytest.mark.parametrize("command", ["report", "view"])
+
+
+# Not for the whole session, since Playwright keeps an asyncio loop running in this thread.
+@pytest.fixture(scope="module")
+def browser():
+    with chromium() as launched:
+        yield launched
+
+
+@pytest.fixture
+def tab(browser):
+    opened = Tab(browser)
+    yield opened
+    opened.page.context.close()
+    assert opened.problems == []
+
+
+def training(rank=None, path="trace.json", launch_delay=0):
+    timeline = Timeline(rank)
+    timeline.steps(0, 1000, 2000, 3000)
+    for start in (0, 1000, 2000):
+        timeline.fetch(start, start + 500)
+        shapes = {"Input Dims": [[2, 3], [3, 4 + start]], "big": 2**63 - 1}
+        timeline.add("aten::mm", start + 500, start + 600 + launch_delay, **shapes)
+        timeline.work("gemm", start + 550, start + 620, start + 900)
+        timeline.add("aten::relu", start + 700, start + 720)
+        timeline.call("cudaDeviceSynchronize", start + 730, start + 910)
+    return timeline.write(path)
+
+
+def assert_overview_matches(tab, summary):
+    for shown, process in zip(
+        tab.rows("[aria-label=Processes]"), summary["processes"], strict=False
+    ):
+        assert shown["events"] == f"{process['events']:,}"
+        assert shown["duration_ns"] == format_duration(process["duration_ns"])
+        if process["steps"]:
+            assert shown["median_ns"] == format_duration(process["steps"]["median_ns"])
+    host = tab.rows("[aria-label='Most time on the host']")
+    assert len(host) == 8
+    for shown in host:
+        assert (shown["name"], shown["count"], shown["self_ns"]) in [
+            (it["name"], f"{it['count']:,}", format_duration(it["self_ns"]))
+            for it in summary["top"]
+        ]
+    if gpus := [rank["gpu"] for rank in summary["ranks"] if rank["gpu"]]:
+        shown = [(row["span_ns"], row["compute_ns"]) for row in tab.rows("[aria-label=GPU]")]
+        assert shown == [
+            tuple(map(format_duration, (it["span_ns"], it["compute_ns"]))) for it in gpus
+        ]
+    costs = tab.page.locator(".cost strong").all_inner_texts()
+    assert costs == [format_duration(finding["time_ns"]) for finding in summary["findings"]]
+
+
+def choose_by_mouse(tab, name):
+    """Finds where an event is drawn, drops the selection, and clicks there."""
+    matches = tab.search(name)
+    point = tab.middle_of(".outline")
+    tab.page.get_by_label("Search names").fill("")
+    tab.settle()
+    assert tab.page.locator(".outline").is_hidden()
+    tab.page.mouse.click(*point)
+    tab.settle()
+    return matches
+
+
+@needs_public_traces
+@both_ways
+@pytest.mark.parametrize("folder", ["a100-ddp-nccl", "v100-dlrm-8rank", "mi300-sglang-graph"])
+def test_a_public_trace(tab, command, folder):
+    trace = marey.load(PUBLIC / folder)
+    summary = json.loads(run_marey("summary", PUBLIC / folder, "--json").stdout)
+    kernels = [row for row in summary["top"] if row["category"] == "kernel"]
+    longest = max(kernels, key=lambda row: row["total_ns"])
+    with shown_by(command, PUBLIC / folder) as url:
+        tab.open(url)
+        assert_overview_matches(tab, summary)
+        for page in PAGES:
+            tab.go(page)
+            assert not tab.overflows()
+        tab.go("kernels")
+        first = tab.rows("main")[0]
+        assert first["name"] == longest["name"]
+        assert first["total_ns"] == format_duration(longest["total_ns"])
+
+        tab.go("timeline")
+        named = trace.events.filter(trace.events["name"].str.contains(first["name"], literal=True))
+        assert choose_by_mouse(tab, first["name"]) == f"1 of {named.height:,}"
+        kernel = tab.facts()
+        assert (tab.text(".panel h2"), kernel["category"]) == (first["name"], "kernel")
+        tab.click("[data-role=launch] button")
+        assert re.fullmatch(r"(cuda|hip)\w*Launch\w*", tab.text(".panel h2"))
+        assert tab.facts()["correlation"] == kernel["correlation"]
+
+        before = tab.view()
+        tab.page.mouse.move(*tab.middle_of("canvas.bands"))
+        tab.wheel(0, -240)
+        after = tab.view()
+        assert after[1] - after[0] == pytest.approx((before[1] - before[0]) / 2, abs=2)
+
+
+@pytest.mark.torch
+def test_a_recording_of_our_own(tab):
+    example = REPOSITORY / "examples" / "train_transformer.py"
+    run_marey("run", "-o", OUTPUT, "--shapes", "--memory", example, "--steps", "4")
+    summary = json.loads(run_marey("summary", OUTPUT, "--json").stdout)
+    for command in ("report", "view"):
+        with shown_by(command, OUTPUT) as url:
+            tab.open(url)
+            assert_overview_matches(tab, summary)
+            assert tab.facts("[aria-label='Machine and libraries']")["torch"].startswith("2.")
+            assert tab.page.locator(".bars a").count() >= 4
+            tab.go("modules")
+            assert tab.rows("main")[0]["name"] == "Predictor_0"
+            tab.go("kernels")
+            assert "marey run" in tab.text(".lack")
+            tab.go("flame")
+            assert "aten::linear" in tab.text(".flame")
+            tab.go("memory")
+            tab.click("text=Show on the timeline")
+            assert "mark" in tab.address()
+            tab.click("text=Show all")
+            choose_by_mouse(tab, "aten::addmm")
+            assert tab.facts()["parent"] == "aten::linear"
+
+
+@both_ways
+def test_a_finding_leads_to_its_place(tab, command):
+    timeline = Timeline()
+    timeline.steps(*range(0, 70_000, 10_000))
+    for start in range(0, 60_000, 10_000):
+        timeline.fetch(start, start + (9000 if start == 30_000 else 7000))
+        timeline.add("aten::mm", start + 9000, start + 10_000)
+    with shown_by(command, timeline.write()) as url:
+        tab.open(url)
+        tab.click(".findings li:has-text('input bound') a")
+        assert tab.address()["mark"] == str(30_000 * US)
+        assert tab.view() == (29_000 * US, 41_000 * US)
+
+
+@both_ways
+def test_the_timeline(tab, command):
+    with shown_by(command, training()) as url:
+        tab.open(url, page="timeline", view=f"{1000 * US}_{2000 * US}")
+        x, y = tab.middle_of("canvas.bands")
+        width = tab.page.locator("canvas.bands").bounding_box()["width"]
+        tab.drag((x, y), (x - width / 4, y))
+        assert tab.view() == pytest.approx((1250 * US, 2250 * US), abs=2 * US)
+        for key, grows, moves in (("w", -1, 1), ("s", 1, -1), ("a", 0, -1), ("d", 0, 1)):
+            tab.open(url, page="timeline", view=f"{1400 * US}_{1500 * US}")
+            tab.press(key)
+            start, end = tab.view()
+            assert (start - 1400 * US) * moves > 0
+            assert (end - start > 101 * US) - (end - start < 99 * US) == grows
+
+        tab.click("text=Show all")
+        assert tab.search("GEMM") == "1 of 3"
+        tab.press("Shift+Enter")
+        assert (tab.text(".matches"), tab.facts()["start"]) == ("3 of 3", "2.620000 ms")
+        tab.click("[data-role=operator] button")
+        assert tab.facts()["big"] == str(2**63 - 1)
+        address = tab.address()
+        tab.open(url, **address)
+        assert (tab.address(), tab.text(".panel h2")) == (address, "aten::mm")
+        assert tab.search("no such name") == "no match"
+
+        tab.click("text=Critical path")
+        assert {row["kind"]: row["time_ns"] for row in tab.rows(".panel")}["compute"] == "280 us"
+
+
+@both_ways
+def test_a_range_is_totalled_to_its_edges(tab, command):
+    with shown_by(command, training()) as url:
+        tab.open(url, page="timeline", view=f"0_{2000 * US}")
+        ruler = tab.page.locator(".ruler").bounding_box()
+        tab.drag(*((ruler["x"] + ruler["width"] * at, ruler["y"] + 5) for at in (0.125, 0.875)))
+        start, end = map(int, tab.address()["range"].split("_")[:2])
+        assert (start, end) == pytest.approx((250 * US, 1750 * US), abs=2 * US)
+        totals = {row["name"]: (row["count"], row["time_ns"]) for row in tab.rows(".panel")}
+        assert totals["aten::mm"] == ("2", "200 us")
+        assert totals["gemm"] == ("2", format_duration(280 * US + end - 1620 * US))
+
+        tab.page.keyboard.down("Shift")
+        y = tab.middle_of(".band:has-text('stream 7')")[1]
+        tab.drag((ruler["x"] + 5, y), (ruler["x"] + ruler["width"] / 2, y))
+        assert [(row["name"], row["time_ns"]) for row in tab.rows(".panel")] == [("gemm", "280 us")]
+
+
+def test_tables_sort_search_and_open(tab):
+    tab.open(reported(training()), page="operators")
+
+    def names():
+        return [row["name"] for row in tab.rows("main")]
+
+    assert names() == ["aten::mm", "aten::relu"]
+    tab.click("th button:text-is('Self')")
+    tab.click("th button:text-is('Self')")
+    assert names() == ["aten::relu", "aten::mm"]
+    tab.page.get_by_label("Search operators").fill("MM")
+    assert names() == ["aten::mm"]
+    tab.click("tr.opens")
+    assert len(tab.rows(".opened")) == 3
+    assert "[[2,3],[3,2004]]" in tab.text(".opened")
+    tab.click("text=Find on the timeline")
+    assert tab.text(".matches") == "1 of 3"
+    tab.page.go_back()
+    tab.settle()
+    assert tab.text("main h2") == "Operators"
+    tab.go("memory")
+    assert "--memory" in tab.text(".lack")
+
+
+def test_a_heat_map_leads_to_a_rank_in_another_group(tab):
+    for rank in range(20):
+        training(rank, f"job/{rank:02}.json")
+    with served("job") as url:
+        tab.open(url, page="ranks")
+        box = tab.page.locator(".heat canvas").bounding_box()
+        tab.page.mouse.click(box["x"] + box["width"] - 2, box["y"] + box["height"] - 2)
+        tab.settle()
+        assert (tab.address()["group"], tab.address()["mark"]) == ("1", str(2000 * US))
+        assert "rank 19" in tab.text(".gutter")
+        tab.page.get_by_label("Ranks on show").select_option(index=0)
+        tab.settle()
+        assert "rank 19" not in tab.text(".gutter")
+    tab.open(reported("job"), page="timeline")
+    assert "of 20 ranks" in tab.text(".notices")
+
+
+def test_a_comparison(tab):
+    run_marey("diff", training(), training(path="b.json", launch_delay=50), "-o", "diff.html")
+    tab.open(Path("diff.html").resolve().as_uri())
+    first = tab.rows("[aria-label='Changes in a step']")[0]
+    assert (first["name"], first["change_ns"]) == ("aten::mm", "+50.0 us ▲")
+
+
+@both_ways
+def test_names_stay_text(tab, command):
+    names = [
+        "</script><script>alert(1)</script>",
+        "<img src=x onerror=alert(1)>",
+        "\u202eשדה {policy} `x` %s",
+        "std::tuple<" + "a::b<c>," * 620 + ">",
+    ]
+    timeline = Timeline()
+    timeline.steps(0, 200, 400)
+    for number, name in enumerate(names):
+        timeline.add(name, 100 * number, 100 * number + 50, **{name: name, "__proto__": 1})
+        timeline.work(name, 100 * number + 10, 100 * number + 60, 100 * number + 90)
+    for kind in ("thread_name", "process_name"):
+        label = {"ph": "M", "name": kind, "pid": 100, "tid": 100, "args": {"name": "".join(names)}}
+        timeline.events.append(label)
+    with shown_by(command, timeline.write("<b>&amp;.json")) as url:
+        tab.open(url)
+        assert tab.page.title() == "<b>&amp;.json - marey"
+        for page in PAGES:
+            tab.go(page)
+            if page in ("operators", "kernels"):
+                assert sorted(row["name"] for row in tab.rows("main")) == sorted(names)
+                tab.click("tr.opens:has-text('std::tuple')")
+            assert not tab.overflows()
+            assert tab.page.locator("main img, main script").count() == 0
+        tab.go("timeline")
+        for name in names:
+            tab.click("text=Show all")
+            assert tab.search(name[:100]) == "1 of 2"
+            assert (tab.text(".panel h2"), tab.facts()[name]) == (name, name)
+            assert not tab.overflows()
+
+
+@both_ways
+@pytest.mark.parametrize("threads", [0, 1, 1000])
+def test_traces_of_odd_sizes(tab, command, threads):
+    events = [
+        {"ph": "X", "name": f"work {tid}.", "pid": 1, "tid": tid, "ts": tid, "dur": tid}
+        for tid in range(threads)
+    ]
+    with shown_by(command, write_events(events)) as url:
+        tab.open(url)
+        assert tab.text(".size").startswith(f"{threads:,} event")
+        for page in PAGES:
+            tab.go(page)
+            assert not re.search("NaN|undefined|null|Infinity", tab.text())
+        tab.go("timeline")
+        if threads:
+            tab.search(f"work {threads - 1}.")
+            assert tab.facts()["track"] == f"thread {threads - 1}"
+            assert f"thread {threads - 1}" in tab.text(".gutter")
+            assert tab.page.locator(".band").count() < 50
+        else:
+            assert "no events" in tab.text(".lack")
+
+
+def test_a_cut_down_timeline_says_so(tab):
+    with marey.profile(OUTPUT, python="off"):
+        for _ in range(300_000):
+            with marey.span("tick"):
+                pass
+    tab.open(reported(OUTPUT), page="timeline")
+    assert re.search(r"under 15.0 MB. [\d,]+ of 300,\d+ events", tab.text(".notices"))
+    tab.click(".notices button")
+    assert tab.search("tick").startswith("1 of")
+    assert tab.text(".panel h2") == "tick"
+    tab.open(tab.page.url.partition("#")[0], page="timeline", range=f"0_{10**12}_0_0")
+    assert sum(int(row["count"].replace(",", "")) for row in tab.rows(".panel")) >= 300_000
+
+
+def test_a_live_recording_is_followed(tab):
+    source = f"""
+        import marey, sys
+        with marey.profile({OUTPUT!r}, python="off", sources=[]), marey.span("whole"):
+            print("ready")
+            for line in sys.stdin:
+                with marey.span(line.strip()):
+                    pass
+                print("done")
+    """
+    with started_python(source) as program:
+        hear(program)
+        with served(OUTPUT) as url:
+            tab.open(url, page="timeline")
+            assert tab.text(".corner") == "1 event"
+            say(program, "later")
+            hear(program)
+            tab.page.locator(".corner:text-is('2 events')").wait_for()
+            tab.search("whole")
+            assert tab.facts()["duration"].startswith("unfinished")
+            assert tab.page.get_by_text("Follow").get_attribute("aria-pressed") == "false"
+            tab.go("overview")
+            assert tab.text(".size").startswith("2 events")
+
+
+def test_an_unfinished_span_is_striped(tab):
+    events = [
+        {"ph": "X", "name": "-", "pid": 1, "tid": 1, "ts": 0, "dur": 100},
+        {"ph": "B", "name": "_", "pid": 1, "tid": 2, "ts": 0},
+    ]
+    tab.open(reported(write_events(events)), page="timeline", view=f"{10 * US}_{20 * US}")
+    shares = []
+    for name in ("-", "_"):
+        tab.search(name)
+        colours = tab.colours()[200:]
+        shares.append(max(map(colours.count, set(colours))) / len(colours))
+    assert shares[0] == 1
+    assert shares[1] < 0.8
+
+
+def test_the_visible_range_goes_to_perfetto(tab):
+    stand_in = """<script>
+        window.received = new Promise(done => onmessage = ({data, source}) => data === "PING"
+            ? source.postMessage("PONG", "*") : done([...new Uint8Array(data.perfetto.buffer)]));
+    </script>"""
+    tab.page.context.route(
+        "https://ui.perfetto.dev/**", lambda it: it.fulfill(body=stand_in, content_type="text/html")
+    )
+    with served(training()) as url:
+        tab.open(url, page="timeline", view=f"{1100 * US}_{1950 * US}")
+        with tab.page.expect_popup() as popup:
+            tab.page.get_by_text("Open in Perfetto").click()
+        popup.value.wait_for_load_state()
+        Path("range.pftrace").write_bytes(bytes(popup.value.evaluate("window.received")))
+    query = "select dur from slice where name = 'gemm'"
+    assert import_cleanly("range.pftrace", query, slices=8) == [[(280 * US,)]]
+
+
+def test_a_notebook_shows_the_summary_and_the_report(tab):
+    from IPython.core.formatters import DisplayFormatter
+
+    trace = marey.load(training())
+    shown = [DisplayFormatter().format(it)[0]["text/html"] for it in (trace, trace.show())]
+    Path("notebook.html").write_text("".join(shown))
+    tab.visit(Path("notebook.html").resolve().as_uri())
+    assert "aten::mm" in tab.text("pre")
+    frame = tab.page.frame_locator("iframe")
+    frame.locator(".bars a").first.click()
+    frame.get_by_label("Search names").fill("gemm")
+    frame.get_by_title("Next match").click()
+    assert frame.locator(".panel h2").inner_text() == "gemm"
