@@ -144,8 +144,9 @@ PyObject* count_unhooked_threads(PyObject*, PyObject*) {
   long count = captures_holding(last_abandoned_call()) != 0;
   PyThreadState* thread = newest_thread();
   for (; thread != nullptr; thread = PyThreadState_Next(thread)) {
-    count +=
-        thread->c_profilefunc != profile_hook && thread->tracing == 0;  // Not our control thread.
+    const bool is_new = thread->id > newest_hooked_thread && thread->c_profilefunc == nullptr;
+    const bool is_control_thread = thread->tracing != 0;
+    count += thread->c_profilefunc != profile_hook && !is_new && !is_control_thread;
   }
   return PyLong_FromLong(count);
 }

@@ -46,7 +46,7 @@ PyObject* counter(PyObject*, PyObject* const* args, Py_ssize_t count) {
   int overflow = 1;
   if (PyLong_CheckExact(args[1])) PyLong_AsLongLongAndOverflow(args[1], &overflow);
   PyObject* number = overflow == 0 ? Py_NewRef(args[1]) : as_float(args[1]);
-  if (number == nullptr) PyErr_Clear();  // Such as a tensor of many values: its text is kept.
+  if (number == nullptr) swallow_error();  // Such as a tensor of many values: its text is kept.
   record_instant(name_of_text<Category::kCounter>(args[0]), counter_keys,
                  number != nullptr ? &number : args + 1);
   Py_XDECREF(number);

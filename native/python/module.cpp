@@ -35,7 +35,8 @@ PyMODINIT_FUNC PyInit__native() {
       add_calls(module) && add_collections(module) && add_source_api(module) &&
       add_fork_hooks(module) && add_observers(module) && add_modules(module) && add_steps(module) &&
       add_control_thread(module) && add_dumps(module) && add_hooks(module) &&
-      add_driver_watch(module) && add_gpu_tracer(module)) {
+      add_driver_watch(module) && add_gpu_tracer(module) && add_environment(module) &&
+      add_interruptions(module)) {
     return module;
   }
   Py_XDECREF(module);

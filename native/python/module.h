@@ -22,6 +22,8 @@ bool add_dumps(PyObject* module);
 bool add_hooks(PyObject* module);
 bool add_driver_watch(PyObject* module);
 bool add_gpu_tracer(PyObject* module);
+bool add_environment(PyObject* module);
+bool add_interruptions(PyObject* module);
 
 bool has_open_calls(uint32_t capture_bit);
 

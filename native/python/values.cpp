@@ -18,12 +18,6 @@ bool is_numpy_scalar(PyObject* value) {
 
 }  // namespace
 
-void swallow_error() {
-  const bool interrupted = PyErr_ExceptionMatches(PyExc_KeyboardInterrupt);
-  PyErr_Clear();
-  if (interrupted) PyErr_SetInterrupt();
-}
-
 bool ArgumentEncoder::is_full() {
   const bool full = fields_.args().size() > kBudget;
   shortened_ |= full;

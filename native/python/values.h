@@ -3,12 +3,10 @@
 
 #include <Python.h>
 
+#include "python/interruptions.h"
 #include "recorder/events.h"
 
 namespace marey {
-
-// Clears the error of code that we called. A Ctrl-C that landed there still reaches the program.
-void swallow_error();
 
 class ArgumentEncoder {
  public:

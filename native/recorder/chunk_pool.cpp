@@ -108,7 +108,11 @@ bool ChunkPool::renew(Lease& lease, ChunkKind kind) {
       if (produced != nullptr) ready_.push_back(produced);
     }
     auto& waiting = ready_.empty() ? paging_in_ : ready_;
-    if (waiting.empty()) return false;
+    if (waiting.empty()) {
+      ++counters.events_dropped;
+      publish();  // At once, or a kill could lose the count too.
+      return false;
+    }
     lease.chunk = waiting.front();
     waiting.pop_front();
     open(lease.chunk, kind);

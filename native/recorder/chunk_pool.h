@@ -40,7 +40,8 @@ class ChunkPool {
   ClockKind clock() const { return fixed_.clock; }
 
   void enlist(Lease& lease);
-  // Swaps the lease's chunk for one with at least half its room. False if none can be had.
+  // Swaps the lease's chunk for one with at least half its room. If there is none, it counts
+  // one record as dropped and returns false.
   bool renew(Lease& lease, ChunkKind kind);
   void retire(Lease& lease);
 

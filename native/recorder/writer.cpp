@@ -51,10 +51,7 @@ bool Writer::make_room(Fields& fields, size_t extra) {
   }
   if (has_room(sizeof(Record) + padded(fields.size) + extra)) return true;
   std::memset(keys_, 0, sizeof keys_);
-  if (!pool_.renew(lease_, kind_)) {
-    ++counters().events_dropped;
-    return false;
-  }
+  if (!pool_.renew(lease_, kind_)) return false;
   if (label_ != nullptr) put_thread();
   return true;
 }

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import _thread
 import contextlib
+import errno
 import os
 import sys
 import threading
@@ -12,10 +14,11 @@ from typing import TYPE_CHECKING, Any, Self
 
 from marey.capture import folder, job, lifecycle, spans
 from marey.capture.children import Invitation
-from marey.capture.notices import describe, warn
+from marey.capture.notices import describe, pass_on_interruption, warn
 from marey.capture.options import Options, includes_rank, parse_sources
 from marey.capture.process_file import SPANS, ProcessFile, SourceTypes
 from marey.capture.schedule import Schedule, action_of, schedule
+from marey.capture.shortage import is_shortage
 from marey.capture.stepper import Stepper
 
 if TYPE_CHECKING:
@@ -53,6 +56,8 @@ class Capture:
         self._ready_window_ns: tuple[int, int] | None = None
         self._early_metadata: dict[str, object] = {}
         self._stopping_threads: set[int] = set()
+        self._starting_thread: int | None = None
+        self._is_closing = False
 
     @property
     def path(self) -> Path:
@@ -78,6 +83,7 @@ class Capture:
 
     def start(self) -> Self:
         """Begin recording. Raises OSError if the output exists or cannot be written."""
+        lifecycle.check_stack_room()
         try:
             self._start_tickets.pop()
         except IndexError:
@@ -85,6 +91,7 @@ class Capture:
                 "this capture has already been started. Call marey.profile() for a new one."
             ) from None
         try:
+            self._starting_thread = threading.get_ident()
             lifecycle.reserve_slot(self)
             if self._schedule is not None:
                 action_of(self._schedule, 0)  # A bad one must not leave a folder behind.
@@ -92,15 +99,22 @@ class Capture:
             self._open(Invitation(self._folder_name(), self._options), is_forked=False)
         except BaseException as error:
             lifecycle.release(self)
-            if not isinstance(error, OSError) or not folder.is_disk_full(error):
+            if not isinstance(error, OSError) or not self._can_run_on_after(error):
                 self._start_tickets += [] if self._invitation else [True]
                 raise
             self._give_up(error)
+        finally:
+            self._starting_thread = None
         self._was_started = self._is_findable = True
         return self
 
     def stop(self) -> None:
         """End recording. Stopping again, or from another thread, is harmless."""
+        lifecycle.check_stack_room()
+        if lifecycle.is_reentered():
+            with contextlib.suppress(RuntimeError):  # There is no thread to be had.
+                _thread.start_new_thread(self.stop, ())
+                return
         has_ended = self._end()
         for tidy in lifecycle.thread_tidiers:
             tidy()
@@ -197,6 +211,10 @@ class Capture:
     def _on_open(self, file: ProcessFile) -> None:
         """For what the layers above add to each process's file."""
 
+    def _can_run_on_after(self, error: OSError) -> bool:
+        was_removed = error.errno in (errno.ENOENT, errno.ESTALE) and self._folder is not None
+        return was_removed or is_shortage(error)
+
     def _give_up(self, error: OSError) -> None:
         reason = f"cannot record into {self._folder}: {error.strerror or error}."
         warn(f"This process {reason} It runs on unrecorded.")
@@ -210,10 +228,14 @@ class Capture:
         is_ours = False
         try:
             self._stopping_threads.add(thread)
-            if is_ours := lifecycle.take(self):
-                self._close_file(is_preempted)
-            elif not is_preempted:
-                self._wait_for_other_stopper()
+            deadline = time.monotonic() + _STOP_PATIENCE_SECONDS
+            while not (is_ours := lifecycle.take(self)):
+                if is_preempted or self._file is None or time.monotonic() > deadline:
+                    return False
+                if self._is_closing and self._stopping_threads == {thread}:
+                    break  # An error cut the last stop short.
+                time.sleep(0.001)  # Polled, since Ctrl-C can leave a threading.Event locked.
+            self._close_file(is_preempted)
             return is_ours
         except BaseException:  # Ctrl-C must not leave it half stopped.
             if is_ours or (self._stopping_threads == {thread} and not self.active):
@@ -222,20 +244,19 @@ class Capture:
         finally:
             self._stopping_threads.discard(thread)
 
-    def _wait_for_other_stopper(self) -> None:
-        # Polled, since Ctrl-C can leave a threading.Event locked.
-        deadline = time.monotonic() + _STOP_PATIENCE_SECONDS
-        while self._file is not None and time.monotonic() < deadline:
-            time.sleep(0.001)
+    def _is_being_changed_here(self) -> bool:
+        is_here = threading.get_ident() in (self._starting_thread, *self._stopping_threads)
+        return is_here or ((file := self._file) is not None and file.is_being_changed_here)
 
     def _close_file(self, is_preempted: bool) -> None:
         """May be repeated."""
+        self._is_closing = True
         spans.end_spans_of_done_futures()
-        if self._file is not None:
+        if (file := self._file) is not None:
             if is_preempted:
                 message = "The capture was stopped by someone else, with marey.captures.pop()."
-                self._file.report("stopped_by_someone_else", message, is_warning=False)
-            self._file.stop()
+                file.report("stopped_by_someone_else", message, is_warning=False)
+            file.stop()
         lifecycle.release(self)
         self._file = None
 
@@ -260,6 +281,7 @@ class Capture:
             if has_ended:
                 self._hand_over_last_cycle()
         except (Exception, SystemExit) as error:  # It is not the fault of whoever popped.
+            pass_on_interruption(error)
             warn(f"on_trace_ready of a popped capture failed: {describe(error)}")
         return has_ended
 
@@ -305,15 +327,22 @@ class Capture:
 
     def _continue_in_child(self) -> None:
         parents_file, self._file = self._file, None
-        self._stopping_threads = set()
-        self._stepper = self._on_trace_ready = None
-        self._is_findable = False
+        self._forget_parent()
         if (invitation := self._invitation_for_children()) is not None:
             self._join(invitation, is_forked=True)
         if parents_file is not None:
             parents_file.stop()  # Last, so that shared hooks stay in place.
         if self._file is None:
             self._end()
+
+    def _abandon_in_child(self) -> None:
+        self._forget_parent()
+        self._close_file(False)
+
+    def _forget_parent(self) -> None:
+        self._starting_thread, self._stopping_threads = None, set()
+        self._stepper = self._on_trace_ready = None
+        self._is_findable = False
 
     def _invitation_for_children(self) -> Invitation | None:
         is_disabled = (file := self._file) is not None and file.is_disabled

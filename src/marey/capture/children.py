@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from marey.capture import layout
+from marey.capture.environment import get_variable, set_variable
 from marey.capture.hooks import SharedHook, Undo, wrap
 from marey.capture.imports import wrap_when_imported
 from marey.capture.knobs import Knob
@@ -74,16 +75,17 @@ def invite(invitations: Sequence[Invitation]) -> None:
     """Replace the invitations that new children get."""
     global _was_path_empty
     if invitations:
-        _was_path_empty |= os.environ.get("PYTHONPATH") == ""
-        os.environ.update(environment_for(invitations, os.environ))
+        _was_path_empty |= get_variable("PYTHONPATH") == ""
+        for name, value in environment_for(invitations, os.environ).items():
+            set_variable(name, value)
         _multiprocessing_hook.hold(invite)
         return
     _multiprocessing_hook.release(invite)
-    if os.environ.pop(VARIABLE, None) is not None:
-        entries = os.environ.pop("PYTHONPATH", _BOOTSTRAP_FOLDER).split(os.pathsep)
+    if get_variable(VARIABLE) is not None:
+        entries = os.environ.get("PYTHONPATH", _BOOTSTRAP_FOLDER).split(os.pathsep)
         others = [entry for entry in entries if entry != _BOOTSTRAP_FOLDER]
-        if others or _was_path_empty:
-            os.environ["PYTHONPATH"] = os.pathsep.join(others)
+        set_variable("PYTHONPATH", os.pathsep.join(others) if others or _was_path_empty else None)
+        set_variable(VARIABLE, None)
         _was_path_empty = False
 
 

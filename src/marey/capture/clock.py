@@ -5,6 +5,8 @@ from __future__ import annotations
 import functools
 import os
 
+from marey.capture.shortage import is_shortage
+
 CHOICES = ("auto", "tsc", "system")
 
 _CLOCKSOURCE_FOLDER = "/sys/devices/system/clocksource/clocksource0"
@@ -14,7 +16,9 @@ def _read(path: str) -> list[str]:
     try:
         with open(path, encoding="ascii", errors="replace") as file:
             return file.read(8192).split()
-    except OSError:
+    except OSError as error:
+        if is_shortage(error):
+            raise
         return []
 
 

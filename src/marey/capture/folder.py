@@ -11,10 +11,12 @@ import time
 
 from marey.capture import layout
 from marey.capture.job import environment_ranks
+from marey.capture.shortage import is_shortage
 from marey.capture.staging import staged_copy_of
 
 _FINISHED = ".finished-"
 _OUR_SUFFIXES = (layout.FILE_SUFFIX, layout.SKIPPED_SUFFIX)
+_ATTEMPTS = 20
 
 _named: dict[str, object] = {}
 
@@ -42,9 +44,26 @@ def read_manifest(folder: str) -> dict[str, object] | None:
     try:
         with open(os.path.join(folder, layout.MANIFEST_NAME), "rb") as file:
             manifest = json.load(file)
-    except (OSError, ValueError):
+    except (OSError, ValueError) as error:
+        if isinstance(error, OSError) and is_shortage(error):
+            raise
         return None
     return manifest if isinstance(manifest, dict) else None
+
+
+def _make(folder: str) -> None:
+    """Never raises FileNotFoundError, which is left to mean that the folder was removed."""
+    for attempts_left in reversed(range(_ATTEMPTS)):
+        try:
+            os.makedirs(folder, exist_ok=True)
+            return
+        except (FileNotFoundError, FileExistsError) as error:
+            if attempts_left:  # Someone may be removing it, or the folders above it.
+                continue
+            if os.path.lexists(folder):
+                message = f"{folder} exists and is not a folder. Choose another output."
+                raise FileExistsError(message) from None
+            raise NotADirectoryError(errno.ENOTDIR, error.strerror, error.filename) from None
 
 
 def claim(folder: str, job: str | None, *, force: bool, remedy: str) -> bool:
@@ -52,9 +71,7 @@ def claim(folder: str, job: str | None, *, force: bool, remedy: str) -> bool:
 
     `remedy` ends the message if the folder holds another recording.
     """
-    if os.path.lexists(folder) and not os.path.isdir(folder):
-        raise FileExistsError(f"{folder} exists and is not a folder. Choose another output.")
-    os.makedirs(folder, exist_ok=True)
+    _make(folder)
     # Listed before the manifest is read, and our job writes files only after its manifest. So if
     # the manifest is not ours, neither is any listed file, however many launchers race.
     names = [name for name in os.listdir(folder) if not name.startswith(".")]
@@ -137,7 +154,10 @@ def _remove_own_earlier_run(folder: str, paths: list[str]) -> None:
 
 def has_own_file(folder: str) -> bool:
     prefix = f"{layout.host_name()}-{os.getpid()}-"
-    return os.path.isdir(folder) and any(name.startswith(prefix) for name in os.listdir(folder))
+    try:
+        return os.path.isdir(folder) and any(each.startswith(prefix) for each in os.listdir(folder))
+    except FileNotFoundError:
+        return False
 
 
 def _create_manifest(folder: str) -> bool:
@@ -160,11 +180,10 @@ def _write_manifest(folder: str, job: str | None) -> None:
 
 
 def leave_word(folder: str, reason: str) -> None:
-    """Tell the reader that this process is missing. On a full disk, an empty file does that too."""
+    """Tell the reader that this process is missing. An empty file does that too."""
     name = layout.new_file_name().removesuffix(layout.FILE_SUFFIX) + layout.SKIPPED_SUFFIX
-    with contextlib.suppress(OSError), open(os.path.join(folder, name), "wb") as file:
+    path = os.path.join(folder, name)
+    with contextlib.suppress(OSError):
+        os.mknod(path, 0o666)  # This needs no descriptor.
+    with contextlib.suppress(OSError), open(path, "wb") as file:
         file.write(reason.encode(errors="replace"))
-
-
-def is_disk_full(error: OSError) -> bool:
-    return error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)

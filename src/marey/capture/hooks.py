@@ -24,6 +24,11 @@ def lock() -> AbstractContextManager[object]:
     return _lock
 
 
+def is_held(lock: object = None) -> bool:
+    """Whether the calling thread holds this RLock, or by default the hooks' own."""
+    return bool((lock or _lock)._is_owned())  # type: ignore[attr-defined]
+
+
 def _reset_lock() -> None:
     global _lock
     _lock = threading.RLock()
@@ -39,12 +44,16 @@ class SharedHook:
         self._install = install
         self._undo: Undo | None = None
         self._holders: set[object] = set()
+        self._changing_under: object = None  # The lock, of which a forked child has a new one.
 
     def hold(self, holder: object) -> None:
         with _lock:
-            if self._undo is None:
-                self._undo = self._install()
             self._holders.add(holder)
+            try:
+                self._settle()
+            except BaseException:
+                self._holders.discard(holder)
+                raise
 
     def is_held_by(self, holder: object) -> bool:
         return holder in self._holders and self._undo is not None
@@ -52,9 +61,21 @@ class SharedHook:
     def release(self, holder: object) -> None:
         with _lock:
             self._holders.discard(holder)
-            if not self._holders and self._undo is not None:
+            if not self._holders:
+                self._settle()
+
+    def _settle(self) -> None:
+        # A signal handler or a finalizer may start a capture in the middle of a change.
+        while self._changing_under is not _lock and bool(self._holders) == (self._undo is None):
+            try:
+                self._changing_under = _lock
                 undo, self._undo = self._undo, None
-                undo()
+                if undo is None:
+                    self._undo = self._install()
+                else:
+                    undo()
+            finally:
+                self._changing_under = None
 
 
 def wrap(owner: object, name: str, around: Callable[..., Any]) -> Undo:

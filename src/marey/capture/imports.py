@@ -10,7 +10,7 @@ from types import ModuleType
 from typing import Any
 
 from marey.capture.hooks import SharedHook, Undo, undo_all
-from marey.capture.notices import warn
+from marey.capture.notices import pass_on_interruption, warn
 
 Callback = Callable[[ModuleType], None]
 
@@ -45,6 +45,7 @@ def _deliver(ticket: object, module: ModuleType) -> None:
         try:
             waiting[1](module)
         except Exception as error:
+            pass_on_interruption(error)
             warn(f"could not attach to {waiting[0]}: {error!r}")
 
 

@@ -8,6 +8,8 @@ import struct
 import time
 from typing import NamedTuple
 
+from marey.capture.shortage import is_shortage
+
 FORMAT_VERSION = 1
 FILE_MAGIC = b"MAREYREC"
 FILE_SUFFIX = ".mrec"
@@ -86,8 +88,8 @@ def has_stopped(path: str) -> bool:
     try:
         with open(path, "rb") as file:
             header = read_header(file.fileno())
-    except OSError:
-        return True
+    except OSError as error:
+        return not is_shortage(error)
     return header is not None and header.is_stopped
 
 

@@ -19,12 +19,15 @@ if TYPE_CHECKING:
     from marey.capture.process_file import ProcessFile
 
 _PACKAGE_FOLDER = os.path.join(os.path.dirname(os.path.dirname(__file__)), "")
+_STACK_ROOM = 60
 
 # Oldest first. Each change is one operation under the GIL, so no lock is needed, and none can be
 # held across a fork or a signal handler.
 _live: dict[Capture, None] = {}
 _holding_slots: set[Capture] = set()  # Also those that are starting or stopping.
 
+# Those that do a part of another thread's start or stop.
+helping_threads: set[int] = set()
 # Undo what only a thread itself can, if its capture was stopped from elsewhere.
 thread_tidiers: list[Callable[[], None]] = []
 # In a forked child, before and after its captures have moved to files of its own.
@@ -34,6 +37,30 @@ after_continuing_in_child: list[Callable[[], None]] = []
 
 def live_captures() -> list[Capture]:
     return list(_live)
+
+
+def _open_captures() -> list[Capture]:
+    """Also those that are starting or stopping. The live ones come last, and in order."""
+    live = live_captures()
+    return [*_holding_slots.difference(live), *live]
+
+
+def is_reentered() -> bool:
+    """Whether a signal handler or a finalizer has interrupted this thread's change to a capture.
+
+    It must not wait for another thread then, which may be waiting for that change.
+    """
+    return (
+        hooks.is_held()
+        or threading.get_ident() in helping_threads
+        or any(capture._is_being_changed_here() for capture in _open_captures())
+    )
+
+
+def check_stack_room(frames: int = _STACK_ROOM) -> None:
+    """Raises RecursionError now, and not when a start or a stop is half done."""
+    if frames:
+        check_stack_room(frames - 1)
 
 
 def reserve_slot(capture: Capture) -> None:
@@ -69,12 +96,17 @@ def renew_invitations() -> None:
         return [each for capture in live_captures() if (each := capture._invitation_for_children())]
 
     invitations = None
-    while invitations != (invitations := current()):  # Another thread may have changed the list.
-        children.invite(invitations)
+    with hooks.lock():
+        while invitations != (invitations := current()):  # The list may have changed meanwhile.
+            children.invite(invitations)
 
 
 def live_files() -> list[ProcessFile]:
     return [file for capture in live_captures() if (file := capture._file) is not None]
+
+
+def _open_files() -> list[ProcessFile]:
+    return [file for capture in _open_captures() if (file := capture._file) is not None]
 
 
 def report_to_all(code: str, message: str) -> None:
@@ -92,7 +124,7 @@ def _call_each(actions: list[Callable[[], None]]) -> None:
 
 
 def _stop_all() -> None:
-    _call_each([capture.stop for capture in reversed(live_captures())])
+    _call_each([capture.stop for capture in reversed(_open_captures())])
 
 
 def _take_step() -> None:
@@ -109,16 +141,21 @@ def _stop_those_that_are_over() -> None:
 
 def _exit_after_stopping(original: Callable[..., Any], *args: Any, **keywords: Any) -> None:
     # Forked multiprocessing workers all leave this way, which skips atexit.
-    with contextlib.suppress(BaseException):
-        _stop_all()
-    original(*args, **keywords)
+    try:
+        if is_reentered():
+            for file in _open_files():
+                file.prepare_to_vanish(may_wait=False)
+        else:
+            _stop_all()
+    finally:
+        original(*args, **keywords)
 
 
 def _exec_as_stopped(original: Callable[..., Any], *args: Any, **keywords: Any) -> None:
-    files = live_files()
-    for file in files:
-        file.recorder.set_executing(True)
+    files, may_wait = _open_files(), not is_reentered()
     try:
+        for file in files:
+            file.prepare_to_vanish(may_wait=may_wait)
         original(*args, **keywords)
     finally:  # It failed, and the program goes on.
         for file in files:
@@ -162,7 +199,9 @@ def _install_process_hooks() -> Undo:
 
 
 def _after_fork_in_child() -> None:
+    half_open = _holding_slots.difference(_live)  # The threads that were changing them are gone.
     _holding_slots.intersection_update(_live)
+    helping_threads.clear()
     for forget_parent in before_continuing_in_child:
         forget_parent()
     caller = sys._getframe().f_back
@@ -173,6 +212,8 @@ def _after_fork_in_child() -> None:
         for capture in live_captures():
             capture._continue_in_child()
         renew_invitations()
+    for capture in half_open:
+        capture._abandon_in_child()
     for renew in list(after_continuing_in_child):
         renew()
 

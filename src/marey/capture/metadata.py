@@ -8,6 +8,7 @@ import os
 import sys
 
 from marey._native import __version__
+from marey.capture.notices import pass_on_interruption
 
 FRAMEWORKS = (
     "accelerate",
@@ -80,7 +81,6 @@ def as_json_value(value: object, around: tuple[int, ...] = ()) -> object:
         if type(value).__module__ == "numpy" and hasattr(value, "tolist"):
             return as_json_value(value.tolist(), around)
         return as_json_value(os.fspath(value) if isinstance(value, os.PathLike) else repr(value))
-    except KeyboardInterrupt:
-        raise
-    except BaseException:
+    except BaseException as error:
+        pass_on_interruption(error)
         return f"<{type(value).__name__} whose repr failed>"

@@ -6,6 +6,8 @@ import contextlib
 import sys
 import warnings
 
+from marey import _native
+
 
 def printable(text: str) -> str:
     """Escape codes and direction marks in a name must not act on the terminal."""
@@ -17,6 +19,12 @@ def describe(error: BaseException) -> str:
         return f"{type(error).__name__}: {str(error)[:300]}"
     except Exception:
         return type(error).__name__
+
+
+def pass_on_interruption(error: BaseException) -> None:
+    """Ctrl-C, and whatever a signal's handler raises, is the program's wherever it lands."""
+    if _native.is_interruption(error):
+        raise error
 
 
 def tell(message: str) -> None:

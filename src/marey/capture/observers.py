@@ -11,7 +11,7 @@ from typing import Any, Self
 from marey import _native
 from marey.capture import lifecycle
 from marey.capture.hooks import Undo
-from marey.capture.notices import describe, warn
+from marey.capture.notices import describe, pass_on_interruption, warn
 from marey.capture.options import SCOPES, choose, parse_sources
 
 SPAN, RANGE, OPERATOR = 1, 2, 4
@@ -101,9 +101,8 @@ class Observer:
     def _call(self, function: Callable[..., Any] | None, *arguments: object) -> Any:
         try:
             return None if function is None else function(*arguments)
-        except KeyboardInterrupt:  # The user's, so it goes on to the program.
-            raise
         except BaseException as error:
+            pass_on_interruption(error)
             if self._first_failure and self._first_failure.pop():
                 name = getattr(function, "__qualname__", type(function).__name__)
                 message = f"The observer {name} raised {describe(error)}. This is reported once."

@@ -7,7 +7,8 @@ import os
 import sys
 from typing import TYPE_CHECKING
 
-from marey.capture.notices import describe, warn
+from marey.capture.notices import describe, pass_on_interruption, warn
+from marey.capture.shortage import is_shortage
 
 if TYPE_CHECKING:
     from importlib.metadata import EntryPoint
@@ -19,7 +20,9 @@ def _any_mentions_marey(search_path: tuple[str, ...]) -> bool:
     for folder in search_path:
         try:
             names = os.listdir(folder or ".")
-        except OSError:
+        except OSError as error:
+            if is_shortage(error):
+                raise
             continue
         for name in names:
             if name.endswith((".dist-info", ".egg-info")):
@@ -33,12 +36,18 @@ def _any_mentions_marey(search_path: tuple[str, ...]) -> bool:
 
 
 def find_plugins(group: str) -> dict[str, EntryPoint]:
-    if not _any_mentions_marey(tuple(each for each in sys.path if isinstance(each, str))):
-        return {}
-    from importlib.metadata import entry_points
-
     try:
+        if not _any_mentions_marey(tuple(each for each in sys.path if isinstance(each, str))):
+            return {}
+        from importlib.metadata import entry_points
+
         return {entry.name: entry for entry in entry_points(group=group)}
     except Exception as error:
-        warn(f"Plug-ins are not loaded: a package has damaged entry points ({describe(error)}).")
+        pass_on_interruption(error)
+        cause = (
+            "they cannot be listed"
+            if isinstance(error, OSError)
+            else "a package has damaged entry points"
+        )
+        warn(f"Plug-ins are not loaded: {cause} ({describe(error)}).")
         return {}

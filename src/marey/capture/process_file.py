@@ -12,9 +12,9 @@ from types import ModuleType
 from marey import _native
 from marey.capture import clock, folder, job, knobs, layout, metadata, staging
 from marey.capture.children import Invitation
-from marey.capture.hooks import Undo
+from marey.capture.hooks import Undo, is_held
 from marey.capture.imports import when_imported
-from marey.capture.notices import describe, warn
+from marey.capture.notices import describe, pass_on_interruption, warn
 from marey.capture.process_group import watch_process_group
 from marey.capture.source import Source
 
@@ -50,6 +50,7 @@ class ProcessFile:
         self._is_recording = False
         self._is_warm = False
         self._is_stopped = False
+        self._has_gpu = False
         self._undos: list[Undo] = []
         self._health: dict[tuple[str, str], int] = {}
         self._recorder: _native.Recorder | None = None
@@ -85,6 +86,10 @@ class ProcessFile:
         """Whether this is a forked child's copy of its parent's file, which records nothing."""
         return self._pid != os.getpid()
 
+    @property
+    def is_being_changed_here(self) -> bool:
+        return is_held(self._lock)
+
     def _prepare_sources(self) -> list[Source]:
         options, disable = self._invitation.options, self.knobs["disable"]
         if disable["value"]:
@@ -112,6 +117,7 @@ class ProcessFile:
         try:
             action(source)
         except (Exception, SystemExit) as error:
+            pass_on_interruption(error)
             self.report("source_failed", f"The {source.name} source failed: {describe(error)}")
 
     def start(self, *, is_waiting: bool) -> None:
@@ -186,6 +192,15 @@ class ProcessFile:
             for source in list(self._sources):
                 self._call(source, lambda source: source.flush(self))
 
+    def prepare_to_vanish(self, *, may_wait: bool) -> None:
+        """Before the process ends or is replaced without a stop."""
+        if may_wait:
+            self.flush()
+        elif self._has_gpu:
+            message = "The process ended abruptly, so the GPU work of its last moments is missing."
+            self.report("gpu_unflushed", message, is_warning=False)
+        self.recorder.set_executing(True)
+
     def set_paused(self, names: Collection[str], is_paused: bool) -> None:
         with self._lock:
             self.paused = self.paused.union(names) if is_paused else self.paused.difference(names)
@@ -213,6 +228,7 @@ class ProcessFile:
             self.on_rank(rank)
 
     def note_gpu_tracing(self) -> None:
+        self._has_gpu = True
         self._note("process", "gpu", {"is_traced": True})
 
     def _note_version(self, framework: str, module: ModuleType) -> None:

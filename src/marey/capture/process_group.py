@@ -10,6 +10,7 @@ from typing import Any
 from marey.capture.hooks import SharedHook, Undo, wrap
 from marey.capture.imports import wrap_when_imported
 from marey.capture.job import environment_ranks
+from marey.capture.notices import pass_on_interruption
 
 _MODULE = "torch.distributed.distributed_c10d"
 
@@ -46,7 +47,8 @@ def _announce(listeners: list[Listener]) -> None:
         if c10d is None or not c10d.is_initialized():
             return
         info: dict[str, object] = {"rank": c10d.get_rank(), "world_size": c10d.get_world_size()}
-    except Exception:  # The module is only half imported, or has changed.
+    except Exception as error:  # The module is only half imported, or has changed.
+        pass_on_interruption(error)
         return
     with contextlib.suppress(Exception):
         info["backend"] = str(c10d.get_backend())

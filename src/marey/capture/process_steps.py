@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from marey import _native
 from marey.capture.hooks import SharedHook, Undo
-from marey.capture.notices import describe, warn
+from marey.capture.notices import describe, pass_on_interruption, warn
 from marey.capture.optimizer_steps import OptimizerCounts, watch_optimizers
 
 _watchers: dict[object, Callable[[int], None]] = {}
@@ -43,6 +43,7 @@ def tell_watchers() -> None:
         try:
             watcher(step)
         except Exception as error:  # It is not the program's to hear of.
+            pass_on_interruption(error)
             warn(f"A step was not handled: {describe(error)}")
 
 

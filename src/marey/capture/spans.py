@@ -10,6 +10,7 @@ from collections.abc import AsyncGenerator, Callable, Generator
 from typing import Any
 
 from marey import _native
+from marey.capture.notices import pass_on_interruption
 
 Function = Callable[..., Any]
 
@@ -55,8 +56,8 @@ def end_spans_of_done_futures() -> None:
                 and future.done()
             ):
                 ending(future)
-        except Exception:
-            continue
+        except Exception as error:
+            pass_on_interruption(error)
 
 
 def reduce(span: _native.span, name: str, args: dict[str, object]) -> tuple[Any, ...]:

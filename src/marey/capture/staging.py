@@ -12,6 +12,7 @@ import re
 import stat
 
 from marey.capture import layout
+from marey.capture.shortage import is_shortage
 
 # Anything else counts as remote: an unneeded copy costs little, and a stall costs the job.
 _LOCAL_FILESYSTEMS = frozenset(
@@ -42,7 +43,9 @@ def staging_folder_for(folder: str) -> str | None:
     try:
         with open("/proc/self/mountinfo", "rb") as file:
             mount_table = os.fsdecode(file.read())
-    except OSError:
+    except OSError as error:
+        if is_shortage(error):
+            raise
         mount_table = ""
 
     def is_local(path: str) -> bool:

@@ -18,6 +18,7 @@ from marey.capture import children, folder, knobs, options, staging
 from marey.capture.job import find_job
 from marey.capture.notices import tell
 from marey.capture.rules import check_rules
+from marey.capture.shortage import is_disk_full
 from marey.cli import recording_options as shared
 from marey.cli.afterwards import summarise_and_point_on
 from marey.cli.errors import WRONG_USAGE, fail, input_errors, usage_errors
@@ -133,7 +134,7 @@ def _claim(path: str, job: str | None, force: bool) -> bool:
         if folder.claim(path, job, force=force, remedy=remedy):
             tell(f"joining the recording of job {job}")
     except OSError as error:
-        if not folder.is_disk_full(error):
+        if not is_disk_full(error):
             raise
         tell(f"cannot record into {path}: {error.strerror}. The program runs unrecorded.")
         folder.leave_word(path, "the disk was full.")

@@ -12,7 +12,8 @@ from marey.capture.source import Source
 
 
 def _install() -> Undo:
-    gc.callbacks.append(_native.on_collection)
+    if _native.on_collection not in gc.callbacks:  # Ctrl-C or a fork can leave it behind.
+        gc.callbacks.append(_native.on_collection)
 
     def undo() -> None:
         with contextlib.suppress(ValueError):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 
 from marey import _native
+from marey.capture.environment import get_variable, set_variable
 from marey.capture.hooks import SharedHook, Undo
 from marey.capture.process_file import ProcessFile
 from marey.capture.source import Source
@@ -21,15 +22,15 @@ def why_taken() -> str | None:
 
 
 def _install() -> Undo:
-    earlier = os.environ.get(VARIABLE)
+    earlier = get_variable(VARIABLE)
     hook_library.connect(earlier or hook_library.PATH)
     if earlier:
         return lambda: None
-    os.environ[VARIABLE] = hook_library.PATH
+    set_variable(VARIABLE, hook_library.PATH)
 
     def undo() -> None:
         if os.environ.get(VARIABLE) == hook_library.PATH:
-            os.environ.pop(VARIABLE) if earlier is None else os.environ.update({VARIABLE: ""})
+            set_variable(VARIABLE, earlier)
 
     return undo
 

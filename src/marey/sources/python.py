@@ -15,16 +15,20 @@ if sys.version_info >= (3, 12):
 
     def _install() -> Undo:
         monitoring, events = sys.monitoring, sys.monitoring.events
-        tool = next((tool for tool in _TOOL_IDS if monitoring.get_tool(tool) is None), None)
-        if tool is None:
+        # Ctrl-C or a fork can leave one of ours behind.
+        usable = [tool for tool in _TOOL_IDS if monitoring.get_tool(tool) == "marey"]
+        usable += [tool for tool in _TOOL_IDS if monitoring.get_tool(tool) is None]
+        if not usable:
             users = ", ".join(str(monitoring.get_tool(tool)) for tool in _TOOL_IDS)
             raise RuntimeError(f"sys.monitoring has no free id. Turn off one of: {users}")
+        tool = usable[0]
         on_call, on_return = _native.monitoring_callbacks()
         callbacks = {
             **dict.fromkeys((events.PY_START, events.PY_RESUME, events.PY_THROW), on_call),
             **dict.fromkeys((events.PY_RETURN, events.PY_YIELD, events.PY_UNWIND), on_return),
         }
-        monitoring.use_tool_id(tool, "marey")
+        if monitoring.get_tool(tool) is None:
+            monitoring.use_tool_id(tool, "marey")
         for event, callback in callbacks.items():
             monitoring.register_callback(tool, event, callback)
         monitoring.set_events(tool, sum(callbacks))
@@ -79,7 +83,7 @@ class PythonSource(Source):
             self.stop(file)
 
     def stop(self, file: ProcessFile) -> None:
-        if self._is_hooked:
-            self._is_hooked = False
+        if _call_hook.is_held_by(self):
             _check_hooks(file)
-            _call_hook.release(self)
+        _call_hook.release(self)
+        self._is_hooked = False

@@ -6,6 +6,7 @@ import _thread
 from collections.abc import Callable
 
 from marey import _native
+from marey.capture import lifecycle
 
 
 class Errand:
@@ -25,6 +26,7 @@ class Errand:
     def _run(self, has_own_thread: bool) -> None:
         try:
             if has_own_thread:
+                lifecycle.helping_threads.add(_thread.get_ident())
                 _native.mute_gpu_calls()
             self._work()
         except BaseException as error:
@@ -32,6 +34,7 @@ class Errand:
         finally:
             self._is_done = True
             self._running.release()
+            lifecycle.helping_threads.discard(_thread.get_ident())
 
     def wait(self, seconds: float) -> bool:
         """Returns whether it is done, or raises what it raised."""

@@ -8,6 +8,7 @@ import sys
 from collections.abc import Iterable, Iterator
 
 from marey import _native
+from marey.capture.environment import set_variable
 from marey.capture.hooks import SharedHook, Undo
 from marey.sources import hook_library
 
@@ -99,10 +100,8 @@ def find_rocprofiler() -> str | None:
 
 
 def _name_tools(tools: list[str]) -> None:
-    if tools:  # The sdk drops whatever follows the last colon.
-        os.environ[ROCPROFILER_VARIABLE] = ":".join(tools) + ":" * (len(tools) > 1)
-    else:
-        os.environ.pop(ROCPROFILER_VARIABLE, None)
+    # The sdk drops whatever follows the last colon.
+    set_variable(ROCPROFILER_VARIABLE, ":".join(tools) + ":" * (len(tools) > 1) or None)
 
 
 def _register() -> Undo:
