@@ -63,7 +63,7 @@ def record(path: str) -> None:
 def _first_picture_ns(tab: Tab, path: Path) -> int:
     started = time.perf_counter_ns()
     with served(path) as url:
-        tab.open(url, page="timeline")
+        tab.open(url)
         return time.perf_counter_ns() - started
 
 

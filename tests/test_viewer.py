@@ -133,7 +133,7 @@ def test_a_recording_of_our_own(tab):
             tab.go("kernels")
             assert "marey run" in tab.text(".lack")
             tab.go("flame")
-            assert "aten::linear" in tab.text(".flame")
+            assert tab.page.locator(".flame button").count() > 1
             tab.go("memory")
             tab.click("text=Show on the timeline")
             assert "mark" in tab.address()
@@ -226,6 +226,15 @@ def test_tables_sort_search_and_open(tab):
     assert tab.text("main h2") == "Operators"
     tab.go("memory")
     assert "--memory" in tab.text(".lack")
+
+
+def test_the_flame_graph_zooms(tab):
+    tab.open(reported(training()), page="flame")
+    assert tab.text(".flame button") == "all, 2.40 ms"
+    tab.click(".flame button:text-is('aten::mm')")
+    assert tab.text(".flame").split("\n")[1:] == ["aten::mm", "cudaLaunchKernel"]
+    tab.page.get_by_label("Measure").select_option(index=1)
+    assert tab.text(".flame").split("\n") == ["all, 840 us", "aten::mm", "cudaLaunchKernel", "gemm"]
 
 
 def test_a_heat_map_leads_to_a_rank_in_another_group(tab):

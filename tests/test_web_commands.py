@@ -16,8 +16,11 @@ from support import MAREY, run, run_marey
 from support.processes import finish, hear, started
 from support.timelines import PUBLIC, Timeline, needs_public_traces, public_folders, write_events
 
+import marey
+from marey.analysis.timeline import Timeline as Rows
+from marey.analysis.timeline import shelf
 from marey.report.web.report import report
-from marey.trace.opening import find_job
+from marey.trace.opening import find_job, open_job
 
 
 def small_trace():
@@ -119,6 +122,17 @@ def test_a_report_keeps_its_budget_with_names_that_do_not_compress():
     assert len(made.html) < 1_000_000
     assert block(made.html, "operators")["count"] == 1500
     assert made.left_out
+
+
+def test_events_kept_on_disk_come_back_the_same(monkeypatch):
+    with marey.profile("out.marey", python="off", sources=[]):
+        for number in range(300_000):
+            with marey.span("tick", number=number):
+                pass
+    monkeypatch.setattr(shelf, "ROWS_IN_MEMORY", 100_000)
+    details = Rows(open_job(find_job([Path("out.marey")]))).details
+    numbers = [299_999, 0, 150_000, 1, 299_999]
+    assert [json.loads(it)["number"] for it in details.of(numbers)["args"]] == numbers
 
 
 @needs_public_traces

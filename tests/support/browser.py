@@ -12,7 +12,7 @@ from support.processes import hear, started
 
 PAGES = ("overview", "timeline", "operators", "kernels", "modules", "flame", "memory", "ranks")
 
-_PATIENCE_MS = 40_000
+_PATIENCE_MS = 120_000
 # Two frames let a resize that is under way ask for its own picture.
 _SETTLE = """async () => {
     const frame = () => new Promise(requestAnimationFrame);

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import signal
 import socket
 import sys
 import threading
@@ -58,6 +59,8 @@ def view(
             tunnel = f"ssh -L {bound}:127.0.0.1:{bound} {socket.gethostname()}"
             tell(f"on your own machine, first run: {tunnel}")
         tell("open that address in a browser. Ctrl-C stops the viewer.")
+        # The server raises its signal again once it has stopped, and temporary files must still go.
+        signal.signal(signal.SIGTERM, signal.default_int_handler)
         if opens:
             _open_browser(server.url)
         server.run()

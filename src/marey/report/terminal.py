@@ -34,7 +34,7 @@ _KINDS = {
     "cuda_runtime": "GPU call",
     "cuda_driver": "GPU call",
 }
-_NOT_TIMED_ON_THE_HOST = (
+NOT_TIMED_ON_THE_HOST = (
     *DEVICE_WORK,
     "cuda_sync",
     "gpu_user_annotation",
@@ -171,7 +171,7 @@ def _process_parts(process: Row, rows: int, width: int) -> Iterator[RenderableTy
     yield ""
     yield Text.assemble((printable(process["program"]), "bold"), (f"  {', '.join(facts)}", "dim"))
 
-    timed = [row for row in process["top"] if row["category"] not in _NOT_TIMED_ON_THE_HOST]
+    timed = [row for row in process["top"] if row["category"] not in NOT_TIMED_ON_THE_HOST]
     if timed:
         yield _host_table(timed, process, rows, width)
     if process["gpu"]:

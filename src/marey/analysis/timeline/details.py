@@ -2,50 +2,44 @@
 
 from __future__ import annotations
 
-import tempfile
 from functools import cached_property
 
 import polars as pl
 
 from marey._timeline import Index
+from marey.analysis.timeline.shelf import Shelf
 from marey.trace.stream import BATCH_COLUMNS
 
-_KEPT = (
-    *("id", "parent_id", "flow_id", "name", "category", "start_ns", "duration_ns", "self_ns"),
-    *("step", "finished", "end_tid", "args"),
-)
-_EVENTS_IN_MEMORY = 20_000_000
+_KEYS = ("id", "parent_id", "flow_id", "start_ns")
+_REST = ("name", "category", "duration_ns", "self_ns", "step", "finished", "end_tid", "args")
 _MOST_LINKS_OF_A_ROLE = 200
-
-
-def _spilled(batch: pl.DataFrame) -> pl.DataFrame:
-    """The same, on pages that the kernel may drop. The mapping outlives the file's name."""
-    with tempfile.NamedTemporaryFile(prefix="marey-") as file:
-        batch.write_ipc(file.name, compression="uncompressed")
-        return pl.read_ipc(file.name)
 
 
 class Details:
     def __init__(self, index: Index) -> None:
         self._index = index
-        self._batches: list[pl.DataFrame] = []
-        self.count = 0
+        self._keys: list[pl.DataFrame] = []
+        self._rest = Shelf()
         self.add(pl.DataFrame(schema=BATCH_COLUMNS))
+
+    @property
+    def count(self) -> int:
+        return self._rest.height
 
     def add(self, batch: pl.DataFrame) -> None:
         """In the order in which the index got them."""
-        kept = batch.select(*_KEPT, is_on_device=pl.col("device").is_not_null())
-        self._batches.append(_spilled(kept) if self.count > _EVENTS_IN_MEMORY else kept)
-        self.count += batch.height
+        self._keys.append(batch.select(*_KEYS, is_on_device=pl.col("device").is_not_null()))
+        self._rest.add(batch.select(_REST))
 
     @cached_property
     def _events(self) -> pl.DataFrame:
-        return pl.concat(self._batches, rechunk=False)
+        return pl.concat(self._keys, rechunk=False)
 
     def of(self, indexes: list[int]) -> pl.DataFrame:
         """With each one's `index` and `row`. Raises IndexError."""
-        numbers = self._index.numbers_of(indexes)
+        numbers = pl.Series(self._index.numbers_of(indexes), dtype=pl.Int64)
         return self._events[numbers].with_columns(
+            *self._rest.rows(numbers),
             index=pl.Series(indexes, dtype=pl.Int64),
             row=pl.Series(self._index.rows_of(indexes), dtype=pl.Int64),
         )
@@ -79,7 +73,7 @@ class Details:
             keys == wanted["key"][0] if wanted.height == 1 else keys.is_in(wanted["key"].implode())
         )
         numbers = is_wanted.arg_true()
-        targets = self._events["id", "parent_id", "flow_id", "is_on_device", "start_ns"][numbers]
+        targets = self._events[numbers]
         targets = targets.with_columns(number=numbers, key=theirs).filter(True, *conditions)
         return (
             wanted.join(targets, "key")

@@ -29,7 +29,7 @@ export const address = () => Object.fromEntries(current);
 
 /** Notes what the page already shows. @param {Fields} values */
 export function remember(values) {
-  const query = queryOf({ page: current.get("page"), ...values });
+  const query = queryOf(values);
   if (`${query}` === `${current}`) return;
   current = query;
   clearTimeout(saving);

@@ -50,7 +50,7 @@ async function start(source) {
   let latest = 0;
   watchAddress(async () => {
     const turn = ++latest;
-    const name = names.find((each) => each === address().page) ?? names[0];
+    const name = names.find((each) => each === address().page) ?? about.first_page ?? names[0];
     fill(
       tabs,
       names.map((page) => {

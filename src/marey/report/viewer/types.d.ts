@@ -10,6 +10,7 @@ interface About {
   version: string;
   /** Empty for all of a job's pages. */
   pages: string[];
+  first_page?: string;
   /** Only a report has one. */
   budget_bytes?: number;
 }

@@ -20,11 +20,13 @@ _KIND_OF_CATEGORY = {
 @functools.lru_cache(maxsize=1 << 14)
 def kind_of(name: str, category: str) -> str:
     if category == "kernel":
-        return "communication" if re.search(kinds.COLLECTIVE_KERNEL, name) else "compute"
+        return "communication" if kinds.is_collective_kernel(name) else "compute"
     if name.startswith("ProfilerStep#") or name == "[memory]":
         return "idle"
     if re.search(f"{kinds.HOST_COLLECTIVE}|{kinds.COLLECTIVE_OPERATOR}", name):
         return "communication"
     if re.search(kinds.DATA_LOADING, name):
         return "data_loading"
+    if re.search(kinds.GARBAGE_COLLECTION, name):
+        return "gc"
     return _KIND_OF_CATEGORY.get(category, "span")

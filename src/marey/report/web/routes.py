@@ -11,6 +11,7 @@ from marey.report.web.plain import Data, columns
 from marey.report.web.sections import NEEDS
 from marey.report.web.snapshot import Snapshot, Viewed
 
+_MOST_EVENTS_OF_A_SMALL_JOB = 500_000
 _MOST_SLICES = 2_000_000
 _LONGEST_LABEL = 400
 _LONGEST_ARGUMENTS = 1_000_000
@@ -56,6 +57,14 @@ class Query:
         tracks = self.timeline.tracks
         chosen = (tracks[number] for number in self.numbers("tracks"))
         return [track.first_row + depth for track in chosen for depth in range(track.rows)]
+
+
+def _about(query: Query) -> Data:
+    """The timeline is ready at once, while the overview has to read the job again."""
+    snapshot = query.viewed.snapshot
+    is_large = snapshot.timeline.details.count > _MOST_EVENTS_OF_A_SMALL_JOB
+    first = "timeline" if is_large or len(snapshot.groups) > 1 else "overview"
+    return {"title": query.title, "version": __version__, "pages": [], "first_page": first}
 
 
 def _section(query: Query) -> Data:
@@ -107,7 +116,7 @@ def _perfetto(query: Query) -> bytes:
 
 
 ROUTES: dict[str, Callable[[Query], Data | bytes]] = {
-    "about": lambda query: {"title": query.title, "version": __version__, "pages": []},
+    "about": _about,
     "section": _section,
     "layout": _layout,
     "slices": _slices,

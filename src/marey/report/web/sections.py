@@ -13,6 +13,7 @@ from marey.analysis.question import Answer, ask_each
 from marey.analysis.questions import question_named
 from marey.analysis.scale import HERE, Running
 from marey.analysis.summary import summarise_job
+from marey.report.terminal import NOT_TIMED_ON_THE_HOST
 from marey.report.web.kinds import kind_of
 from marey.report.web.plain import Data, clipped, columns, records
 from marey.report.web.room import Room
@@ -33,13 +34,6 @@ NEEDS = {
     **{name: (name,) for name in (*BREAKDOWNS, "flame", "memory")},
     "ranks": ("steps", "stragglers"),
 }
-_NOT_TIMED_ON_THE_HOST = (
-    *DEVICE_WORK,
-    "cuda_sync",
-    "gpu_user_annotation",
-    "python_sample",
-    "Trace",
-)
 _VALUES_OF_A_FACT = 8
 _LIVE_AT_A_PEAK = 100
 
@@ -143,7 +137,7 @@ def _overview(summary: Data, room: Room) -> Data:
         for each in summary["processes"]
     ]
     gpus = [{"rank": each["rank"], **each["gpu"]} for each in summary["ranks"] if each["gpu"]]
-    host = [it for it in summary["top"] if it["category"] not in _NOT_TIMED_ON_THE_HOST]
+    host = [it for it in summary["top"] if it["category"] not in NOT_TIMED_ON_THE_HOST]
     device = [it for it in summary["top"] if it["category"] in DEVICE_WORK]
     return {
         "findings": _first(findings, room._replace(rows=len(findings))),

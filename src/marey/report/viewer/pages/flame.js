@@ -94,6 +94,7 @@ export async function flamePage(source) {
           top: `${depth * ROW_HEIGHT}px`,
           background: colourOf(graph.kind[node] ?? "idle", name),
         });
+        frame.ariaLabel = shortened(name, 300);
         frame.classList.toggle("dim", !name.toLowerCase().includes(wanted));
         return withTooltip(frame, () => describe(graph, node));
       }),

@@ -14,6 +14,7 @@ export function save({ stage, pathStep }) {
     source,
   } = stage;
   remember({
+    page: "timeline",
     group: source.layout.group || null,
     view: view.isWhole ? null : `${Math.round(view.from)}_${Math.round(view.to)}`,
     y: Math.round(stage.heights[0]) || null,

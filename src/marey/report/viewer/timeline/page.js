@@ -30,7 +30,7 @@ class TimelinePage {
   #isOpening = true;
   #pending = 0;
   /** Where the page's tab leads back to. @type {Fields} */
-  lastAddress = {};
+  lastAddress = { page: "timeline" };
 
   /** @param {Source} source @param {About} about @param {TimelineSource} first */
   constructor(source, about, first) {
@@ -209,7 +209,7 @@ let page;
 
 /** @param {Source} source @param {About} about */
 export async function timelinePage(source, about) {
-  if (Object.keys(address()).length <= 1) remember(page?.lastAddress ?? {});
+  if (page && Object.keys(address()).length <= 1) remember(page.lastAddress);
   const { rank, group } = address();
   const timeline = await source.timeline({ rank, group: group ?? "0", follow: "1" });
   page ??= new TimelinePage(source, about, timeline);
