@@ -1,0 +1,1 @@
+"""Seeded faults in a busy program. docs/reliability.md says what is injected and checked."""

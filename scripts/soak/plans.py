@@ -1,0 +1,63 @@
+"""What one trial does. All of it follows from the trial's seed."""
+
+import random
+from typing import NamedTuple
+
+SIGNAL_OF_ENDING = {
+    "kill": "SIGKILL",
+    "terminate": "SIGTERM",
+    "ctrl-c": "SIGINT",
+    "handler-raises": "SIGTERM",
+    "handler-exits": "SIGTERM",
+}
+ENDINGS = (*SIGNAL_OF_ENDING, "return", "daemons", "exec", "_exit")
+HARDSHIPS = (
+    "forks",
+    "subprocesses",
+    "full-disk",
+    "removed-folder",
+    "no-descriptors",
+    "short-threads",
+    "signal-handlers",
+    "finalizers",
+    "recursion",
+)
+# With these pairs the program's own output would differ from run to run.
+_CLASHES = ({"no-descriptors", "subprocesses"}, {"recursion", "finalizers"})
+
+
+class Plan(NamedTuple):
+    seed: int
+    ending: str
+    hardships: tuple[str, ...]
+    seconds: float  # From when every thread is at work to the ending.
+    is_under_marey_run: bool
+    is_recorded: bool = True
+
+    def __str__(self) -> str:
+        launch = ", under marey run" * self.is_under_marey_run
+        return f"seed {self.seed} ({self.ending}, with {' and '.join(self.hardships)}{launch})"
+
+
+def plan_of(seed: int, ending: str | None = None) -> Plan:
+    """Any 9 seeds in a row have every ending and hardship, and any 81 every pair of the two."""
+    choices = random.Random(seed)
+    first = HARDSHIPS[(seed + seed // len(ENDINGS)) % len(HARDSHIPS)]
+    second = choices.choice([each for each in HARDSHIPS if {first, each} not in _CLASHES])
+    return Plan(
+        seed,
+        ending or ENDINGS[seed % len(ENDINGS)],
+        tuple(sorted({first, second})),
+        seconds=choices.uniform(0, 0.12),
+        is_under_marey_run=seed % 13 == 0,
+    )
+
+
+def choose_options(choices: random.Random) -> dict[str, object]:
+    """Arguments of `marey.profile`."""
+    return {
+        "python": choices.choice(["sample", "sample", "calls"]),
+        "shapes": choices.random() < 0.3,
+        "memory": choices.random() < 0.2,
+        "max_size": choices.choice(["64MB", "64MB", "256KB"]),
+    }
