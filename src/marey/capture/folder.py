@@ -17,6 +17,7 @@ from marey.capture.staging import staged_copy_of
 _FINISHED = ".finished-"
 _OUR_SUFFIXES = (layout.FILE_SUFFIX, layout.SKIPPED_SUFFIX)
 _ATTEMPTS = 20
+_NAMES_REMEMBERED = 64
 
 _named: dict[str, object] = {}
 
@@ -37,6 +38,8 @@ def default_path(program: str, job: str | None) -> str:
     while is_taken(path) or _named.setdefault(path, claimant) is not claimant:
         attempt += 1
         path = f"{base}-{attempt}.marey"
+    for old in list(_named)[:-_NAMES_REMEMBERED]:
+        _named.pop(old, None)
     return path
 
 

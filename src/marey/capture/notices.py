@@ -29,7 +29,8 @@ def pass_on_interruption(error: BaseException) -> None:
 
 def tell(message: str) -> None:
     if sys.stderr is not None:
-        with contextlib.suppress(OSError, ValueError):
+        # It may be closed, or a signal handler may have interrupted a write to it.
+        with contextlib.suppress(OSError, ValueError, RuntimeError):
             sys.stderr.write(f"marey: {printable(message)}\n")
             sys.stderr.flush()
 
@@ -38,5 +39,6 @@ def warn(message: str) -> None:
     try:
         # A file name with no source keeps our own code out of the warning's text.
         warnings.warn_explicit(message, RuntimeWarning, "marey", 0, module="marey")
-    except RuntimeWarning:  # Warnings are errors in this program.
+    except Exception as error:  # Warnings are errors in this program, or cannot be shown.
+        pass_on_interruption(error)
         tell(message)
