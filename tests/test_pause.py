@@ -117,6 +117,12 @@ def test_the_sampler_skips_a_pause():
     def sampled(capture, name):
         return any(name in each for each in capture.trace().events["name"])
 
+    def has_ended_its_frames(capture):
+        marey.mark("now")
+        trace = capture.trace()
+        now_ns = rows(trace, "now")[-1]["start_ns"]
+        return all(end_of(row) < now_ns for row in rows(trace, category="python_sample"))
+
     def while_paused():
         wait_until(lambda: sampled(reference, "while_paused"))
 
@@ -124,7 +130,9 @@ def test_the_sampler_skips_a_pause():
         wait_until(lambda: sampled(capture, "once_resumed"))
 
     with marey.profile("reference.marey") as reference, marey.profile("out.marey") as capture:
+        wait_until(lambda: sampled(capture, "wait_until"))
         capture.pause("python")
+        wait_until(lambda: has_ended_its_frames(capture))  # A tick that had begun is over by then.
         while_paused()
         capture.resume("python")
         once_resumed()
