@@ -14,7 +14,10 @@ from support.rocm import DEVICE_WORK, both_back_ends
 
 ORIGINAL = REPOSITORY.parent / "shared" / "traces" / "mi300-bert"
 
-pytestmark = pytest.mark.skipif(not ORIGINAL.is_dir(), reason="the public traces are not here")
+pytestmark = [
+    pytest.mark.skipif(not ORIGINAL.is_dir(), reason="the public traces are not here"),
+    pytest.mark.torch,  # Slow, and the same on every Python.
+]
 
 PLAYER = f"""
 import json

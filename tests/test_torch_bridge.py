@@ -3,7 +3,7 @@ import shutil
 from pathlib import Path
 
 import pytest
-from support import health_counts, only, rows, run_marey, run_python, write_script
+from support import BRIDGE_CACHE, health_counts, only, rows, run_marey, run_python, write_script
 
 import marey
 
@@ -19,10 +19,21 @@ PROGRAM = """
 NO_COMPILER = {"PATH": "", "CXX": ""}
 
 
+# Compiling takes half a minute, so this hands over what the real compiler made for the other tests.
+REPLAYING_COMPILER = """#!/bin/sh
+for output; do :; done
+exec cp "$SHARED_CACHE/$(basename "$output")" "$output"
+"""
+
+
 @pytest.fixture(scope="module")
 def prebuilt(tmp_path_factory):
-    cache = tmp_path_factory.mktemp("cache")
-    return cache, run_marey("doctor", "--build", env={"MAREY_CACHE_DIR": str(cache)})
+    cache, compiler = tmp_path_factory.mktemp("cache"), tmp_path_factory.mktemp("bin") / "compiler"
+    compiler.write_text(REPLAYING_COMPILER)
+    compiler.chmod(0o755)
+    run_marey("doctor", "--build", env={"MAREY_CACHE_DIR": str(BRIDGE_CACHE)})
+    env = {"MAREY_CACHE_DIR": str(cache), "SHARED_CACHE": str(BRIDGE_CACHE), "CXX": str(compiler)}
+    return cache, run_marey("doctor", "--build", env=env)
 
 
 @pytest.mark.torch

@@ -11,6 +11,7 @@ import polars as pl
 import pytest
 
 REPOSITORY = Path(__file__).parents[2]
+BRIDGE_CACHE = REPOSITORY / "build" / "test-cache"
 MAREY = str(Path(sys.executable).with_name("marey"))
 
 

@@ -3,6 +3,9 @@
 const { readFileSync, writeFileSync } = require("node:fs");
 const { basename, join } = require("node:path");
 
+// Optimising the processor takes far longer than any import here, so it keeps its first, quick code.
+require("node:v8").setFlagsFromString("--liftoff --no-wasm-tier-up --no-wasm-dynamic-tiering");
+
 const [folder, requestsPath, repliesPath] = process.argv.slice(2);
 
 class FileRequest {
