@@ -29,7 +29,8 @@ def summarise_and_point_on(path: str, verb: str = "recorded") -> None:
     except Exception as error:
         tell(f"cannot summarise the recording: {error}")
     tell(f"{verb} into {shown}. Next:")
-    print(f"  marey summary {name}\n  marey export {name} -o trace.json.gz", file=sys.stderr)
+    for command in (f"summary {name}", f"view {name}", f"export {name} -o trace.json.gz"):
+        print(f"  marey {command}", file=sys.stderr)
 
 
 def _print_summary(path: Path) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import re
 import sys
 from collections import Counter
 from collections.abc import Iterator, Mapping
@@ -14,6 +15,7 @@ from rich.table import Table
 from rich.text import Text
 
 from marey.analysis.durations import format_duration as format_duration
+from marey.analysis.kinds import WAITING_FRAME
 from marey.capture.notices import printable
 from marey.trace.stream import DEVICE_WORK
 
@@ -125,7 +127,21 @@ def _most_telling(processes: list[Row], count: int | None) -> list[Row]:
         has_spans = any(row["category"] in ("cpu_op", "user_annotation") for row in process["top"])
         return process["rank"] is None, process["is_worker"], not has_spans
 
-    return sorted(processes, key=weight)[:count]
+    chosen = sorted(processes, key=weight)[:count]
+    # The parent of a pool only waits, so its tables alone would not say where the time goes.
+    if len(chosen) == 1 and _working_ns(chosen[0]) < _sampled_ns(chosen[0]) / 2:
+        busiest = max(processes, key=_working_ns)
+        chosen += [busiest] * (busiest is not chosen[0])
+    return chosen
+
+
+def _sampled_ns(process: Row, pattern: str = "") -> int:
+    frames = (row for row in process["top"] if row["category"] == "python_sample")
+    return sum(_without_waits(row)["self_ns"] for row in frames if re.search(pattern, row["name"]))
+
+
+def _working_ns(process: Row) -> int:
+    return _sampled_ns(process) - _sampled_ns(process, WAITING_FRAME)
 
 
 def _table(*numeric: str, last: str) -> Table:
@@ -174,6 +190,8 @@ def _process_parts(process: Row, rows: int, width: int) -> Iterator[RenderableTy
     timed = [row for row in process["top"] if row["category"] not in NOT_TIMED_ON_THE_HOST]
     if timed:
         yield _host_table(timed, process, rows, width)
+    if any(row["self_ns"] > process["duration_ns"] for row in timed):
+        yield Text("Over 100% means that threads or tasks ran at the same time.", "dim")
     if process["gpu"]:
         yield from _gpu_parts(process, rows, width)
 
