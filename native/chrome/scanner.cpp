@@ -211,9 +211,11 @@ bool Scanner::find_events_key(std::string_view& text) {
   constexpr std::string_view kEventsKey = "\"traceEvents\"";
   const size_t found = text.find(kEventsKey);
   if (found != std::string_view::npos) {
-    text.remove_prefix(found + kEventsKey.size());
+    text.remove_prefix(found);
+    const size_t value = text.find_first_not_of(" \t\r\n:", kEventsKey.size());
+    if (value == std::string_view::npos && !is_last_) return false;  // The colon may yet come.
     key_ = "traceEvents";
-    text.remove_prefix(std::min(text.find_first_not_of(" \t\r\n:"), text.size()));
+    text.remove_prefix(std::min(value, text.size()));
     is_bare_ = false;
     state_ = kValue;
     return true;
