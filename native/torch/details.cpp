@@ -49,9 +49,26 @@ struct SlotState final : profiler::ProfilerStateBase {
   }
 };
 
-bool holds_slot() {
-  return dynamic_cast<SlotState*>(profiler::ProfilerStateBase::get(false)) != nullptr;
+// Torch 2.14 renamed these. As templates, only the branch that exists is compiled.
+template <class State = profiler::ProfilerStateBase>
+State* thread_slot() {
+  if constexpr (requires { State::getTLS(); }) {
+    return State::getTLS();
+  } else {
+    return State::get(false);
+  }
 }
+
+template <class State = profiler::ProfilerStateBase>
+bool is_global_slot_taken() {
+  if constexpr (requires { State::getGlobal(); }) {
+    return State::getGlobal() != nullptr;
+  } else {
+    return State::get(true) != nullptr;
+  }
+}
+
+bool holds_slot() { return dynamic_cast<SlotState*>(thread_slot()) != nullptr; }
 
 }  // namespace
 
@@ -64,7 +81,7 @@ MAREY_EXPORT void marey_attach() {
 // Returns whether the slot is ours afterwards.
 MAREY_EXPORT int marey_hold_slot(int is_wanted) {
   try {
-    if (is_wanted && profiler::ProfilerStateBase::get() == nullptr) {
+    if (is_wanted && !is_global_slot_taken() && thread_slot() == nullptr) {
       profiler::ProfilerStateBase::push(std::make_shared<SlotState>());
     } else if (!is_wanted && holds_slot()) {
       profiler::ProfilerStateBase::pop(false);
