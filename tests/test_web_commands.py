@@ -19,7 +19,9 @@ from support.timelines import PUBLIC, Timeline, needs_public_traces, public_fold
 import marey
 from marey.analysis.timeline import Timeline as Rows
 from marey.analysis.timeline import shelf
+from marey.report.web import groups
 from marey.report.web.report import report
+from marey.report.web.snapshot import Viewed
 from marey.trace.opening import find_job, open_job
 
 
@@ -69,6 +71,40 @@ def test_the_server_answers_only_its_own_page():
         assert json.loads(get(url, home + "layout")[1])["events"] == 3
         server.send_signal(signal.SIGINT)
         assert "Traceback" not in finish(server)
+
+
+def test_sigterm_ends_the_viewer_and_removes_its_copy_of_a_pipe():
+    Path("temporary").mkdir()
+    script = f'exec "$0" view --port 0 <(cat {small_trace()})'
+    with started("bash", "-c", script, MAREY, env={"TMPDIR": "temporary"}) as server:
+        assert get(hear(server))[0] == 200
+        assert list(Path("temporary").glob("marey-*"))
+        server.terminate()
+        assert "Traceback" not in finish(server)
+    assert not list(Path("temporary").glob("marey-*"))
+
+
+def test_large_files_keep_their_ranks_and_strays_get_no_group(monkeypatch):
+    for rank in (3, 5):
+        timeline = Timeline(rank)
+        timeline.add("aten::mm", 0, 100)
+        timeline.write(f"job/worker{rank}.json")
+    Path("job/config.json").write_text('{"batch": 8}')
+    monkeypatch.setattr(groups, "_MOST_BYTES", 1)
+    viewed = Viewed([Path("job")])
+    first, second = viewed.snapshot, viewed.holding(5, follows=False)
+    assert first.layout["groups"] == second.layout["groups"] == ["worker3.json", "worker5.json"]
+    assert [it.layout["processes"][0]["rank"] for it in (first, second)] == [3, 5]
+    assert report(lambda: find_job([Path("job")])).left_out[0].startswith("It has 1 of 2 ranks")
+
+
+def test_two_tabs_keep_their_own_groups(monkeypatch):
+    paths = [Path(small_trace()).rename(name) for name in ("a.json", "b.json")]
+    monkeypatch.setattr(groups, "_MOST_BYTES", 1)
+    viewed = Viewed(paths)
+    shown = [viewed.current(group) for group in (0, 1)]
+    assert [viewed.current(group) for group in (0, 1)] == shown
+    assert [viewed.snapshot_of(each.version) for each in shown] == shown
 
 
 def test_a_port_in_use_gives_another():
@@ -142,4 +178,8 @@ def test_a_report_draws_every_event_of_a_small_trace(folder):
     page = report(lambda: find_job([PUBLIC / folder])).html
     timeline = block(page, "timeline")
     pages = (block(page, f"events-{number}") for number in range(len(timeline["pages"])))
-    assert sum(len(each["index"]) for each in pages) == timeline["layout"]["events"] > 0
+    events = marey.load(PUBLIC / folder).events
+    assert timeline["layout"]["events"] == events.height
+    assert timeline["layout"]["left_out"] == []
+    drawn = events.filter(events["category"] != "counter")
+    assert sum(len(each["index"]) for each in pages) == drawn.height > 0

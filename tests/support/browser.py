@@ -1,6 +1,7 @@
 """The pages, in a real Chromium that can reach nothing but this machine."""
 
 import contextlib
+import math
 import shutil
 import urllib.parse
 from pathlib import Path
@@ -122,7 +123,12 @@ class Tab:
         return dict(urllib.parse.parse_qsl(query))
 
     def view(self):
-        return tuple(map(int, self.address()["view"].split("_")))
+        """The address leaves out a view of everything."""
+        view = self.address().get("view")
+        return tuple(map(int, view.split("_"))) if view else (-math.inf, math.inf)
+
+    def scrolled(self):
+        return self.page.locator(".scroller").evaluate("it => it.scrollTop")
 
     def search(self, text):
         """Chooses the first match, and says how many there are."""

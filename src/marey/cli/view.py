@@ -45,6 +45,8 @@ def view(
     from marey.report.web.snapshot import Viewed
 
     label = ", ".join(map(str, paths))
+    # The server raises its signal again once it has stopped, and temporary files must still go.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     with contextlib.ExitStack() as stack, contextlib.suppress(KeyboardInterrupt):
         with input_errors(f"listen on port {port}"):
             listener = stack.enter_context(listen(port))
@@ -59,8 +61,6 @@ def view(
             tunnel = f"ssh -L {bound}:127.0.0.1:{bound} {socket.gethostname()}"
             tell(f"on your own machine, first run: {tunnel}")
         tell("open that address in a browser. Ctrl-C stops the viewer.")
-        # The server raises its signal again once it has stopped, and temporary files must still go.
-        signal.signal(signal.SIGTERM, signal.default_int_handler)
         if opens:
             _open_browser(server.url)
         server.run()

@@ -15,12 +15,16 @@ from marey._timeline import Index
 from marey.analysis.clock_offsets import align
 from marey.analysis.timeline.counters import Counter, counters_of
 from marey.analysis.timeline.details import Details
+from marey.analysis.timeline.steps import ImpliedSteps
 from marey.trace import tracks
 from marey.trace.stream import EventStream
 
 ABSENT = -(2**63)  # For a track's null thread, device or stream.
 NEVER = (0, 0)
 ALWAYS = (-(2**61), 2**61)
+
+_EVENTS_FOR_A_PROBE = 64
+_FEWEST_PROBES = 16
 
 Label = tuple[str, str]
 
@@ -71,6 +75,9 @@ class Timeline:
         self._index = Index()
         self.details = Details(self._index)
         self.counters: list[Counter] = []
+        self.event_count = 0  # As a summary counts: with counters' values, and no implied steps.
+        self._implied = ImpliedSteps()
+        self._probes = [pl.Series("start_ns", dtype=pl.Int64)]
         self._read()
         found, first_ns, last_ns = self._index.stack()
         self.tracks = [Track(*each) for each in found]
@@ -95,15 +102,44 @@ class Timeline:
                 if adding is not None:
                     adding.result()
                 self.counters += counters_of(number, points)
+        for process, steps in self._implied.settle(self.processes).items():
+            self._draw(self.processes.index(process), steps)
 
     def _add(self, process: int, batch: pl.DataFrame, points: list[pl.DataFrame]) -> None:
+        self.event_count += batch.height
+        self._implied.note(self.processes[process], batch)
         if (batch["category"] == "counter").any() or (batch["name"] == "[memory]").any():
             batch = batch.with_columns(is_counter=tracks.is_drawable_counter())
             points.append(tracks.counter_points(batch))
             batch = batch.filter(~pl.col("is_counter"))
         if batch.height:
-            self._index.add(process, batch.select(_INDEXED).__arrow_c_stream__())
-            self.details.add(batch)
+            self._draw(process, batch)
+
+    def _draw(self, process: int, events: pl.DataFrame) -> None:
+        self._index.add(process, events.select(_INDEXED).__arrow_c_stream__())
+        self.details.add(events)
+        starts = events["start_ns"].gather_every(_EVENTS_FOR_A_PROBE, _EVENTS_FOR_A_PROBE // 2)
+        self._probes.append(starts.drop_nulls())
+
+    def crowded_end(self) -> tuple[int, int] | None:
+        """The end of the trace, if that is short and has nearly all events, as a ring's does."""
+        starts, (first_ns, last_ns) = pl.concat(self._probes).sort(), self.extent_ns
+        if starts.len() < _FEWEST_PROBES:
+            return None
+        length_ns = (last_ns + self.origin_ns - starts[starts.len() // 100]) * 21 // 20
+        return (last_ns - length_ns, last_ns) if 0 < 4 * length_ns < last_ns - first_ns else None
+
+    def with_steps(self, events: pl.DataFrame) -> pl.DataFrame:
+        """Gives events from `Details.of` their implied steps. GPU work's is that of its launch."""
+        first_rows = pl.Series([track.first_row for track in self.tracks], dtype=pl.Int64)
+        owners = pl.Series([track.process for track in self.tracks], dtype=pl.Int64)
+        owners = owners.gather(first_rows.search_sorted(events["row"], "right") - 1)
+        for number in owners.unique():
+            steps = self._implied.step_at(self.processes[number], events["start_ns"])
+            if steps is not None:
+                is_own = (owners == number) & ~events["is_on_device"]
+                events = events.with_columns(step=steps.zip_with(is_own, events["step"]))
+        return events
 
     def slices(
         self,

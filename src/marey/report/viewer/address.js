@@ -54,7 +54,7 @@ export function link(values, ...children) {
   return el("a", { href: `#${queryOf(values)}`, onclick }, ...children);
 }
 
-/** The address of a moment of a rank. @param {number | null} rank @param {string} at @param {number} span */
+/** The address of a moment of a rank, and of a `span` after or before it. @param {number | null} rank @param {string} at @param {number} span */
 export const placeOnTimeline = (rank, at, span) => ({ page: "timeline", rank, at, span });
 
 /** @param {() => void} listener Called at once, and whenever the address changes. */

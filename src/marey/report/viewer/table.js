@@ -17,9 +17,10 @@ function cellOf(column, row, largest) {
   const cell = el("td", { "data-key": column.key }, column.cell?.(row) || isolated(text));
   if (!column.format) cell.title = shortened(text, LONGEST_HINT);
   cell.className = column.format ? "number" : "text";
-  if (column.hasBar && largest) {
+  const whole = column.whole ? row[column.whole] : largest;
+  if (column.hasBar && whole) {
     cell.classList.add("bar");
-    cell.style.setProperty("--share", percentOf(Math.min(Math.abs(value) / largest, 1)));
+    cell.style.setProperty("--share", percentOf(Math.min(Math.abs(value) / whole, 1)));
   }
   return cell;
 }

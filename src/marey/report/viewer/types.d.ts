@@ -29,6 +29,8 @@ interface Column {
   format?: (value: number) => string;
   cell?: (row: Fields) => Child;
   hasBar?: boolean;
+  /** The key of the value that would fill the bar. Otherwise the column's largest does. */
+  whole?: string;
   /** Takes the spare width, as the first text otherwise does. */
   isWide?: boolean;
 }
@@ -43,6 +45,7 @@ interface Track {
   title: string;
   first_row: number;
   rows: number;
+  is_sampled: boolean;
 }
 
 interface Counter {
@@ -59,6 +62,8 @@ interface Layout {
   tracks: Track[];
   counters: Counter[];
   extent: Stretch;
+  /** A short stretch with nearly all events, which shows at first. */
+  crowded: Stretch | null;
   events: number;
   notes: string[];
   health: string[];
@@ -178,5 +183,5 @@ interface Marks {
   region?: Region;
   critical?: CriticalPaths;
   /** Where a link from another page points. */
-  place?: number;
+  place?: { time: number; process: number };
 }

@@ -79,11 +79,13 @@ def _details(timeline: Timeline, singles: list[int], limit: int) -> pl.DataFrame
     return timeline_data.events(timeline, drawn.sort("index"), links)
 
 
-def _counters(timeline: Timeline, room: Room) -> list[Data]:
-    counters = timeline.counters[: room.rows]
+def _counters(timeline: Timeline, room: Room) -> tuple[list[Data], bool]:
+    """And whether they are thinned out."""
+    counters, most = timeline.counters[: room.rows], max(room.slices // 4, 1)
     first_ns, last_ns = timeline.extent_ns
-    grain_ns = (last_ns - first_ns) * len(counters) * 4 // room.slices + 1
-    return [timeline_data.points(timeline, each, ALWAYS, grain_ns) for each in counters]
+    is_thinned = sum(each.count for each in counters) > most
+    grain_ns = (last_ns - first_ns) * len(counters) // most * is_thinned + 1
+    return [timeline_data.points(timeline, each, ALWAYS, grain_ns) for each in counters], is_thinned
 
 
 def excerpt(timeline: Timeline, layout: Data, critical: Data, room: Room) -> dict[str, Data]:
@@ -92,22 +94,21 @@ def excerpt(timeline: Timeline, layout: Data, critical: Data, room: Room) -> dic
     rows = [track["first_row"] + depth for track in tracks for depth in range(track["rows"])]
     focus_ns = min((path["runs"][0][1] for path in critical["paths"] if path["runs"]), default=0)
     found, grain_ns, exact_ns = _cut(timeline, rows, room.slices, focus_ns)
-    singles, counters = found.singles, _counters(timeline, room)
+    singles = found.singles
+    counters, is_thinned = _counters(timeline, room)
     pages = list(_details(timeline, singles, room.slices).iter_slices(_EVENTS_OF_A_PAGE))
 
     left_out = []
     if grain_ns:
         left_out.append(
-            f"{len(singles):,} of {timeline.details.count:,} events are drawn one by one. "
+            f"{len(singles):,} of {timeline.event_count:,} events are drawn one by one. "
             f"Neighbours shorter than {format_duration(grain_ns)} are merged into blocks."
         )
     if lost := sum(track["rows"] for track in layout["tracks"]) - len(rows):
         left_out.append(f"The last {lost:,} rows are left out.")
     if lost := len(timeline.counters) - len(counters):
         left_out.append(f"The last {lost:,} counters are left out.")
-    if any(
-        len(it["time"]) < own.count for it, own in zip(counters, timeline.counters, strict=False)
-    ):
+    if is_thinned:
         left_out.append("Counters are thinned out, and keep their peaks.")
     if room.text < LONGEST_TEXT:
         left_out.append(f"Names and arguments end after {room.text:,} characters.")

@@ -4,29 +4,37 @@ from __future__ import annotations
 
 import dataclasses
 import os
+from collections.abc import Mapping
 
 from marey.analysis.timeline import Timeline
 from marey.report.web import timeline_data
 from marey.report.web.plain import Data
 from marey.trace.opening import Job, Part, open_job
 
-_MOST_PARTS = 17  # Sixteen ranks and their launcher.
+_PARTS = 16
+_MOST_EXTRA_PARTS = 2  # In the last group, since a launcher or a stray file deserves no group.
 _MOST_BYTES = 256 << 20
 
 
 def split(parts: list[Part]) -> list[list[Part]]:
     groups: list[list[Part]] = [[]]
-    for part in parts:
+    for place, part in enumerate(parts):
         size = sum(each.size for each in groups[-1]) + part.size
-        if groups[-1] and (len(groups[-1]) == _MOST_PARTS or size > _MOST_BYTES):
+        is_full = len(groups[-1]) >= _PARTS and len(parts) - place > _MOST_EXTRA_PARTS
+        if groups[-1] and (is_full or size > _MOST_BYTES):
             groups.append([])
         groups[-1].append(part)
     return groups
 
 
-def holds_rank(part: Part, rank: int | None, paths_of_rank: list[str]) -> bool:
+def is_stray(part: Part, job: Job) -> bool:
+    """Whether a reading of the job has found it to be no trace."""
+    return not part.is_named and os.path.basename(part.source) in job.passed_over
+
+
+def holds_rank(part: Part, rank: int | None, ranks_in: Mapping[str, list[int]]) -> bool:
     if part.stream is None:
-        return part.source in paths_of_rank
+        return rank in ranks_in.get(part.source, ())
     return any(process.rank == rank for process in part.stream.processes)
 
 
@@ -44,9 +52,21 @@ def open_timeline(job: Job, group: list[Part]) -> tuple[Timeline, Data]:
     stream = open_job(dataclasses.replace(job, parts=group))
     timeline = Timeline(stream)
     health = stream.health()
+    # A file that is read alone and names no rank becomes rank 0, with no remark.
     is_guess = len(group) < len(job.parts) and (
         any(entry["code"] == "rank_assumed" for entry in health)
-        or (len(group) == 1 and group[0].stream is None)
+        or (
+            all(part.stream is None for part in group)
+            and all(each.rank == 0 and "rank" not in each.metadata for each in stream.processes)
+        )
     )
     layout = timeline_data.layout(timeline, knows_ranks=not is_guess)
     return timeline, layout | {"health": list(dict.fromkeys(entry["code"] for entry in health))}
+
+
+def tell_ranks(layout: Data, timeline: Timeline, ranks_in: Mapping[str, list[int]]) -> None:
+    """Fills in those that only a reading of the whole job can tell."""
+    for shown, process in zip(layout["processes"], timeline.processes, strict=True):
+        ranks = ranks_in.get(process.source, [])
+        if shown["rank"] is None and process.rank is not None and len(ranks) == 1:
+            shown["rank"] = ranks[0]

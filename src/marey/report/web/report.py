@@ -48,11 +48,10 @@ def _fitted(
 
 def _most_telling(job: Job, sections: Sections) -> list[Part]:
     """As many parts as a timeline holds, starting with those that findings point to."""
-    ranks = [finding["rank"] for finding in sections.summary["findings"]]
-    paths = {rank: sections.paths_of_rank(rank) for rank in ranks}
+    ranks, ranks_in = [each["rank"] for each in sections.summary["findings"]], sections.ranks_in
 
     def place(part: Part) -> int:
-        held = (n for n, rank in enumerate(ranks) if groups.holds_rank(part, rank, paths[rank]))
+        held = (n for n, rank in enumerate(ranks) if groups.holds_rank(part, rank, ranks_in))
         return next(held, len(ranks))
 
     chosen = {id(part) for part in groups.split(sorted(job.parts, key=place))[0]}
@@ -65,12 +64,15 @@ def report(
     """`find_job` gives the job afresh for each reading. Raises TraceError or OSError."""
     sections, job = Sections(find_job, running), find_job()
     sections.ask()
+    summary = sections.summary
+    job.parts = [part for part in job.parts if not groups.is_stray(part, sections.job)]
     group = _most_telling(job, sections)
     timeline, layout = groups.open_timeline(job, group)
     if len(group) < len(job.parts):
-        shown = len({process.rank for process in timeline.processes} - {None})
+        groups.tell_ranks(layout, timeline, sections.ranks_in)
+        shown = len({process["rank"] for process in layout["processes"]} - {None})
         layout["left_out"] = [
-            f"It has {shown:,} of {len(sections.summary['ranks']):,} ranks: those with findings, "
+            f"It has {shown:,} of {len(summary['ranks']):,} ranks: those with findings, "
             "and then the first."
         ]
     critical = timeline_data.critical_paths(timeline, None)
@@ -84,7 +86,7 @@ def report(
         }
 
     page, blocks = _fitted(title, blocks_in, budget_bytes)
-    return Report(page, blocks["timeline"]["layout"]["left_out"], sections.summary, sections.job)
+    return Report(page, blocks["timeline"]["layout"]["left_out"], summary, sections.job)
 
 
 def comparison_report(a: Job, b: Job, comparison: Comparison) -> bytes:

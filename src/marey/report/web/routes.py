@@ -43,8 +43,8 @@ class Query:
 
     @property
     def snapshot(self) -> Snapshot:
-        snapshot = self.viewed.snapshot
-        if snapshot.version != self.number("version"):
+        snapshot = self.viewed.snapshot_of(self.number("version"))
+        if snapshot is None:
             raise StaleError
         return snapshot
 
@@ -75,10 +75,10 @@ def _section(query: Query) -> Data:
 
 def _layout(query: Query) -> Data:
     rank, group = query.optional("rank"), query.optional("group")
+    follows = "follow" in query.values
     if rank is not None:
-        group = query.viewed.group_of(rank)
-    group = None if group is None else max(group, 0)
-    return query.viewed.current(group, follows="follow" in query.values).layout
+        return query.viewed.holding(rank, follows=follows).layout
+    return query.viewed.current(None if group is None else max(group, 0), follows=follows).layout
 
 
 def _slices(query: Query) -> Data:
@@ -95,12 +95,27 @@ def _slices(query: Query) -> Data:
 
 def _events(query: Query) -> Data:
     timeline = query.timeline
-    found = timeline.details.of(query.numbers("indexes"))
+    try:
+        found = timeline.details.of(query.numbers("indexes"))
+    except (IndexError, OverflowError):
+        raise ValueError("the trace has no such event") from None
+    query.snapshot.is_picked_from = True
     links = timeline.details.links(found) if "links" in query.values else None
     return columns(timeline_data.events(timeline, found, links), _LONGEST_ARGUMENTS)
 
 
+def _totals(query: Query) -> Data:
+    query.snapshot.is_picked_from = True
+    return timeline_data.totals(query.timeline, query.rows(), query.window)
+
+
+def _critical(query: Query) -> Data:
+    query.snapshot.is_picked_from = True
+    return query.snapshot.critical_paths(query.optional("step"))
+
+
 def _find(query: Query) -> Data:
+    query.snapshot.is_picked_from = True
     after = query.number("start"), query.number("index")
     match = query.timeline.find(query.values["text"], *after, is_back="back" in query.values)
     return match._asdict()
@@ -122,7 +137,7 @@ ROUTES: dict[str, Callable[[Query], Data | bytes]] = {
     "slices": _slices,
     "events": _events,
     "find": _find,
-    "totals": lambda query: timeline_data.totals(query.timeline, query.rows(), query.window),
-    "critical": lambda query: query.snapshot.critical_paths(query.optional("step")),
+    "totals": _totals,
+    "critical": _critical,
     "perfetto": _perfetto,
 }

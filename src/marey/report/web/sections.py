@@ -27,12 +27,13 @@ _QUESTIONS = {
     "facts": facts.QUESTION,
     "sources": facts.SOURCES,
 }
-# The questions behind each section.
+# The questions behind each section. Its links to the timeline need `sources`.
 NEEDS = {
     "overview": (),
-    "steps": ("steps", "facts"),
-    **{name: (name,) for name in (*BREAKDOWNS, "flame", "memory")},
-    "ranks": ("steps", "stragglers"),
+    "steps": ("steps", "facts", "sources"),
+    **{name: (name,) for name in (*BREAKDOWNS, "flame")},
+    "memory": ("memory", "sources"),
+    "ranks": ("steps", "stragglers", "sources"),
 }
 _VALUES_OF_A_FACT = 8
 _LIVE_AT_A_PEAK = 100
@@ -60,10 +61,12 @@ class Sections:
             answers = ask_each([_QUESTIONS[name] for name in new], self._find_job(), self._running)
             self._answers.update(zip(new, answers, strict=True))
 
-    def paths_of_rank(self, rank: int | None) -> list[str]:
+    @cached_property
+    def ranks_in(self) -> dict[str, list[int]]:
+        """Of each file or recording."""
         self.ask(["sources"])
         table = self._answers["sources"].table
-        return [] if table is None else table.filter(pl.col("rank") == rank)["path"].to_list()
+        return {} if table is None else dict(table.group_by("path").agg("rank").iter_rows())
 
     def section(self, name: str, room: Room) -> Data:
         self.ask(NEEDS[name])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import io
+import itertools
 import os
 import threading
 import time
@@ -17,8 +18,14 @@ from marey.report.web.plain import Data
 from marey.report.web.room import Room
 from marey.report.web.sections import Sections
 from marey.trace.cuts import Cut, Limits
-from marey.trace.opening import find_job
+from marey.trace.errors import TraceError
+from marey.trace.opening import Job, Part, find_job
 from marey.trace.perfetto import write_perfetto
+
+# Other tabs may still show earlier snapshots.
+_NEWEST_FEW = 3
+_MOST_EARLIER = 8
+_MOST_EARLIER_EVENTS = 1_000_000
 
 
 class _Stamp(NamedTuple):
@@ -58,20 +65,43 @@ class _Reading:
 class Snapshot:
     """One group of ranks, as it was at one moment. Events' indexes hold only within a snapshot."""
 
-    def __init__(self, paths: Sequence[Path], group: int, version: int) -> None:
-        self.version, self.read = version, _Reading(paths)
+    def __init__(
+        self, paths: Sequence[Path], group: int, version: int, strays: set[tuple[str, int]]
+    ) -> None:
+        """`strays` has the source and size of each file known to be no trace, and gains more."""
+        self.version, self.read, self._strays = version, _Reading(paths), strays
+        self.is_picked_from = False
         with self.read.timed():
-            job = find_job(paths)
-            self.groups = groups.split(job.parts)
-            self.group = min(group, len(self.groups) - 1)
-            self.timeline, self.layout = groups.open_timeline(job, self.groups[self.group])
+            self._open(find_job(paths), group)
+        is_starting = not self.timeline.processes and any(path.is_dir() for path in paths)
         self.layout |= {
             "version": version,
-            "is_live": self.read.stamp.is_live,
+            "is_live": self.read.stamp.is_live or is_starting,
             "group": self.group,
             "groups": [groups.title_of(each) for each in self.groups],
         }
         self._reading = threading.Lock()  # A stream has one reader at a time.
+
+    def _open(self, job: Job, group: int) -> None:
+        """A group that turns out to hold no trace gives way to the next."""
+        self.groups = self._without_strays(groups.split(job.parts), job) or [job.parts]
+        while True:
+            self.group = min(group, len(self.groups) - 1)
+            try:
+                self.timeline, self.layout = groups.open_timeline(job, self.groups[self.group])
+                break
+            except TraceError:
+                others = self._without_strays(self.groups, job)
+                if len(others) in (0, len(self.groups)):
+                    raise
+                self.groups = others
+        if len(self.groups) > 1:
+            self.groups = self._without_strays(self.groups, job)
+
+    def _without_strays(self, split: list[list[Part]], job: Job) -> list[list[Part]]:
+        self._strays |= {(it.source, it.size) for it in job.parts if groups.is_stray(it, job)}
+        kept = ([it for it in each if (it.source, it.size) not in self._strays] for each in split)
+        return list(filter(None, kept))
 
     def critical_paths(self, step: int | None) -> Data:
         with self._reading:
@@ -95,31 +125,73 @@ class Viewed:
         self._loading, self._asking = threading.Lock(), threading.Lock()
         self._sections = Sections(lambda: find_job(paths))
         self._sections_read = _Reading(paths)
-        self.snapshot = Snapshot(paths, 0, 0)
+        self._versions = itertools.count(1)
+        self._strays: set[tuple[str, int]] = set()
+        self._snapshots = [Snapshot(paths, 0, 0, self._strays)]  # The newest first.
+
+    @property
+    def snapshot(self) -> Snapshot:
+        return self._snapshots[0]
+
+    def snapshot_of(self, version: int) -> Snapshot | None:
+        return next((each for each in self._snapshots if each.version == version), None)
 
     def current(self, group: int | None = None, *, follows: bool = False) -> Snapshot:
         with self._loading:
-            old = self.snapshot
-            group = old.group if group is None else min(group, len(old.groups) - 1)
-            if group != old.group or (follows and old.read.is_due_again()):
-                self.snapshot = Snapshot(self._paths, group, old.version + 1)
-            return self.snapshot
+            newest = self.snapshot
+            group = newest.group if group is None else min(group, len(newest.groups) - 1)
+            old = next((each for each in self._snapshots if each.group == group), None)
+            if old is not None and not (follows and old.read.is_due_again()):
+                return old
+            self._snapshots = self._worth_keeping(always=old or newest)
+            try:
+                new = Snapshot(self._paths, group, next(self._versions), self._strays)
+            except (TraceError, OSError):
+                if old is None:
+                    raise
+                note = "the trace can no longer be read. This is what it held."
+                old.layout["notes"] = [*old.timeline.notes, note]
+                return old
+            # A reader who picked something out meanwhile stays with the old one.
+            is_held = old is not None and old.is_picked_from
+            self._snapshots = [new, *self._worth_keeping(always=old if is_held else None)]
+            return new
+
+    def _worth_keeping(self, always: Snapshot | None) -> list[Snapshot]:
+        """Each group's newest few, and those on which a reader has stopped following."""
+        kept: list[Snapshot] = []
+        room = _MOST_EARLIER_EVENTS
+        for each in self._snapshots:
+            is_wanted = (
+                each.is_picked_from or sum(each.group == it.group for it in kept) < _NEWEST_FEW
+            )
+            fits = each.timeline.event_count <= room and len(kept) < _MOST_EARLIER
+            if each is always or (is_wanted and fits):
+                kept.append(each)
+                room -= each.timeline.event_count
+        return kept
 
     def section(self, name: str) -> Data:
         with self._asking:
-            if self._sections_read.is_due_again():
+            if self._sections_read.is_due_again() and all(it.exists() for it in self._paths):
                 self._sections = Sections(lambda: find_job(self._paths))
                 self._sections_read = _Reading(self._paths)
             with self._sections_read.timed():
                 return self._sections.section(name, Room())
 
-    def group_of(self, rank: int) -> int | None:
-        snapshot = self.snapshot
-        if len(snapshot.groups) == 1:
-            return 0
+    def holding(self, rank: int, *, follows: bool) -> Snapshot:
+        """Or the newest, if there is no such rank."""
+        split = self.snapshot.groups
+        if len(split) == 1:
+            return self.current(follows=follows)
+        has_files = any(part.stream is None for group in split for part in group)
         with self._asking:
-            paths = self._sections.paths_of_rank(rank)
-        for number, group in enumerate(snapshot.groups):
-            if any(groups.holds_rank(part, rank, paths) for part in group):
-                return number
-        return None
+            ranks_in = self._sections.ranks_in if has_files else {}
+        holders = (
+            number
+            for number, group in enumerate(split)
+            if any(groups.holds_rank(part, rank, ranks_in) for part in group)
+        )
+        snapshot = self.current(next(holders, None), follows=follows)
+        groups.tell_ranks(snapshot.layout, snapshot.timeline, ranks_in)
+        return snapshot

@@ -49,7 +49,9 @@ def _title(timeline: Timeline, track: Track) -> str:
         return "steps"
     process = timeline.processes[track.process]
     thread = process.thread_names.get(track.tid)
-    if not thread or (str(track.tid) not in thread and track.tid not in _INVENTED_TIDS):
+    if not thread and track.tid in _INVENTED_TIDS:
+        thread = "no thread"
+    elif not thread or (str(track.tid) not in thread and track.tid not in _INVENTED_TIDS):
         thread = f"{thread or 'thread'} {track.tid}"
     lane = {0: "", SAMPLE_LANE: "samples of "}.get(track.lane, f"lane {track.lane} of ")
     return lane + thread
@@ -80,6 +82,7 @@ def layout(timeline: Timeline, *, knows_ranks: bool = True) -> Data:
                 "title": clipped(_title(timeline, track), _LONGEST_TITLE),
                 "first_row": track.first_row,
                 "rows": track.rows,
+                "is_sampled": track.lane == SAMPLE_LANE,
             }
             for number, track in ordered
         ],
@@ -94,7 +97,8 @@ def layout(timeline: Timeline, *, knows_ranks: bool = True) -> Data:
             for each in timeline.counters
         ],
         "extent": timeline.extent_ns,
-        "events": timeline.details.count,
+        "crowded": timeline.crowded_end(),
+        "events": timeline.event_count,
         "notes": list(timeline.notes),
     }
 
@@ -113,7 +117,7 @@ def points(timeline: Timeline, counter: Counter, window_ns: tuple[int, int], gra
 
 def events(timeline: Timeline, found: pl.DataFrame, links: pl.DataFrame | None) -> pl.DataFrame:
     """Takes what `Details.of` and `Details.links` give."""
-    table = found.select(
+    table = timeline.with_steps(found).select(
         *("index", "row", "name", "category", "duration_ns", "self_ns", "step", "finished"),
         *("end_tid", "args"),
         start=pl.col("start_ns") - timeline.origin_ns,

@@ -8,6 +8,7 @@ import { healthList } from "./health.js";
 import { stepBars } from "./steps.js";
 
 const FIRST_ROWS = 8;
+const OF_THE_SPAN = { format: duration, hasBar: true, whole: "span_ns" };
 const RANK = { key: "rank", title: "Rank", format: String };
 
 /** @type {Column[]} */
@@ -25,9 +26,9 @@ const PROCESSES = [
 const GPUS = [
   RANK,
   { key: "span_ns", title: "First to last", format: duration },
-  { key: "idle_ns", title: "Idle", format: duration, hasBar: true },
-  { key: "compute_ns", title: "Compute", format: duration, hasBar: true },
-  { key: "communication_ns", title: "Communication", format: duration, hasBar: true },
+  { key: "idle_ns", title: "Idle", ...OF_THE_SPAN },
+  { key: "compute_ns", title: "Compute", ...OF_THE_SPAN },
+  { key: "communication_ns", title: "Communication", ...OF_THE_SPAN },
   { key: "overlap_ns", title: "Overlap", format: duration, hint: "Of compute and communication" },
 ];
 const NAME = { key: "name", title: "Name" };
@@ -51,10 +52,12 @@ const DEVICE = [NAME, COUNT, { ...TOTAL, hasBar: true }];
 const SAMPLED = [NAME, SELF, TOTAL];
 
 /** @param {Fields} overview */
-function findings({ findings, unchecked, processes }) {
+function findings({ findings, unchecked, processes, events }) {
   const items = findings.rows.map((/** @type {Fields} */ { code, message, time_ns, rank, at }) => {
     const own = processes.rows.find((/** @type {Fields} */ it) => it.rank === rank && it.median_ns);
-    const place = placeOnTimeline(rank, at, own?.median_ns ?? time_ns);
+    const span = own?.median_ns ?? time_ns;
+    // A straggler is marked where it arrives, and what held it up lies before that.
+    const place = placeOnTimeline(rank, at, Math.round(code === "straggler" ? -span : span));
     return el(
       "li",
       {},
@@ -67,7 +70,9 @@ function findings({ findings, unchecked, processes }) {
   );
   return card(
     "Findings",
-    items.length ? el("ol", { class: "findings" }, ...items) : el("p", {}, "Nothing stands out."),
+    items.length
+      ? el("ol", { class: "findings" }, ...items)
+      : el("p", {}, events ? "Nothing stands out." : "The trace has no events."),
     lacking.length > 0 &&
       el(
         "details",

@@ -8,6 +8,7 @@ const HEADING_HEIGHT = 24;
 const COUNTER_HEIGHT = 44;
 const ROWS_OF_A_FOLDED_TRACK = 8;
 const MOST_ROWS_UNFOLDED = 12;
+const MOST_ROWS_OF_A_SMALL_TRACE = 64;
 
 export class Bands {
   /** @type {Band[]} */
@@ -19,6 +20,7 @@ export class Bands {
   #ofTrack = new Map();
   /** @type {Track[]} */
   #byRow = [];
+  #isSmall = false;
 
   /** @param {Layout} layout */
   constructor(layout) {
@@ -32,6 +34,8 @@ export class Bands {
     this.height = 0;
     this.#ofTrack.clear();
     this.#byRow = layout.tracks.toSorted((a, b) => a.first_row - b.first_row);
+    const rows = layout.tracks.reduce((sum, track) => sum + track.rows, 0);
+    this.#isSmall = rows <= MOST_ROWS_OF_A_SMALL_TRACE;
     const tracks = Map.groupBy(layout.tracks, (track) => track.process);
     const counters = Map.groupBy(layout.counters.keys(), (it) => layout.counters[it].process);
     for (const [process, { title }] of layout.processes.entries()) {
@@ -54,6 +58,11 @@ export class Bands {
     return JSON.stringify([title, pid, track?.title]);
   }
 
+  /** Samples are deep mostly for a moment, as during an import. @param {Track} track */
+  #startsFolded(track) {
+    return track.is_sampled || !this.#isSmall;
+  }
+
   /** @param {Omit<Band, "top">} band */
   #add(band) {
     const placed = { ...band, top: this.height };
@@ -66,7 +75,8 @@ export class Bands {
   #addTrack(track) {
     const { process, title, rows } = track;
     const key = this.#keyOf(process, track);
-    const isFolded = rows > MOST_ROWS_UNFOLDED ? (this.#folds.get(key) ?? true) : undefined;
+    const isFolded =
+      rows > MOST_ROWS_UNFOLDED ? (this.#folds.get(key) ?? this.#startsFolded(track)) : undefined;
     const shownRows = isFolded ? ROWS_OF_A_FOLDED_TRACK : rows;
     const height = shownRows * ROW_HEIGHT + 2 * PADDING;
     return this.#add({ key, title, process, height, track, shownRows, isFolded });
@@ -75,6 +85,28 @@ export class Bands {
   /** @param {Band} band */
   toggle(band) {
     this.#folds.set(band.key, !band.isFolded);
+    this.arrange();
+  }
+
+  /** The processes that are folded, and the tracks that are not as they start. */
+  get folds() {
+    const changed = this.all.filter(
+      ({ track, isFolded }) => isFolded === (!track || !this.#startsFolded(track)),
+    );
+    return {
+      processes: changed.flatMap(({ track, process }) => (track ? [] : process)),
+      tracks: changed.flatMap(({ track }) => track?.number ?? []),
+    };
+  }
+
+  set folds({ processes, tracks }) {
+    this.#folds.clear();
+    for (const process of this.layout.processes.keys()) {
+      if (processes.includes(process)) this.#folds.set(this.#keyOf(process), true);
+    }
+    for (const track of this.layout.tracks.filter((it) => tracks.includes(it.number))) {
+      this.#folds.set(this.#keyOf(track.process, track), !this.#startsFolded(track));
+    }
     this.arrange();
   }
 

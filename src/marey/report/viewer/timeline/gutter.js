@@ -7,7 +7,8 @@ import { amount, bytes, count } from "../format.js";
 function detailOf({ track, shownRows = 0, counter, process }, layout) {
   if (counter !== undefined) {
     const { high, is_bytes } = layout.counters[counter];
-    return `up to ${(is_bytes ? bytes : amount)(high)}`;
+    const rounded = Number.isInteger(high) ? high : Number(high.toPrecision(4));
+    return `up to ${is_bytes ? bytes(high) : amount(rounded)}`;
   }
   if (track) return track.rows > shownRows && `${count(track.rows - shownRows)} more rows`;
   const { pid, host } = layout.processes[process];

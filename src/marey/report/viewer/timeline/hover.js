@@ -1,7 +1,7 @@
 // The tooltip for a point of the timeline.
 
 import { el, isolated } from "../dom.js";
-import { amount, count, duration, shortened } from "../format.js";
+import { amount, bytes, count, duration, shortened } from "../format.js";
 import { firstAfter } from "../sorted.js";
 
 const LONGEST_NAME = 240;
@@ -22,9 +22,10 @@ export function describe(stage, point) {
   const place = firstAfter(points?.time ?? [], (each) => each <= time) - 1;
   if (!points || place < 0) return [];
   const [low, high] = [points.low[place], points.high[place]];
+  const format = stage.bands.layout.counters[band.counter ?? 0].is_bytes ? bytes : amount;
   return [
-    el("strong", {}, amount(points.last[place])),
-    low !== high && el("div", {}, `just after values from ${amount(low)} to ${amount(high)}`),
+    el("strong", {}, format(points.last[place])),
+    low !== high && el("div", {}, `just after values from ${format(low)} to ${format(high)}`),
     el("div", {}, isolated(band.title)),
   ];
 }

@@ -1,7 +1,17 @@
 // The timeline's page: its tools, and its changes of source.
 
 import { address, remember } from "../address.js";
-import { button, chooser, el, fill, lack, messageOf, searchBox, sentence } from "../dom.js";
+import {
+  button,
+  chooser,
+  el,
+  fill,
+  isolated,
+  lack,
+  messageOf,
+  searchBox,
+  sentence,
+} from "../dom.js";
 import { counted } from "../format.js";
 import { StaleError } from "../sources/server.js";
 import { restore, save } from "./bookmark.js";
@@ -104,20 +114,31 @@ class TimelinePage {
     );
   }
 
-  /** A view of the end stays at the end. @param {TimelineSource} timeline */
-  async change(timeline) {
+  /**
+   * A view of the end stays at the end.
+   * @param {TimelineSource} timeline
+   * @param {() => boolean} isWanted The reader may have done something since it was asked for.
+   */
+  async change(timeline, isWanted = () => true) {
     const { stage, selector } = this;
     const {
       view,
       source: { layout: old },
     } = stage;
-    if (timeline.layout.version === old.version) return;
-    await stage.change(timeline).then(() => {
-      const [first, last] = old.extent;
-      if (timeline.layout.group !== old.group || (view.from <= first && view.to >= last))
-        view.showWhole();
-      else if (view.to >= last) view.show(view.bounds[1] - view.span, view.bounds[1]);
-    });
+    if (timeline.layout.version === old.version) {
+      // The events are the same, but more may be known about them.
+      const hasNews = `${timeline.layout.notes}` !== `${old.notes}`;
+      Object.assign(old, timeline.layout);
+      if (hasNews) this.#describe();
+      return;
+    }
+    const feed = await stage.prepare(timeline);
+    if (!isWanted()) return;
+    stage.change(feed);
+    const [first, last] = old.extent;
+    if (timeline.layout.group !== old.group || (view.from <= first && view.to >= last))
+      view.showWhole();
+    else if (view.to >= last) view.show(view.bounds[1] - view.span, view.bounds[1]);
     selector.clear();
     await selector.showPath("", false);
     this.#describe();
@@ -128,19 +149,31 @@ class TimelinePage {
     const { stage } = this;
     while (stage.source.layout.version !== undefined) {
       await new Promise((resolve) => setTimeout(resolve, FOLLOW_MS));
+      const { source } = stage;
       const isWanted = () =>
-        this.#isFollowing && this.element.isConnected && !document.hidden && !this.#pending;
-      if (!isWanted() || !stage.source.layout.is_live) continue;
-      await this.#load({ follow: "1" }).catch(
-        (error) => (this.#setFollowing(false), this.#fail(error)),
-      );
+        this.#isFollowing &&
+        !(this.#hasPicked || this.#pending || document.hidden) &&
+        this.element.isConnected &&
+        stage.source === source;
+      if (!isWanted() || !source.layout.is_live) continue;
+      try {
+        const group = `${source.layout.group}`;
+        await this.change(await this.source.timeline({ group, follow: "1" }), isWanted);
+      } catch (error) {
+        if (error instanceof StaleError) continue;
+        this.#setFollowing(false);
+        this.#fail(error);
+      }
     }
   }
 
   /** @param {boolean} isFollowing */
   #setFollowing(isFollowing) {
     this.#isFollowing = isFollowing;
-    if (isFollowing) this.#run(this.selector.showPath("", false));
+    if (isFollowing) {
+      this.selector.clear();
+      this.#run(this.selector.showPath("", false));
+    }
     this.stage.redraw();
   }
 
@@ -165,21 +198,31 @@ class TimelinePage {
       ...noticesOf(layout, this.about, view),
       isEmpty && lack("the trace has no events."),
     ]);
-    this.#corner.textContent = counted(layout.events, "event");
+  }
+
+  get #hasPicked() {
+    const { chosen, region, critical, place } = this.stage.marks;
+    return !!(chosen || region || critical) || place !== undefined;
   }
 
   #onDrawn() {
-    const { chosen, region, critical } = this.stage.marks;
-    this.#isFollowing &&= !(chosen || region || critical);
+    const { bands, heights } = this.stage;
+    const [top] = bands.between(heights[0], heights[0]);
+    // Once a process's heading has scrolled away, nothing else says whose tracks these are.
+    const process = top && top.top > 0 && bands.layout.processes[top.process];
+    fill(this.#corner, [process ? isolated(process.title) : counted(bands.layout.events, "event")]);
+    this.#isFollowing &&= !this.#hasPicked;
     this.#follow.ariaPressed = String(this.#isFollowing);
-    this.#path.ariaPressed = String(!!critical);
+    this.#path.ariaPressed = String(!!this.stage.marks.critical);
     if (this.#isOpening) return;
     save(this.selector);
     this.lastAddress = address();
   }
 
   #togglePath() {
-    const step = this.stage.marks.chosen?.event.step ?? "median";
+    const { chosen } = this.stage.marks;
+    const launch = chosen?.links.find(({ role }) => role === "launch");
+    const step = chosen?.event.step ?? launch?.event.step ?? "median";
     this.#run(this.selector.showPath(this.selector.pathStep ? "" : `${step}`, true));
   }
 
@@ -210,7 +253,7 @@ let page;
 /** @param {Source} source @param {About} about */
 export async function timelinePage(source, about) {
   if (page && Object.keys(address()).length <= 1) remember(page.lastAddress);
-  const { rank, group } = address();
+  const [rank, group] = [address().rank, address().group].map((it) => it?.match(/^\d{1,9}$/)?.[0]);
   const timeline = await source.timeline({ rank, group: group ?? "0", follow: "1" });
   page ??= new TimelinePage(source, about, timeline);
   await page.change(timeline);

@@ -151,9 +151,14 @@ function paintMarks(pen, scene) {
     Object.assign(pen, { globalAlpha: 1, strokeStyle: colours.accent, lineWidth: 1 });
     pen.stroke();
   }
-  if (marks.place !== undefined) {
-    pen.fillStyle = colours.critical;
-    pen.fillRect(Math.round(nearX(view, marks.place)) - 1, heights[0], 2, heights[1] - heights[0]);
+  if (marks.place) {
+    const x = Math.round(nearX(view, marks.place.time));
+    Object.assign(pen, { globalAlpha: 0.4, fillStyle: colours.critical });
+    pen.fillRect(x, heights[0], 1, heights[1] - heights[0]);
+    pen.globalAlpha = 1;
+    for (const { process, top, height } of bands.between(...heights)) {
+      if (process === marks.place.process) pen.fillRect(x - 1, top, 3, height);
+    }
   }
   Object.assign(pen, { fillStyle: colours.text, strokeStyle: colours.text, lineWidth: 1.25 });
   for (const { role, event } of marks.chosen?.links ?? []) {

@@ -73,8 +73,9 @@ function argumentsOf(json) {
   }
 }
 
-/** @param {Chosen} chosen @param {Track | undefined} track @param {(index: number) => void} onFollow @returns {Child[]} */
-export function eventPanel({ event, links }, track, onFollow) {
+/** @param {Chosen} chosen @param {import("./bands.js").Bands} bands @param {(index: number) => void} onFollow @returns {Child[]} */
+export function eventPanel({ event, links }, bands, onFollow) {
+  const [track, { processes }] = [bands.trackOfRow(event.row), bands.layout];
   const [length, self] = [event.duration_ns, event.self_ns].map(
     (ns) => ns !== null && duration(ns),
   );
@@ -98,11 +99,12 @@ export function eventPanel({ event, links }, track, onFollow) {
         ["self", self !== length && self],
         ["start", moment(event.start)],
         ["category", event.category && isolated(event.category)],
+        ["process", processes.length > 1 && track && isolated(processes[track.process].title)],
         ["track", track && isolated(track.title)],
         ["step", event.step !== null && String(event.step)],
         ["ended on thread", event.end_tid !== null && String(event.end_tid)],
       ]),
-      facts(related),
+      related.length > 0 && facts(related),
       given.length ? facts(given) : note("No arguments."),
     ),
   ];

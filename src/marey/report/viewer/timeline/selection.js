@@ -46,8 +46,12 @@ export class Selector {
     const links = (event.roles ?? []).map((role, place) => ({ role, event: targets[place] }));
     const follow = (/** @type {number} */ next) => this.run(this.choose(next, "zoom"));
     const chosen = { event, links };
-    this.#show({ chosen }, eventPanel(chosen, bands.trackOfRow(event.row), follow));
-    if (moves !== "stay") this.stage.reveal(event, moves === "zoom");
+    this.#show({ chosen }, eventPanel(chosen, bands, follow));
+    if (moves === "stay") return;
+    this.stage.reveal(event, moves === "zoom");
+    // An arrow from a hidden row would seem to come from the last one on show.
+    const launches = links.filter(({ role }) => role === "launch").map((it) => it.event.row);
+    this.stage.unfoldAround(launches, event.row);
   }
 
   /** @param {Slice} [slice] */

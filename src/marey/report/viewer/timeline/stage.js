@@ -59,13 +59,18 @@ export class Stage {
     return [scrollTop, scrollTop + clientHeight];
   }
 
-  /** The old picture stays until the new one is there. @param {TimelineSource} source */
-  async change(source) {
+  /** So that the old picture can stay until the new one is there. @param {TimelineSource} source */
+  async prepare(source) {
     const feed = new Feed(source, this.feed.onPicture, this.feed.onError);
     await feed.fetch(this.view, new Bands(source.layout), this.heights);
+    return feed;
+  }
+
+  /** @param {Feed} feed */
+  change(feed) {
     this.feed = feed;
-    this.bands.arrange(source.layout);
-    this.view.limitTo(source.layout.extent);
+    this.bands.arrange(this.source.layout);
+    this.view.limitTo(this.source.layout.extent);
     this.view.show(this.view.from, this.view.to);
   }
 
@@ -107,13 +112,17 @@ export class Stage {
 
   #drawTitles() {
     const shown = this.bands.between(...this.heights);
-    if (shown[0] === this.#titled[0] && shown.length === this.#titled.length) return;
-    this.#titled = shown;
-    const toggle = (/** @type {Band} */ band) => () => (this.bands.toggle(band), this.redraw());
-    fill(
-      this.#gutter,
-      shown.map((band) => titleOf(band, this.bands.layout, toggle(band))),
-    );
+    if (shown[0] !== this.#titled[0] || shown.length !== this.#titled.length) {
+      this.#titled = shown;
+      const toggle = (/** @type {Band} */ band) => () => (this.bands.toggle(band), this.redraw());
+      fill(
+        this.#gutter,
+        shown.map((band) => titleOf(band, this.bands.layout, toggle(band))),
+      );
+    }
+    for (const [place, title] of [...this.#gutter.children].entries()) {
+      title.classList.toggle("marked", shown[place].process === this.marks.place?.process);
+    }
   }
 
   #drawOutline() {
@@ -154,6 +163,13 @@ export class Stage {
     const [top = 0, [first, last]] = [this.bands.topOfRow(row), this.heights];
     const isShown = top >= first && top + ROW_HEIGHT <= last;
     this.scrollTo(isShown ? first : top - (last - first) / 2);
+  }
+
+  /** Opens whatever hides some rows, while another stays where it is. @param {number[]} rows @param {number} still */
+  unfoldAround(rows, still) {
+    const offset = (this.bands.topOfRow(still) ?? 0) - this.heights[0];
+    for (const row of new Set(rows)) this.bands.unfoldTo(row);
+    this.scrollTo((this.bands.topOfRow(still) ?? 0) - offset);
   }
 
   /** In the canvas's x, and the bands' y. @param {MouseEvent} pointer */
