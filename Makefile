@@ -8,6 +8,9 @@ SOURCES := $(shell find src native -type f -not -name '*.pyc') CMakeLists.txt py
 NATIVE := $(filter native/%,$(SOURCES))
 VIEWER := src/marey/report/viewer
 NODE_TOOLS := build/node/node_modules/.bin
+# These test Polars and native code, which do not differ between Pythons.
+TESTED_ONCE := analyze_* chrome_* cluster collectives diff export* findings gpu_check jobs \
+	rocm* round_trip time_* web_commands
 BOTH_ENVIRONMENTS := .venv/.marey .venv/.group-torch .venv/.group-test \
 	.venv-new/.marey .venv-new/.group-test
 
@@ -21,7 +24,8 @@ demo: .venv/.marey .venv/.group-torch
 
 test: $(BOTH_ENVIRONMENTS) .venv/.group-hta build/vendor/.fetched
 	.venv/bin/pytest -n 2
-	.venv-new/bin/pytest -n 2 -m "not torch and not browser"
+	.venv-new/bin/pytest -n 2 -m "not torch and not browser" \
+		$(TESTED_ONCE:%=--ignore-glob='tests/test_%.py')
 
 lint: .venv/.group-lint .venv/.marey build/node/.installed
 	.venv/bin/ruff check .

@@ -51,3 +51,17 @@ def test_a_debugger_works_while_calls_are_traced():
     assert "(Pdb) 21" in result.stdout
     assert "result 42" in result.stdout
     assert marey.load(OUTPUT).events["name"].str.ends_with(": double").sum() == 1
+
+
+def test_a_hung_job_shows_the_rank_that_is_elsewhere_and_the_program_s_own_frame(capsys):
+    ranks = [event("step", "user_annotation", pid, 1000) for pid in (1, 2, 3)]
+    summary = marey.load(write_events(ranks)).summary()
+    waiting = ["train.py(1): <module>", "train.py(9): reduce", *["torch/a.py(1): wait"] * 3]
+    for process, names in zip(
+        summary["processes"], (waiting, waiting, ["train.py(5): load"]), strict=True
+    ):
+        frames = [{"name": name, "category": "python_sample", "duration_ns": 1} for name in names]
+        process["in_progress"] = [{"tid": 1, "name": None, "events": [], "frames": frames}]
+    print_summary(summary, sys.stdout, detailed=1)
+    text = capsys.readouterr().out
+    assert [text.count(name) for name in ("<module>", "reduce", "load")] == [0, 1, 1]

@@ -26,6 +26,8 @@ _MOST_PROCESSES_LISTED = 12
 _MOST_RANKS_DETAILED = 4
 _MOST_ENTRIES_OF_A_CODE = 8
 _FRAMES_IN_PROGRESS = 3
+_MOST_PLACES_DETAILED = 3
+_LIBRARIES = {*sys.stdlib_module_names, "torch", "marey", ""}
 _KINDS = {
     "cpu_op": "operator",
     "user_annotation": "span",
@@ -127,12 +129,25 @@ def _most_telling(processes: list[Row], count: int | None) -> list[Row]:
         has_spans = any(row["category"] in ("cpu_op", "user_annotation") for row in process["top"])
         return process["rank"] is None, process["is_worker"], not has_spans
 
-    chosen = sorted(processes, key=weight)[:count]
+    ordered = sorted(processes, key=weight)
+    chosen = ordered[:count]
+    # Of a hung job, the rank that is somewhere else than the others is the one to look at.
+    if count == 1 and ordered and ordered[0]["in_progress"]:
+        by_place: dict[tuple[str, ...], Row] = {}
+        for process in ordered:
+            if process["in_progress"] and weight(process)[:2] == weight(ordered[0])[:2]:
+                by_place.setdefault(_place_of(process["in_progress"][0]), process)
+        if len(by_place) > 1:
+            return list(by_place.values())[:_MOST_PLACES_DETAILED]
     # The parent of a pool only waits, so its tables alone would not say where the time goes.
     if len(chosen) == 1 and _working_ns(chosen[0]) < _sampled_ns(chosen[0]) / 2:
         busiest = max(processes, key=_working_ns)
         chosen += [busiest] * (busiest is not chosen[0])
     return chosen
+
+
+def _place_of(thread: Row) -> tuple[str, ...]:
+    return tuple(each["name"] for each in (*thread["events"][-1:], *thread["frames"][-1:]))
 
 
 def _sampled_ns(process: Row, pattern: str = "") -> int:
@@ -210,13 +225,20 @@ def _process_parts(process: Row, rows: int, width: int) -> Iterator[RenderableTy
         yield from _in_progress_parts(process["in_progress"], rows, width)
 
 
+def _telling_frames(frames: list[Row]) -> list[Row]:
+    """The innermost ones, after the program's own last if those are all a library's."""
+    innermost = frames[-_FRAMES_IN_PROGRESS:]
+    own = [each for each in frames if re.split(r"\W", each["name"])[0] not in _LIBRARIES]
+    return [each for each in own[-1:] if each not in innermost] + innermost
+
+
 def _in_progress_parts(threads: list[Row], rows: int, width: int) -> Iterator[RenderableType]:
     yield ""
     yield Text("In the middle of", "bold")
     for thread in threads[:rows]:
         name = printable(f" ({thread['name']})") if thread["name"] else ""
         table = _table("For", "Kind", last=f"Thread {thread['tid']}{name}, innermost last")
-        for event in (*thread["events"][-rows:], *thread["frames"][-_FRAMES_IN_PROGRESS:]):
+        for event in (*thread["events"][-rows:], *_telling_frames(thread["frames"])):
             kind = printable(_KINDS.get(event["category"]) or event["category"])
             table.add_row(format_duration(event["duration_ns"]), kind, _name(event, width - 22))
         yield table
