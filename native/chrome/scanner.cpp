@@ -1,6 +1,7 @@
 #include "chrome/scanner.h"
 
 #include <algorithm>
+#include <utility>
 
 namespace marey::chrome {
 namespace {
@@ -190,7 +191,7 @@ bool Scanner::end_events(std::string_view& text) {
 
 bool Scanner::find_event(std::string_view& text) {
   const size_t reach = is_last_ ? text.size() : text.size() - std::min(text.size(), kLookAhead);
-  char before = 0;
+  char before = std::exchange(last_skipped_, 0);
   for (size_t index = 0; index < reach; ++index) {
     const char byte = text[index];
     const bool is_start =
@@ -203,6 +204,7 @@ bool Scanner::find_event(std::string_view& text) {
     }
     if (static_cast<uint8_t>(byte) > ' ') before = byte;
   }
+  last_skipped_ = before;
   text.remove_prefix(reach);
   return false;
 }

@@ -36,6 +36,7 @@ class Scanner {
   size_t wanted_size_ = 0;
   bool is_last_ = false, is_bare_ = false, has_events_ = false, was_cut_ = false;
   bool was_lost_ = false;
+  char last_skipped_ = 0;  // The search for the next event may go on in the next piece.
   int depth_ = 0;
   bool is_in_string_ = false, is_after_backslash_ = false;
 };

@@ -66,6 +66,8 @@ def seeds() -> Iterator[bytes]:
     text = json.dumps({**top, "traceEvents": kineto, "traceName": "a"}).encode()
     yield text
     yield text.replace(b"aten::mm", b'say "a\\q\n\xff"').replace(b"2.5", b"nan")[:-60]
+    # The search for an event after damage looks 4 KiB ahead.
+    yield text.replace(b'"bp": ', b'"bp" ').replace(b'"a"', b'"%s"' % (b"a" * 4200))
     yield json.dumps(others, indent=1).encode()
     yield json.dumps(others[:2]).encode("utf-16")
     yield gzip.compress(json.dumps(others[2:]).encode(), compresslevel=0, mtime=0)
