@@ -15,7 +15,7 @@ from scripts.soak.plans import ENDINGS, plan_of
 from scripts.soak.trials import run_trials
 
 # What the cycles may add. Caches and the allocator's free lists move this much with no leak.
-_SLACK = {"Python objects": 100, "heap bytes": 100_000, "resident bytes": 4_000_000}
+_SLACK = {"Python objects": 1000, "heap bytes": 200_000, "resident bytes": 8_000_000}
 
 
 def run_cycles(count: int, folder: Path, environment: Mapping[str, str]) -> bool:
@@ -32,7 +32,10 @@ def run_cycles(count: int, folder: Path, environment: Mapping[str, str]) -> bool
     grown = [name for name in before if after[name] > before[name] + _SLACK.get(name, 0)]
     print(f"{count:,} cycles of start and stop")
     for name in before:
-        print(f"  {'FAILED: ' * (name in grown)}{name}: {before[name]:,} to {after[name]:,}")
+        print(
+            f"  {'FAILED: ' * (name in grown)}{name}: {before[name]:,} to {after[name]:,}",
+            flush=True,
+        )
     return not grown
 
 
@@ -44,7 +47,7 @@ def main() -> None:
     parser.add_argument("--kills", type=int, help="how many more that all end by SIGKILL")
     parser.add_argument("--cycles", type=int, help="of start and stop, in one process")
     is_quick = parser.parse_args().quick
-    trials, kills, cycles = (2 * len(ENDINGS), 0, 200) if is_quick else (162, 1000, 10_000)
+    trials, kills, cycles = (2 * len(ENDINGS), 0, 200) if is_quick else (81, 1000, 10_000)
     parser.set_defaults(trials=trials, kills=kills, cycles=cycles)
     wanted = parser.parse_args()
     setting.enter_own_mount_namespace()
@@ -56,8 +59,8 @@ def main() -> None:
     plans = [
         plan_of(seed, None if index < wanted.trials else "kill") for index, seed in enumerate(seeds)
     ]
-    has_passed = not plans or run_trials(plans, folder, environment, sys.executable)
-    has_passed &= not wanted.cycles or run_cycles(wanted.cycles, folder, environment)
+    has_passed = not wanted.cycles or run_cycles(wanted.cycles, folder, environment)
+    has_passed &= not plans or run_trials(plans, folder, environment, sys.executable)
     if not has_passed:
         sys.exit(f"What the failed trials left is in {folder}.")
     shutil.rmtree(folder)

@@ -44,14 +44,17 @@ def _holdings() -> dict[str, int]:
 def main(count: int) -> None:
     if os.environ["SOAK_TORCH"]:
         __import__("torch")
-    sys.setswitchinterval(1e-4)
+    gc.freeze()
     gpus, ledger, numbers = start_gpus(), Ledger(Path("ledger")), itertools.count()
 
     def cycle(times: int) -> dict[str, int]:
         job = Job(ledger, Path(), times, is_recorded=True)
+        job.longest_pause = 0.03  # Or most of the time would go to the threads.
         job.start_threads(gpus)
         for number in itertools.islice(numbers, times):
             options = choose_options(job.choices) | job.choices.choice(list(KINDS.values()))
+            # The stand-in for roctracer itself leaks a little each time that it is turned on.
+            os.environ["MAREY_DISABLE"] = "rocm" if number % 10 else ""
             path = f"cycle-{number}.marey"
             with marey.observe(None, None), marey.profile(path, **options):
                 job.commit("span")

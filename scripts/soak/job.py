@@ -34,6 +34,7 @@ class Job:
         self.choices = random.Random(seed)
         self.is_recorded = is_recorded
         self.is_over = False
+        self.longest_pause = 0.002  # Between one round of a thread's work and the next.
         self.main_thread_forks: list[Action] = []
         self._pid = os.getpid()
         self._threads: list[tuple[threading.Thread, bool]] = []
@@ -65,7 +66,7 @@ class Job:
             with marey.span("thread"):
                 action()
                 while not self.is_over or (is_daemon and self._may_outlive):
-                    self.nap()
+                    self.nap(self.longest_pause)
                     action()
 
         thread = threading.Thread(target=loop, daemon=True)

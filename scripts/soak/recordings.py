@@ -2,11 +2,13 @@
 
 import collections
 import random
+import time
 from pathlib import Path
 
 import polars as pl
 
 import marey
+from marey.capture import layout
 from scripts.soak.ledger import LANES, Ledger
 from scripts.soak.plans import Plan
 
@@ -32,6 +34,7 @@ def check(plan: Plan, ledger: Ledger, output: Path) -> tuple[list[str], int]:
     Loading is most of a trial's cost, so it takes the main capture, the two that were the likeliest
     to be live at the ending, and one more.
     """
+    _wait_for_writers(output)
     brief = sorted(output.glob("[1-9]*.marey"), key=_window_of)
     older = random.Random(plan.seed).sample(brief[:-2], min(len(brief[:-2]), 1))
     problems, events = [], 0
@@ -51,6 +54,15 @@ def check(plan: Plan, ledger: Ledger, output: Path) -> tuple[list[str], int]:
             f"{path.name} {each}" for each in _problems_of(path, trace, plan, ledger, owed)
         ]
     return problems, events
+
+
+def _wait_for_writers(output: Path) -> None:
+    """Children take a moment to die, and a new one shares its parent's lock on each file."""
+    deadline = time.monotonic() + 60
+    for path in output.glob("*/*.mrec"):
+        while layout.is_live(str(path)):
+            assert time.monotonic() < deadline, f"{path} is still being written"
+            time.sleep(0.005)
 
 
 def _window_of(path: Path) -> int:

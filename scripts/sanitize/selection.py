@@ -1,0 +1,77 @@
+"""What runs under each sanitizer: the cheapest tests that reach each part of native/."""
+
+from typing import NamedTuple
+
+from scripts.soak.plans import Plan, plan_of
+
+
+class Check(NamedTuple):
+    sanitizers: str
+    targets: list[str]
+    sanitizes_pytest: bool  # Or else only the programs that the tests start.
+    variables: dict[str, str]
+    tests: list[str]
+    plans: list[Plan]
+
+
+def _tests(**names_by_file: list[str]) -> list[str]:
+    """With no names, the whole file."""
+    return [
+        f"tests/test_{file}.py{name and f'::test_{name}'}"
+        for file, names in names_by_file.items()
+        for name in names or [""]
+    ]
+
+
+def _without_children(plan: Plan) -> Plan:
+    """ThreadSanitizer cannot follow a fork of a process that has threads."""
+    hardships = {"forks": "short-threads", "subprocesses": "signal-handlers"}
+    others = {hardships.get(each, each) for each in plan.hardships}
+    return plan._replace(hardships=tuple(sorted(others)))
+
+
+_PLANS = [plan_of(seed) for seed in range(9, 18)]
+_ROCPROFILER = ["many_threads_fill_many_buffers_and_lose_nothing[sdk]"]
+
+CHECKS = {
+    "address": Check(
+        "address,undefined",
+        targets=[],
+        sanitizes_pytest=True,
+        variables={"PYTHONMALLOC": "malloc"},
+        tests=_tests(
+            spans=[],
+            span_arguments=[],
+            asyncio=[],
+            observers=[],
+            environment=[],
+            cuda_records=[],
+            rocm=_ROCPROFILER,
+            nvtx_native=["missing_and_malformed_names_do_no_harm"],
+            ring=["spans_that_stay_open_survive_any_number_of_wraps[65536]"],
+            format=["random_damage_never_breaks_a_reader[header]"],
+            chrome_reader=["events_in_any_order_get_parents_self_times_and_lanes"],
+            chrome_repair=["any_damage_gives_valid_arguments_or_one_clear_error"],
+            export_formats=["perfetto_gets_nesting_arguments_arrows_and_counters"],
+            web_commands=["a_report_draws_every_event_of_a_small_trace"],
+        ),
+        plans=_PLANS,
+    ),
+    # Polars is never loaded under this one, which cannot see how Rust's threads keep order.
+    "thread": Check(
+        "thread",
+        targets=["_native", "marey_hooks"],
+        sanitizes_pytest=False,
+        variables={},
+        tests=_tests(
+            cuda_captures=["overlapping_captures_each_get_what_was_launched_in_their_window"],
+            rocm=_ROCPROFILER,
+            nvtx_native=["many_threads_that_python_never_saw_lose_nothing"],
+            storage_faults=["busy_threads_survive_repeated_truncation"],
+            remote_filesystem=["a_ring_is_copied_as_it_wraps"],
+            triggers=["each_stall_is_dumped_once_even_with_the_gil_held"],
+            attach=["python_calls_are_recorded_from_the_middle_of_a_function"],
+        ),
+        plans=[_without_children(plan) for plan in _PLANS],
+    ),
+}
