@@ -74,9 +74,10 @@ class Snapshot:
         with self.read.timed():
             self._open(find_job(paths), group)
         is_starting = not self.timeline.processes and any(path.is_dir() for path in paths)
+        has_changed = _stamp(paths) != self.read.stamp
         self.layout |= {
             "version": version,
-            "is_live": self.read.stamp.is_live or is_starting,
+            "is_live": self.read.stamp.is_live or is_starting or has_changed,
             "group": self.group,
             "groups": [groups.title_of(each) for each in self.groups],
         }

@@ -21,6 +21,7 @@ _LONGEST_TITLE = 200
 _MEMORY_CURVE = r"(CPU|GPU \d+) memory (allocated|reserved)"
 # A file's threads that had a name in place of a number, such as a profiler's own.
 _INVENTED_TIDS = range(6_000_000, 7_000_000)
+_FIRST_LANE_OF_A_FILE = 100_000  # Of those that its async events are put on.
 _MOST_TOTALS = 1_000
 
 
@@ -53,6 +54,8 @@ def _title(timeline: Timeline, track: Track) -> str:
         thread = "no thread"
     elif not thread or (str(track.tid) not in thread and track.tid not in _INVENTED_TIDS):
         thread = f"{thread or 'thread'} {track.tid}"
+    if track.lane >= _FIRST_LANE_OF_A_FILE:
+        return f"async {track.lane - _FIRST_LANE_OF_A_FILE + 1} of {thread}"
     lane = {0: "", SAMPLE_LANE: "samples of "}.get(track.lane, f"lane {track.lane} of ")
     return lane + thread
 

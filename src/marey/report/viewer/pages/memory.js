@@ -18,7 +18,7 @@ const CURVES = [
 /** @type {Column[]} */
 const LIVE = [
   { key: "name", title: "Allocated by" },
-  { key: "module", title: "Module" },
+  { key: "module", title: "Module", isWide: true },
   { key: "count", title: "Blocks", format: count },
   { key: "bytes", title: "Size", format: bytes, hasBar: true },
 ];

@@ -29,9 +29,7 @@ class TimelinePage {
   #extras = el("span", { class: "extras" });
   #corner = el("span", { class: "corner" });
   #search = searchBox("Search names", (text) => this.#onSearch(text));
-  #path = button("Critical path", "Of the chosen event's step, or of the median step", () =>
-    this.#togglePath(),
-  );
+  #path = button("Critical path", "Of the median step", () => this.#togglePath());
   #follow = button("Follow", "Show new events as they are recorded", () =>
     this.#setFollowing(!this.#isFollowing),
   );
@@ -193,6 +191,7 @@ class TimelinePage {
       perfetto &&
         button("Open in Perfetto", "The visible range. Its page comes from the internet", perfetto),
     ]);
+    if (!layout.left_out) this.#path.title = "Of the chosen event's step, or of the median step";
     const isEmpty = !layout.events && !layout.counters.length;
     fill(this.#notices, [
       ...noticesOf(layout, this.about, view),
