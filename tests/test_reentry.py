@@ -174,6 +174,22 @@ def test_a_child_that_is_forked_during_another_threads_start_or_stop_can_record(
     """)
 
 
+def test_a_stop_does_not_wait_for_the_lock_of_a_future_that_a_span_awaits():
+    run_case("""
+        import concurrent.futures
+        warnings.filterwarnings("ignore", ".*multi-threaded.*")
+        capture = new().start()
+        future = marey.span("awaited").end_on(concurrent.futures.Future())
+        holder = threading.Thread(target=future._condition.acquire)
+        holder.start()
+        holder.join()
+        if os.fork() == 0:
+            os._exit(0)
+        assert os.wait()[1] == 0
+        capture.stop()
+    """)
+
+
 def test_exiting_from_the_middle_of_a_stop_leaves_whole_recordings():
     trace = record_itself(
         """

@@ -34,7 +34,8 @@ def check(plan: Plan, ledger: Ledger, output: Path) -> tuple[list[str], int]:
     Loading is most of a trial's cost, so it takes the main capture, the two that were the likeliest
     to be live at the ending, and one more.
     """
-    _wait_for_writers(output)
+    if path := _wait_for_writers(output):
+        return [f"a child hangs, and still has {path} open"], 0
     brief = sorted(output.glob("[1-9]*.marey"), key=_window_of)
     older = random.Random(plan.seed).sample(brief[:-2], min(len(brief[:-2]), 1))
     problems, events = [], 0
@@ -56,13 +57,15 @@ def check(plan: Plan, ledger: Ledger, output: Path) -> tuple[list[str], int]:
     return problems, events
 
 
-def _wait_for_writers(output: Path) -> None:
+def _wait_for_writers(output: Path) -> Path | None:
     """Children take a moment to die, and a new one shares its parent's lock on each file."""
     deadline = time.monotonic() + 60
     for path in output.glob("*/*.mrec"):
         while layout.is_live(str(path)):
-            assert time.monotonic() < deadline, f"{path} is still being written"
+            if time.monotonic() > deadline:
+                return path
             time.sleep(0.005)
+    return None
 
 
 def _window_of(path: Path) -> int:

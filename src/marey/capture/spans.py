@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import os
 import sys
 import types
 import weakref
@@ -30,6 +31,7 @@ class _Ending:
 
 
 _awaited: dict[int, weakref.ref[_Ending]] = {}
+os.register_at_fork(after_in_child=_awaited.clear)  # They are in the parent's files.
 
 
 def end_on(span: _native.span, future: Any) -> Any:
@@ -46,6 +48,14 @@ def end_on(span: _native.span, future: Any) -> Any:
     return future
 
 
+def _is_done(future: Any) -> bool:
+    # concurrent.futures takes a lock in `done()`, and a stop must not wait for the program's locks.
+    state = getattr(future, "_state", None)
+    if isinstance(state, str) and state.isupper():
+        return state not in ("PENDING", "RUNNING")
+    return bool(future.done())
+
+
 def end_spans_of_done_futures() -> None:
     """A future wakes its waiters before it runs its callbacks, so a capture can stop in between."""
     for reference in _awaited.copy().values():
@@ -53,7 +63,7 @@ def end_spans_of_done_futures() -> None:
             if (
                 (ending := reference())
                 and (future := ending.future()) is not None
-                and future.done()
+                and _is_done(future)
             ):
                 ending(future)
         except Exception as error:
