@@ -8,6 +8,9 @@ from marey.trace.stream import SAMPLE_LANE, STEP_LANE, WAIT_LANE, Process
 
 # Above any id that Linux gives out.
 FIRST_INVENTED_ID = 5_000_000
+# For a file's processes and threads that have a name in place of a number.
+IDS_FOR_NAMES = range(6_000_000, 7_000_000)
+ASYNC_LANES = 100_000  # A file's async events go on this lane and above.
 
 NUMBER = r"-?\d{1,300}(?:\.\d+)?(?:[eE](?:-\d+|\+?[12]?\d?\d))?"
 COUNTER_SERIES = rf'"((?:[^"\\]|\\.)*)": ?"?({NUMBER})"?'

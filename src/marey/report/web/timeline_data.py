@@ -19,9 +19,6 @@ from marey.trace.stream import SAMPLE_LANE, STEP_LANE
 
 _LONGEST_TITLE = 200
 _MEMORY_CURVE = r"(CPU|GPU \d+) memory (allocated|reserved)"
-# A file's threads that had a name in place of a number, such as a profiler's own.
-_INVENTED_TIDS = range(6_000_000, 7_000_000)
-_FIRST_LANE_OF_A_FILE = 100_000  # Of those that its async events are put on.
 _MOST_TOTALS = 1_000
 
 
@@ -36,7 +33,7 @@ def _place(timeline: Timeline, track: Track) -> tuple[int, ...]:
         return track.process, 3, track.device < 0, track.device, track.stream, abs(track.lane)
     is_main = track.tid == timeline.processes[track.process].pid
     section = 0 if track.lane == STEP_LANE else 1 if is_main else 2
-    if (track.lane == SAMPLE_LANE and not is_main) or track.tid in _INVENTED_TIDS:
+    if (track.lane == SAMPLE_LANE and not is_main) or track.tid in tracks.IDS_FOR_NAMES:
         section = 4
     return track.process, section, track.tid, track.lane == SAMPLE_LANE, track.lane
 
@@ -50,12 +47,12 @@ def _title(timeline: Timeline, track: Track) -> str:
         return "steps"
     process = timeline.processes[track.process]
     thread = process.thread_names.get(track.tid)
-    if not thread and track.tid in _INVENTED_TIDS:
+    if not thread and track.tid in tracks.IDS_FOR_NAMES:
         thread = "no thread"
-    elif not thread or (str(track.tid) not in thread and track.tid not in _INVENTED_TIDS):
+    elif not thread or (str(track.tid) not in thread and track.tid not in tracks.IDS_FOR_NAMES):
         thread = f"{thread or 'thread'} {track.tid}"
-    if track.lane >= _FIRST_LANE_OF_A_FILE:
-        return f"async {track.lane - _FIRST_LANE_OF_A_FILE + 1} of {thread}"
+    if track.lane >= tracks.ASYNC_LANES:
+        return f"async {track.lane - tracks.ASYNC_LANES + 1} of {thread}"
     lane = {0: "", SAMPLE_LANE: "samples of "}.get(track.lane, f"lane {track.lane} of ")
     return lane + thread
 

@@ -12,10 +12,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from marey.trace.stream import SAMPLE_LANE, STEP_LANE, WAIT_LANE
-from marey.trace.tracks import FIRST_INVENTED_ID
+from marey.trace.tracks import ASYNC_LANES, FIRST_INVENTED_ID, IDS_FOR_NAMES
 
-_FIRST_OWN_ID = 6_000_000  # Above Linux's ids, and above those that our export invents.
-_ASYNC_LANES = 100_000
 # Kineto's rows for its own marks.
 _PROFILER_PIDS = ("Spans", "Traces", "")
 _DEVICE_COUNTERS = re.compile(r"GPU \d+ Counters")
@@ -59,7 +57,7 @@ class _Ids:
     def __init__(self, texts: Sequence[str]) -> None:
         self._known = {text: number for text in texts if (number := _number(text)) is not None}
         taken = set(self._known.values())
-        self._free = (each for each in itertools.count(_FIRST_OWN_ID) if each not in taken)
+        self._free = (each for each in itertools.count(IDS_FOR_NAMES.start) if each not in taken)
 
     def __getitem__(self, text: str) -> int:
         if text not in self._known:
@@ -125,13 +123,13 @@ class Layout:
         process = self._process_of.get(track.pid, self.main)
         is_own = track.pid in self._process_of or _number(track.tid) is not None
         tid = self._tids[track.tid if is_own else f"{track.pid}/{track.tid}"]
-        lane = {Kind.STEPS: STEP_LANE, Kind.ASYNC: _ASYNC_LANES}.get(Kind(track.kind), 0)
+        lane = {Kind.STEPS: STEP_LANE, Kind.ASYNC: ASYNC_LANES}.get(Kind(track.kind), 0)
         if exported := re.fullmatch(
             r"thread (-?\d{1,18})(?: \((.*)\))?( samples| steps| lane \d{1,9})?", name
         ):
             name, extra = exported[2] or "", (exported[3] or "").split()
             # Our own export invents a thread for each lane, and for an id that is too large.
-            if extra or FIRST_INVENTED_ID < tid < _FIRST_OWN_ID:
+            if extra or FIRST_INVENTED_ID < tid < IDS_FOR_NAMES.start:
                 tid = int(exported[1])
             if extra:
                 lane = {"samples": SAMPLE_LANE, "steps": STEP_LANE}.get(extra[0]) or int(extra[1])
@@ -147,7 +145,7 @@ class Layout:
             if name.startswith("Stream #"):
                 return Place(process, None, device, stream or 0, category="kernel")
             # XLA's other rows repeat the kernels' time under other names.
-            lane = _ASYNC_LANES * (1 + self._tids[track.tid] % 1000)
+            lane = ASYNC_LANES * (1 + self._tids[track.tid] % 1000)
             return Place(process, None, device, stream or 0, lane, category="gpu_user_annotation")
         # Annotations have no arguments, so only their row's ids or names say where they are.
         devices = (track.device, _search(r", GPU (\d{1,9})$", self.name_of(track.pid)))
