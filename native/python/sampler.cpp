@@ -55,6 +55,7 @@ void Sampler::sample_all() {
     if (cpu_ns >= 0 && cpu_ns == sampled.cpu_ns) continue;
     int attempt = 0;
     while (attempt < kAttempts && !sample(thread, sampled, writer_->now())) ++attempt;
+    if (!capture_.wants(kSamples)) return finish();
     if (attempt == kAttempts) ++counters.stacks_unread;
     sampled.cpu_ns = attempt == kAttempts ? -1 : cpu_ns;
   }
@@ -66,7 +67,8 @@ void Sampler::sample_all() {
 }
 
 bool Sampler::sample(const PythonThread& thread, Sampled& sampled, uint64_t ticks) {
-  if (!reader_.read_stack(thread, stack_)) return false;
+  // A pause may have begun since the tick did.
+  if (!reader_.read_stack(thread, stack_) || !capture_.wants(kSamples)) return false;
   const size_t kept =
       std::mismatch(stack_.begin(), stack_.end(), sampled.stack.begin(), sampled.stack.end())
           .first -
