@@ -14,7 +14,7 @@ TESTED_ONCE := analyze_* chrome_* cluster collectives diff export* findings gpu_
 BOTH_ENVIRONMENTS := .venv/.marey .venv/.group-torch .venv/.group-test \
 	.venv-new/.marey .venv-new/.group-test
 
-.PHONY: demo gpu-check test lint format bench screenshot clean
+.PHONY: demo gpu-check test lint format bench soak quick-soak sanitize fuzz screenshot clean
 .SECONDARY:
 .DELETE_ON_ERROR:
 
@@ -44,6 +44,19 @@ format: .venv/.group-lint build/node/.installed
 
 bench: $(BOTH_ENVIRONMENTS) .venv/.group-hta build/vendor/.fetched
 	.venv/bin/python -m benchmarks --new-python .venv-new/bin/python $(BENCH)
+
+soak: .venv/.marey .venv/.group-torch .venv/.group-test build/vendor/.fetched
+	.venv/bin/python -m scripts.soak
+
+quick-soak: $(BOTH_ENVIRONMENTS) build/vendor/.fetched
+	.venv/bin/python -m scripts.soak --quick
+	.venv-new/bin/python -m scripts.soak --quick
+
+sanitize: .venv/.marey .venv/.group-test build/vendor/.fetched
+	.venv/bin/python -m scripts.sanitize
+
+fuzz: .venv/.marey
+	.venv/bin/python -m scripts.fuzz
 
 screenshot: .venv/.marey .venv/.group-torch .venv/.group-test
 	.venv/bin/python -m scripts.screenshot docs/viewer.png
