@@ -190,6 +190,50 @@ def test_a_stop_does_not_wait_for_the_lock_of_a_future_that_a_span_awaits():
     """)
 
 
+def test_a_stop_in_the_middle_of_a_fork_does_not_wait_for_the_parents_threads():
+    run_python("""
+        import os, threading
+        os.register_at_fork(after_in_child=lambda: capture.stop())  # Runs before marey's own.
+        import marey
+        from marey.capture import hooks
+        capture = marey.profile("out.marey").start()
+        is_held, has_forked = threading.Event(), threading.Event()
+
+        def hold():
+            with hooks.lock():
+                is_held.set()
+                has_forked.wait()
+
+        threading.Thread(target=hold).start()
+        is_held.wait()
+        if os.fork() == 0:
+            os._exit(capture.active)
+        has_forked.set()
+        assert os.wait()[1] == 0
+    """)
+
+
+def test_a_child_does_not_wait_for_a_thread_that_was_importing_a_part_of_marey():
+    run_python("""
+        import os, threading, marey
+        capture = marey.profile("out.marey", ring="1MB")
+        is_importing, has_forked = threading.Event(), threading.Event()
+
+        def linger(frame, event, argument):
+            if frame.f_globals["__name__"] == "marey.control.places":
+                is_importing.set()
+                has_forked.wait()
+
+        threading.settrace(linger)
+        threading.Thread(target=capture.start).start()
+        is_importing.wait()
+        if os.fork() == 0:
+            os._exit(not capture.active)
+        has_forked.set()
+        assert os.wait()[1] == 0
+    """)
+
+
 def test_exiting_from_the_middle_of_a_stop_leaves_whole_recordings():
     trace = record_itself(
         """

@@ -42,6 +42,7 @@ def build_python(sanitizers: str, targets: list[str]) -> Path:
     """With no `targets`, all of CMakeLists.txt's are built."""
     folder = REPOSITORY / "build" / f"sanitize-{sanitizers.partition(',')[0]}"
     flags = [f"-fsanitize={sanitizers}", "-fno-sanitize-recover=all", "-O0", "-g1"]
+    flags.append("-fno-sanitize=vptr")  # It needs a pipe, and so cries wolf with no descriptors.
     packages = Path(sysconfig.get_path("purelib", "venv", {"base": folder}))
     shutil.rmtree(packages, ignore_errors=True)
     shutil.copytree(marey.__path__[0], packages / "marey", ignore=shutil.ignore_patterns("*.so"))

@@ -112,12 +112,12 @@ def signal_handlers(job: Job) -> None:
 
 def finalizers(job: Job) -> None:
     """The collector runs these on any thread, in the middle of anything."""
-    turns = threading.Semaphore(3)
+    turns = [True] * 3  # No semaphore, which a forked child could find locked.
 
     class Garbage:
         def __init__(self) -> None:
             self.cycle, self.capture = self, None
-            if turns.acquire(blocking=False):
+            if turns and turns.pop():
                 _, capture = job.new_capture()
                 self.capture = capture and capture.start()
 
@@ -125,7 +125,7 @@ def finalizers(job: Job) -> None:
             job.commit("finalizer")
             if self.capture is not None:
                 self.capture.stop()
-                turns.release()
+                turns.append(True)
 
     gc.set_threshold(50, 2, 2)
     job.keep_doing(Garbage)

@@ -101,7 +101,7 @@ class Trials:
                 # The out-of-memory killer picks the program, and a scheduler what it launched.
                 os.kill(ledger.ready_pid if number == signal.SIGKILL else leader, number)
             if status is None and (status := wait(PATIENCE_SECONDS)) is None:
-                os.kill(ledger.ready_pid or leader, signal.SIGUSR1)
+                os.killpg(leader, signal.SIGUSR1)
                 if wait(1) is None:
                     os.killpg(leader, signal.SIGKILL)
                     wait(PATIENCE_SECONDS)

@@ -111,6 +111,10 @@ class Capture:
     def stop(self) -> None:
         """End recording. Stopping again, or from another thread, is harmless."""
         lifecycle.check_stack_room()
+        if (file := self._file) is not None and file.is_inherited:
+            # A finalizer ran in the middle of a fork, and the locks here are still the parent's.
+            lifecycle.stopped_during_fork.append(self)
+            return
         if lifecycle.is_reentered():
             with contextlib.suppress(RuntimeError):  # There is no thread to be had.
                 _thread.start_new_thread(self.stop, ())

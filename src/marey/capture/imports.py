@@ -34,6 +34,18 @@ def wrap_when_imported(name: str, install: Callable[[ModuleType], Undo]) -> Undo
     return lambda: undo_all(*undos, stop_waiting)()
 
 
+def abandon_own_imports() -> None:
+    """A forked child would wait for ever for a thread that was importing a part of marey."""
+    references = getattr(sys.modules["_frozen_importlib"], "_module_locks", {})
+    owners = {name: getattr(lock(), "owner", None) for name, lock in references.copy().items()}
+    gone = {owner for name, owner in owners.items() if name.startswith("marey.")}
+    for name, owner in owners.items():
+        if owner in gone - {None, threading.get_ident()}:
+            references.pop(name, None)
+            if getattr(getattr(sys.modules.get(name), "__spec__", None), "_initializing", False):
+                del sys.modules[name]
+
+
 def _forget(ticket: object) -> None:
     _waiting.pop(ticket, None)
     _finder_hook.release(ticket)

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from marey import _native
-from marey.capture import children, hooks, process_steps
+from marey.capture import children, hooks, imports, process_steps
 from marey.capture.hooks import SharedHook, Undo, undo_all, wrap
 
 if TYPE_CHECKING:
@@ -28,10 +28,14 @@ _holding_slots: set[Capture] = set()  # Also those that are starting or stopping
 
 # Those that do a part of another thread's start or stop.
 helping_threads: set[int] = set()
+stopped_during_fork: list[Capture] = []
 # Undo what only a thread itself can, if its capture was stopped from elsewhere.
 thread_tidiers: list[Callable[[], None]] = []
 # In a forked child, before and after its captures have moved to files of its own.
-before_continuing_in_child: list[Callable[[], None]] = [process_steps.start_again_in_child]
+before_continuing_in_child: list[Callable[[], None]] = [
+    imports.abandon_own_imports,
+    process_steps.start_again_in_child,
+]
 after_continuing_in_child: list[Callable[[], None]] = []
 
 
@@ -214,6 +218,8 @@ def _after_fork_in_child() -> None:
         renew_invitations()
     for capture in half_open:
         capture._abandon_in_child()
+    for _ in range(len(stopped_during_fork)):
+        stopped_during_fork.pop(0).stop()
     for renew in list(after_continuing_in_child):
         renew()
 
