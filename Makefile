@@ -55,7 +55,7 @@ quick-soak: $(BOTH_ENVIRONMENTS) build/vendor/.fetched
 sanitize: .venv/.marey .venv/.group-test build/vendor/.fetched
 	.venv/bin/python -m scripts.sanitize
 
-fuzz: .venv/.marey
+fuzz: .venv/.marey .venv/.group-test
 	.venv/bin/python -m scripts.fuzz
 
 screenshot: .venv/.marey .venv/.group-torch .venv/.group-test

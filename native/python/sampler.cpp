@@ -47,6 +47,7 @@ void Sampler::sample_all() {
   reader_.trim_names();
 
   for (const PythonThread& thread : threads_) {
+    if (thread.tid == 0) continue;  // It had not started when it was listed.
     if (capture_.only_tid() != 0 && thread.tid != capture_.only_tid()) continue;
     Sampled& sampled = sampled_[thread.id];
     sampled.last_seen = round_;
