@@ -15,7 +15,9 @@ import marey
 from scripts.soak.setting import REPOSITORY
 
 _MAIN = """
+#include <dlfcn.h>
 #include <pthread.h>
+#include <sanitizer/asan_interface.h>
 
 // GCC 12's ThreadSanitizer does not know that this function locks, but knows the older one.
 int pthread_mutex_clocklock(pthread_mutex_t* mutex, clockid_t clock, const timespec* until) {
@@ -25,6 +27,15 @@ int pthread_mutex_clocklock(pthread_mutex_t* mutex, clockid_t clock, const times
   real.tv_sec += until->tv_sec - now.tv_sec;
   return pthread_mutex_timedlock(mutex, &real);
 }
+
+#ifdef __SANITIZE_ADDRESS__
+// Python ends a daemon thread with this, past our frames, whose marks would stay on the stack.
+void pthread_exit(void* result) {
+  __asan_handle_no_return();
+  reinterpret_cast<void (*)(void*)>(dlsym(RTLD_NEXT, "pthread_exit"))(result);
+  __builtin_trap();
+}
+#endif
 
 extern "C" int Py_BytesMain(int, char**);
 int main(int count, char** words) { return Py_BytesMain(count, words); }
