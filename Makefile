@@ -9,7 +9,7 @@ NATIVE := $(filter native/%,$(SOURCES))
 VIEWER := src/marey/report/viewer
 NODE_TOOLS := build/node/node_modules/.bin
 # These test Polars and native code, which do not differ between Pythons.
-TESTED_ONCE := analyze_* chrome_* cluster collectives diff export* findings gpu_check jobs \
+TESTED_ONCE := analyze_* chrome_* cluster collectives diff doc_commands export* findings gpu_check jobs \
 	rocm* round_trip time_* web_commands
 BOTH_ENVIRONMENTS := .venv/.marey .venv/.group-torch .venv/.group-test \
 	.venv-new/.marey .venv-new/.group-test

@@ -2,12 +2,12 @@
 
 import gzip
 import json
-import random
 import sys
 from pathlib import Path
 
 import pytest
 from support import REPOSITORY, run, run_marey, write_script
+from support.ranks import TRANSFER_US, Job
 
 import marey
 from marey.analysis import clock_offsets, collectives, stragglers
@@ -15,7 +15,6 @@ from marey.analysis.question import NoDataError, ask
 from marey.trace.opening import find_job
 
 DLRM = REPOSITORY.parent / "shared" / "traces" / "v100-dlrm-8rank"
-TRANSFER_US = 300
 CAUSES = {
     "data_loading": ("user_annotation", "enumerate(DataLoader)#_SingleProcessDataLoaderIter"),
     "garbage_collection": ("gc", "gc generation 2"),
@@ -23,54 +22,6 @@ CAUSES = {
     "copy": ("gpu_memcpy", "Memcpy HtoD (Pageable -> Device)"),
     "host": ("cpu_op", "aten::save"),
 }
-
-
-class Job:
-    """Simulates ranks on one true clock, and writes each one's trace on its own."""
-
-    def __init__(self, size, *, has_steps=True):
-        self.events = [[] for _ in range(size)]
-        self.now = [1_000_000] * size
-        self.waits_us = [0] * size
-        self.has_steps = has_steps
-        self.chance = random.Random(size)
-
-    def work(self, rank, category, name, us, **args):
-        event = {"ph": "X", "cat": category, "name": name, "pid": 100, "tid": 100, "dur": us}
-        if category in ("kernel", "gpu_memcpy"):
-            event, args = {**event, "pid": 0, "tid": 7}, {"device": 0, "stream": 7, **args}
-        self.events[rank].append({**event, "ts": self.now[rank], "args": args})
-        self.now[rank] += us
-
-    def meet(self, ranks=None, name="ncclDevKernel_AllReduce_Sum_f32", **args):
-        ranks = ranks or range(len(self.now))
-        for rank in ranks:
-            self.work(rank, "cpu_op", "aten::mm", 10)
-            self.work(rank, "kernel", "gemm", self.chance.randrange(2000, 2400))
-        last = max(self.now[rank] for rank in ranks)
-        for rank in ranks:
-            self.waits_us[rank] += last - self.now[rank]
-            category = "user_annotation" if ":" in name else "kernel"
-            self.work(rank, category, name, last + TRANSFER_US - self.now[rank], **args)
-
-    def steps(self, count):
-        for step in range(count):
-            starts = list(self.now)
-            yield step
-            for rank, start in enumerate(starts if self.has_steps else ()):
-                length, self.now[rank] = self.now[rank] - start, start
-                self.work(rank, "user_annotation", f"ProfilerStep#{step}", length)
-
-    def write(self, ahead_us=(), hosts=()):
-        Path("job").mkdir()
-        for rank, events in enumerate(self.events):
-            ahead = ahead_us[rank] if ahead_us else 0
-            trace = {
-                "distributedInfo": {"rank": rank},
-                "host_name": hosts[rank] if hosts else f"host{rank}",
-                "traceEvents": [{**event, "ts": event["ts"] + ahead} for event in events],
-            }
-            Path(f"job/{rank}.json").write_text(json.dumps(trace))
 
 
 def answer(module, path="job"):

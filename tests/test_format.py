@@ -107,7 +107,9 @@ def test_device_intervals_are_read_in_any_order_and_exported_by_stream():
 
 
 def test_what_a_later_writer_may_add_is_skipped():
-    fields = fw.field(999, b"odd") + fw.field(9, bytes([7, *[0] * 11]) + b"more") + fw.arguments(kept=1)
+    fields = (
+        fw.field(999, b"odd") + fw.field(9, bytes([7, *[0] * 11]) + b"more") + fw.arguments(kept=1)
+    )
     trace = load(
         fw.chunk(*ONE_SPAN, kind=99),
         fw.chunk(
