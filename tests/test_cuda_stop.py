@@ -144,8 +144,11 @@ def run_rounds(scenario, release, rounds=ROUNDS, **variables):
 @pytest.mark.parametrize("scenario", COMPLETE)
 def test_a_stop_gets_every_kernel_without_waiting_for_its_deadline(scenario, release):
     for number, (trace, count) in enumerate(run_rounds(COMPLETE[scenario], release)):
-        found = work_names(trace).count("kernel"), health_counts(trace)
-        assert found == (count, {}), f"round {number}"
+        health = health_counts(trace)
+        # The stop may come while the thread that goes on launching is inside a call.
+        if trace.events.filter(finished=False)["name"].to_list() == ["cudaMemcpyAsync"]:
+            assert "another thread" in scenario and health.pop("unfinished_events") == 1
+        assert (work_names(trace).count("kernel"), health) == (count, {}), f"round {number}"
 
 
 @pytest.mark.parametrize("release", RELEASES)
