@@ -26,7 +26,7 @@ SELF_PORTRAIT = """
         "is_outermost": sys._getframe().f_back is None,
         "stdin": sys.stdin.read(),
         "blocked": sorted(signal.pthread_sigmask(signal.SIG_BLOCK, [])),
-        "next_descriptor": os.open(os.devnull, os.O_RDONLY),
+        "next_descriptors": [os.open(os.devnull, os.O_RDONLY) for _ in range(5)],
         "heavy": [name for name in ("polars", "rich", "typer") if name in sys.modules],
     }))
 """

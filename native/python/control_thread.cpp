@@ -2,6 +2,7 @@
 #include "python/module.h"
 #include "python/own_threads.h"
 #include "recorder/clock.h"
+#include "recorder/file.h"
 
 #include <poll.h>
 #include <signal.h>
@@ -108,6 +109,11 @@ PyObject* set_bell(PyObject*, PyObject* args) {
   Py_RETURN_NONE;
 }
 
+PyObject* move_descriptor(PyObject*, PyObject* number) {
+  const int descriptor = PyObject_AsFileDescriptor(number);
+  return descriptor < 0 ? nullptr : PyLong_FromLong(move_out_of_the_way(descriptor));
+}
+
 PyObject* wake_control(PyObject*, PyObject*) {
   ring();
   Py_RETURN_NONE;
@@ -147,6 +153,7 @@ PyObject* take_sigusr2(PyObject*, PyObject*) {
 PyMethodDef control_thread_functions[] = {{"start_control", start_control, METH_O, nullptr},
                                           {"stop_control", stop_control, METH_NOARGS, nullptr},
                                           {"set_bell", set_bell, METH_VARARGS, nullptr},
+                                          {"move_out_of_the_way", move_descriptor, METH_O, nullptr},
                                           {"wake_control", wake_control, METH_NOARGS, nullptr},
                                           {"catch_sigusr2", catch_sigusr2, METH_NOARGS, nullptr},
                                           {"take_sigusr2", take_sigusr2, METH_NOARGS, nullptr},

@@ -9,13 +9,8 @@
 namespace marey {
 namespace {
 
-// Leaves the low numbers to the program, which may count on getting them.
 int open_out_of_the_way(const std::string& path, int flags) {
-  const int low = ::open(path.c_str(), flags | O_CLOEXEC, 0666);
-  const int high = low < 0 ? -1 : fcntl(low, F_DUPFD_CLOEXEC, 200);
-  if (high < 0) return low;
-  ::close(low);
-  return high;
+  return move_out_of_the_way(::open(path.c_str(), flags | O_CLOEXEC, 0666));
 }
 
 template <class Transfer>
@@ -30,6 +25,13 @@ bool transfer_all(size_t count, Transfer transfer) {
 }
 
 }  // namespace
+
+int move_out_of_the_way(int descriptor) {
+  const int high = descriptor < 0 ? -1 : fcntl(descriptor, F_DUPFD_CLOEXEC, 200);
+  if (high < 0) return descriptor;
+  ::close(descriptor);
+  return high;
+}
 
 File::File(std::string path, int flags)
     : path_(std::move(path)),

@@ -34,6 +34,10 @@ class File {
   struct stat identity_{};
 };
 
+// Leaves the low numbers to the program, which may count on getting them. Returns the new number,
+// or the old one if no high one is free.
+int move_out_of_the_way(int descriptor);
+
 // Prints one line on standard error. Needs no GIL.
 void warn(const std::string& message);
 

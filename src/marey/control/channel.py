@@ -30,7 +30,7 @@ class Channel:
         self._unread = b""
         self.descriptor = self._own.descriptor
         self.is_open = True
-        credentials = socket.getsockopt(_socket.SOL_SOCKET, _socket.SO_PEERCRED, 12)
+        credentials = self._own.socket.getsockopt(_socket.SOL_SOCKET, _socket.SO_PEERCRED, 12)
         self.peer_pid, self.peer_uid, _ = struct.unpack("iII", credentials)
 
     def receive(self) -> list[Message]:

@@ -25,9 +25,9 @@ class OwnSocket:
     """A non-blocking socket that survives the program closing descriptors that it does not own."""
 
     def __init__(self, socket: _socket.socket) -> None:
-        socket.setblocking(False)
-        self.socket = socket
-        self.descriptor = socket.fileno()
+        self.descriptor = _native.move_out_of_the_way(socket.detach())
+        self.socket = _socket.socket(socket.family, socket.type, 0, self.descriptor)
+        self.socket.setblocking(False)
         self.inode = os.fstat(self.descriptor).st_ino
 
     def is_intact(self) -> bool:
