@@ -166,6 +166,35 @@ def test_a_hung_gpu_costs_one_deadline_and_only_its_own_work(release):
         assert health_counts(trace) == {"gpu_unflushed": 2}
 
 
+def test_a_stop_that_is_interrupted_says_that_work_is_missing():
+    source = """
+        import signal
+
+        def interrupt_the_wait(number, frame):
+            if frame.f_code.co_qualname == "Errand.wait":
+                signal.setitimer(signal.ITIMER_REAL, 0)
+                raise KeyboardInterrupt
+
+        signal.signal(signal.SIGALRM, interrupt_the_wait)
+        with gpu.held(20):
+            try:
+                with capture():
+                    gpu.launch(stream=20)
+                    signal.setitimer(signal.ITIMER_REAL, 0.01, 0.01)
+            except KeyboardInterrupt:
+                pass
+            else:
+                sys.exit("the stop did not wait")
+        assert gpu.read("enabled_kinds") == 0
+        with capture("next"):
+            gpu.launch("later")
+    """
+    trace = record_on_gpu(source)
+    assert (work_names(trace), health_counts(trace)) == ([], {"gpu_unflushed": 1})
+    later = marey.load("next.marey")
+    assert (work_names(later), health_counts(later)) == (["later"], {})
+
+
 def test_unfinished_work_of_another_capture_does_not_hold_back_this_ones():
     source = """
         with capture("outer"):

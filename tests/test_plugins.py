@@ -11,7 +11,7 @@ from support.processes import OUTPUT, record, record_itself
 import marey
 
 MODULE = """
-    import os, sys
+    import os, signal, sys
 
     calls = []
 
@@ -31,6 +31,8 @@ MODULE = """
 
         def stop(self, sink):
             calls.append("stop")
+            if "QUEUE_INTERRUPTED" in os.environ:
+                signal.raise_signal(signal.SIGINT)
             sink.record("drain", self.started, sink.now(), depth=7)
 
     class Broken:
@@ -161,6 +163,12 @@ def test_a_source_that_raises_harms_neither_the_program_nor_other_sources(method
     [entry] = trace.health
     assert entry["code"] == "source_failed"
     assert "broken source failed: ZeroDivisionError" in entry["message"]
+
+
+def test_a_stop_that_is_interrupted_says_which_source_may_lack_events():
+    body = "tiny_plugin.signal.signal(2, lambda *_: tiny_plugin.sys.exit(0))"
+    [entry] = profile_program(body, 'sources=["queue"]', env={"QUEUE_INTERRUPTED": "1"}).health
+    assert entry["code"] == "source_failed" and "the queue source may lack" in entry["message"]
 
 
 @pytest.mark.parametrize(

@@ -255,6 +255,10 @@ class ProcessFile:
                 while self._undos:
                     self._undos[-1]()
                     self._undos.pop()
+            except BaseException:
+                for source in self._sources:
+                    source.report_cut_short(self)
+                raise
             finally:
                 self.recorder.close()
         if self.path == self.local_path and not self.is_inherited and not os.path.exists(self.path):

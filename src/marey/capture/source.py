@@ -42,3 +42,6 @@ class Source:
 
     def stop(self, file: ProcessFile) -> None:
         """Leave no hook behind. Also called if `start` failed."""
+
+    def report_cut_short(self, file: ProcessFile) -> None:
+        """Say in health what is lost, since the file closes before `stop` has finished."""

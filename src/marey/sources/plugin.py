@@ -61,3 +61,7 @@ class PluginSource(Source):
         sink, self._sink = self._sink, None
         if sink is not None and not file.is_inherited:
             self._call("stop", sink)
+
+    def report_cut_short(self, file: ProcessFile) -> None:
+        message = f"The stop was interrupted, so the {self.name} source may lack its last events."
+        file.report("source_failed", message, is_warning=False)

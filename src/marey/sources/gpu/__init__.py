@@ -40,6 +40,9 @@ class _GpuSource(Source):
     def stop(self, file: ProcessFile) -> None:
         SESSIONS[self.name].release(file)
 
+    def report_cut_short(self, file: ProcessFile) -> None:
+        SESSIONS[self.name].give_up_on(file)
+
 
 class CudaSource(_GpuSource):
     event_kinds = _native.CUDA

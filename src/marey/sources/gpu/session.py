@@ -65,6 +65,7 @@ class Session:
         self._holders: dict[ProcessFile, int] = {}  # With each one's bit among the captures.
         self._leaving: dict[ProcessFile, int] = {}
         self._served: set[ProcessFile] = set()
+        self._given_up: set[ProcessFile] = set()
         self._told: set[tuple[ProcessFile, str]] = set()
         self._errands_lock = threading.Lock()  # Orders turning on and off. No callback needs it.
         self._tracer: Tracer | None = None
@@ -202,13 +203,24 @@ class Session:
             self._leaving[file] = self._holders.pop(file)
             _renew_watch()
         if file in self._leaving:
-            if self._is_ready and not self._is_inherited:
+            if file in self._given_up:
+                self._native.stop_awaiting(self._leaving.get(file, 0), self._native.mark())
+                self._run(lambda: self._leave(file), [], _VENDOR_PATIENCE_SECONDS)
+            elif self._is_ready and not self._is_inherited:
                 self._drain({file: self._leaving[file]}, then=lambda: self._leave(file))
             self._leaving.pop(file, None)
             self._native.set_holders(sum({*self._holders.values(), *self._leaving.values()}))
         self._served.discard(file)
+        self._given_up.discard(file)
         self._told.difference_update([each for each in list(self._told) if each[0] is file])
         _torch_hooks.release((file, self))
+
+    def give_up_on(self, file: ProcessFile) -> None:
+        """Its file is about to close, so a repeated `release` has nothing to wait for."""
+        if file in self._served and not self._is_inherited:
+            self._given_up.add(file)
+            message = "The stop was interrupted, so the GPU work of the last moments is missing."
+            file.report("gpu_unflushed", message, is_warning=False)
 
     def _leave(self, file: ProcessFile) -> None:
         with self._errands_lock:
