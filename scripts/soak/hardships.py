@@ -106,7 +106,6 @@ def signal_handlers(job: Job) -> None:
         if not job.is_over:
             signal.setitimer(signal.ITIMER_REAL, job.choices.uniform(0.001, 0.004))
 
-    assert marey.dump  # Imports it. A handler cannot use a module whose import it has interrupted.
     signal.signal(signal.SIGALRM, handle)
     signal.setitimer(signal.ITIMER_REAL, 0.001)
 

@@ -51,6 +51,8 @@ def _prepare_process(plan: Plan, ledger: Ledger) -> None:
     warnings.filterwarnings("ignore", ".*multi-threaded.*")
     sys.excepthook, sys.unraisablehook = _on_uncaught, _on_unraisable
     signal.signal(signal.SIGINT, signal.default_int_handler)
+    if "signal-handlers" in plan.hardships:
+        assert marey.dump  # Imports it. A handler cannot use a module whose import it interrupts.
     if plan.ending == "handler-raises":
         signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(3))
     elif plan.ending == "handler-exits":
