@@ -151,6 +151,53 @@ def test_a_stop_in_the_middle_of_a_change_does_not_wait_for_a_thread_that_waits_
     """)
 
 
+@pytest.mark.parametrize("statement", ["other.pause()", "marey.step()"])
+def test_a_change_in_the_middle_of_another_lets_the_thread_that_it_waits_for_go_first(statement):
+    run_case(f"""
+        import faulthandler
+        faulthandler.dump_traceback_later(120, exit=True)
+        others = []
+
+        def cycle(capture):
+            tracer = sys.gettrace()
+            sys.settrace(None)
+            others[:] = [new(schedule=marey.schedule(wait=1, active=1)).start()]
+            sys.settrace(tracer)
+            capture.start().stop()
+            sys.settrace(None)
+            others[0].stop()
+
+        def change_along_with_another_thread(capture):
+            other, stepper = others[0], threading.Thread(target=marey.step)
+            stepper.start()
+            stepper.join(0.003)
+            {statement}
+
+        at_each_call(change_along_with_another_thread, cycle)
+    """)
+
+
+def test_a_thread_that_waits_for_an_import_which_fails_makes_its_own():
+    run_python("""
+        import sys, threading, marey
+        found = []
+        waiter = threading.Thread(target=lambda: found.append(marey.dump))
+
+        def interrupt(frame, event, argument):
+            if frame.f_globals["__name__"] == "marey._listen":
+                waiter.start()
+                waiter.join(0.1)
+                raise KeyboardInterrupt
+
+        try:
+            sys.settrace(interrupt)
+            marey.dump
+        except KeyboardInterrupt:
+            waiter.join()
+        assert found == [marey.dump]
+    """)
+
+
 def test_a_child_that_is_forked_during_another_threads_start_or_stop_can_record():
     run_case("""
         warnings.filterwarnings("ignore", ".*multi-threaded.*")

@@ -51,6 +51,8 @@ if not TYPE_CHECKING:
             return __import__(f"marey.{name}", fromlist=["__name__"])
         if name not in _LAZY_NAMES:
             raise AttributeError(f"module 'marey' has no attribute {name!r}")
+        # Twice, since waiting for another thread's import gives half a module if that one fails.
+        __import__(_LAZY_NAMES[name])
         value = globals()[name] = getattr(__import__(_LAZY_NAMES[name], fromlist=[name]), name)
         return value
 

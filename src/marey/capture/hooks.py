@@ -5,8 +5,8 @@ from __future__ import annotations
 import functools
 import os
 import threading
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from types import ModuleType
 from typing import Any
 
@@ -27,6 +27,27 @@ def lock() -> AbstractContextManager[object]:
 def is_held(lock: object = None) -> bool:
     """Whether the calling thread holds this RLock, or by default the hooks' own."""
     return bool((lock or _lock)._is_owned())  # type: ignore[attr-defined]
+
+
+def taking(lock: threading.RLock) -> AbstractContextManager[object]:
+    """For a lock whose holder may go on to change a hook."""
+    return _taking_out_of_order(lock) if is_held() else lock
+
+
+@contextmanager
+def _taking_out_of_order(lock: threading.RLock) -> Iterator[None]:
+    """A signal handler or a finalizer has interrupted a change of hooks, and must let others by."""
+    if not lock.acquire(blocking=False):
+        own: Any = _lock
+        depth = own._release_save()
+        try:
+            lock.acquire()
+        finally:
+            own._acquire_restore(depth)
+    try:
+        yield
+    finally:
+        lock.release()
 
 
 def _reset_lock() -> None:

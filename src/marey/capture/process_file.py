@@ -12,7 +12,7 @@ from types import ModuleType
 from marey import _native
 from marey.capture import clock, folder, job, knobs, layout, metadata, staging
 from marey.capture.children import Invitation
-from marey.capture.hooks import Undo, is_held
+from marey.capture.hooks import Undo, is_held, taking
 from marey.capture.imports import when_imported
 from marey.capture.notices import describe, pass_on_interruption, warn
 from marey.capture.process_group import watch_process_group
@@ -122,7 +122,7 @@ class ProcessFile:
 
     def start(self, *, is_waiting: bool) -> None:
         """With `is_waiting`, nothing is recorded or hooked until `set_phase`."""
-        with self._lock:
+        with taking(self._lock):
             if self._is_stopped:
                 return
             self._describe_process()
@@ -161,20 +161,20 @@ class ProcessFile:
             self._note_health(code, message, count)
 
     def set_phase(self, *, is_recording: bool, is_warm: bool) -> None:
-        with self._lock:
+        with taking(self._lock):
             self._is_recording, self._is_warm = is_recording, is_warm
             self.renew_sources()
 
     def set_recording(self, is_recording: bool) -> None:
         """Quick, since it leaves the hooks as they are."""
-        with self._lock:
+        with taking(self._lock):
             self._is_recording = is_recording
             if not self._is_stopped:
                 self._route()
 
     def renew_sources(self) -> None:
         """Bring hooks and routing up to date with the phase, and with what sources now offer."""
-        with self._lock:
+        with taking(self._lock):
             if self._is_stopped:
                 return
             sources = list(self._sources)
@@ -188,7 +188,7 @@ class ProcessFile:
                 self.stop()
 
     def flush(self) -> None:
-        with self._lock:
+        with taking(self._lock):
             for source in list(self._sources):
                 self._call(source, lambda source: source.flush(self))
 
@@ -202,7 +202,7 @@ class ProcessFile:
         self.recorder.set_executing(True)
 
     def set_paused(self, names: Collection[str], is_paused: bool) -> None:
-        with self._lock:
+        with taking(self._lock):
             self.paused = self.paused.union(names) if is_paused else self.paused.difference(names)
             if not self.paused <= self._ever_paused:
                 self._ever_paused |= self.paused
@@ -237,14 +237,14 @@ class ProcessFile:
 
     def hold(self, undo: Undo) -> None:
         """Call `undo` at the stop."""
-        with self._lock:
+        with taking(self._lock):
             undo() if self._is_stopped else self._undos.append(undo)
 
     def stop(self) -> None:
         """In a forked child this only lets go of the parent's hooks."""
         if self.is_inherited:
             self._lock = threading.RLock()
-        with self._lock:
+        with taking(self._lock):
             self._is_stopped = True
             try:
                 self._route()

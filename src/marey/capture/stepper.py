@@ -6,7 +6,7 @@ import threading
 import time
 from collections.abc import Callable
 
-from marey.capture.hooks import Undo
+from marey.capture.hooks import Undo, taking
 from marey.capture.optimizer_steps import OptimizerCounts, watch_optimizers
 from marey.capture.process_file import ProcessFile
 from marey.capture.schedule import RECORDING_ACTIONS, ProfilerAction, Schedule, action_of
@@ -37,7 +37,7 @@ class Stepper:
         self._enter(action_of(self._schedule, 0))
 
     def count_explicit_step(self) -> None:
-        with self._lock:
+        with taking(self._lock):
             self._explicit_steps += 1
             if self._explicit_steps == 1 and self._step > 1:
                 self._count_again()
@@ -54,7 +54,7 @@ class Stepper:
         return watch_optimizers(self._count)
 
     def _count(self, optimizer: object) -> None:
-        with self._lock:
+        with taking(self._lock):
             if not self._explicit_steps:  # Or else the program says where its steps end.
                 self._advance_to(self._optimizer_counts.step_after(optimizer, self._step))
 

@@ -12,6 +12,7 @@ import threading
 from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
+from marey.capture.hooks import taking
 from marey.control.request import Request
 
 _WARM_AHEAD_NS = 10**9  # Hooks take time to go in, so they do so this long before a set time.
@@ -101,13 +102,13 @@ class Machine:
 
     def release(self, first_step: int) -> None:
         """Let a held request start: at this step, or with 0 as soon as it can."""
-        with self._lock:
+        with taking(self._lock):
             if self._is_held:
                 self._is_held, self._wanted_step = False, first_step
         self.tick()
 
     def cancel(self, problem: str) -> None:
-        with self._lock:
+        with taking(self._lock):
             if not self._has_stopped():
                 # One that records along with another was promised no window of its own.
                 self._stop_collecting("" if self._request.leader_path else problem)
@@ -118,7 +119,7 @@ class Machine:
     def _warm(self) -> None:
         if self.state is State.WAITING:
             self._recorder.warm()
-        with self._lock:
+        with taking(self._lock):
             if self.state is State.WAITING:  # Or else the program's exit has cancelled it.
                 self.state = State.WARMUP
 
@@ -158,7 +159,7 @@ class Machine:
             if self.state is State.WAITING and self._request.start_at_ns and not self.first_step:
                 self._warm()  # Without the lock, since no step has anything to do yet.
             else:
-                with self._lock:
+                with taking(self._lock):
                     if not self._has_stopped() and (self.due_ns() or 0) == due_ns:
                         self._act_on_time()
 
@@ -204,7 +205,7 @@ class Machine:
                 self.steps_taken += 1
                 self._recorder.mark_step(step, True)
             return False
-        with self._lock:
+        with taking(self._lock):
             before = self.state
             if self.first_step is not None:
                 self._take_step(step, self.first_step)
@@ -225,7 +226,7 @@ class Machine:
                 self._recorder.mark_step(step, True)
 
     def _finish(self) -> None:
-        with self._lock:
+        with taking(self._lock):
             if self.state is not State.FINISHING or self.outcome is not None:
                 return
             self.outcome = Outcome(

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 from marey import _native
 from marey.capture import folder, layout, process_steps
-from marey.capture.hooks import Undo, wrap
+from marey.capture.hooks import Undo, taking, wrap
 from marey.capture.imports import wrap_when_imported
 from marey.capture.notices import describe, tell
 from marey.capture.observers import Event, Observer
@@ -54,7 +54,7 @@ class SlowDetector:
         """What is wrong with it, or None."""
         if not self._limit.factor:
             return _took(duration_ns) if duration_ns > self._limit.duration_ns else None
-        with self._lock:
+        with taking(self._lock):
             count = len(self._in_order)
             median_ns = self._in_order[count // 2] if count >= _FEWEST_FOR_A_MEDIAN else None
             self._recent.append(duration_ns)
