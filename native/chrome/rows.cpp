@@ -83,8 +83,7 @@ void Columns::add(const Index& index, uint32_t number, std::string_view own_args
 }  // namespace
 
 PyObject* rows_of(const Index& index, size_t block, uint32_t process, std::string_view args) {
-  const auto owner = std::make_shared<Columns>();
-  Columns& all = *owner;
+  Columns all;
   const size_t first = index.blocks[block].first_event;
   const size_t end =
       block + 1 < index.blocks.size() ? index.blocks[block + 1].first_event : index.events.size();
@@ -113,10 +112,10 @@ PyObject* rows_of(const Index& index, size_t block, uint32_t process, std::strin
   if (error != 0) return PyErr_NoMemory();
   if (all.rows == 0) Py_RETURN_NONE;
 
-  std::vector<ColumnData> columns{all.label.name.as_column("name"),
-                                  all.label.category.as_column("category"),
-                                  all.args.as_column("args"), all.finished.as_column("finished"),
-                                  all.recursive.as_column("recursive")};
+  std::vector<ColumnData> columns{
+      all.label.name.take_column("name"), all.label.category.take_column("category"),
+      all.args.take_column("args"), all.finished.take_column("finished"),
+      all.recursive.take_column("recursive")};
   const std::pair<const char*, Integers*> integers[] = {{"id", &all.id},
                                                         {"parent_id", &all.parent_id},
                                                         {"track", &all.track},
@@ -129,15 +128,15 @@ PyObject* rows_of(const Index& index, size_t block, uint32_t process, std::strin
                                                         {"external_id", &all.external_id},
                                                         {"launch_ns", &all.launch_ns}};
   for (const auto& [name, column] : integers) {
-    if (!column->empty()) columns.push_back(column->as_column(name, all.rows));
+    if (!column->empty()) columns.push_back(column->take_column(name, all.rows));
   }
   if (!all.launcher.views.empty()) {
     all.launcher.name.fill_to(all.rows);
     all.launcher.category.fill_to(all.rows);
-    columns.push_back(all.launcher.name.as_column("launcher"));
-    columns.push_back(all.launcher.category.as_column("launcher_category"));
+    columns.push_back(all.launcher.name.take_column("launcher"));
+    columns.push_back(all.launcher.category.take_column("launcher_category"));
   }
-  return export_columns(std::move(columns), all.rows, owner);
+  return export_columns(std::move(columns), all.rows);
 }
 
 }  // namespace marey::chrome

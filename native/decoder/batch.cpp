@@ -34,7 +34,7 @@ std::string_view category_name(Category category) {
 void Batch::reset() {
   // A full batch is likely to be followed by another.
   const size_t expected = rows_ >= kRows ? kRows + kRows / 16 : 0;
-  columns_ = std::make_shared<Columns>();
+  columns_ = std::make_unique<Columns>();
   Columns& all = *columns_;
   for (Integers* column :
        {&all.id, &all.tid, &all.lane, &all.start_ns, &all.duration_ns, &all.self_ns}) {
@@ -179,9 +179,10 @@ void Batch::add_memory(const Details& details) {
 PyObject* Batch::take() {
   if (rows_ == 0) Py_RETURN_NONE;
   Columns& all = *columns_;
-  std::vector<ColumnData> columns{all.name.as_column("name"), all.category.as_column("category"),
-                                  all.args.as_column("args"), all.finished.as_column("finished"),
-                                  all.recursive.as_column("recursive")};
+  std::vector<ColumnData> columns{
+      all.name.take_column("name"), all.category.take_column("category"),
+      all.args.take_column("args"), all.finished.take_column("finished"),
+      all.recursive.take_column("recursive")};
   const std::pair<const char*, Integers*> integers[] = {{"id", &all.id},
                                                         {"parent_id", &all.parent_id},
                                                         {"tid", &all.tid},
@@ -197,22 +198,22 @@ PyObject* Batch::take() {
                                                         {"external_id", &all.external_id},
                                                         {"launch_ns", &all.launch_ns}};
   for (const auto& [name, column] : integers) {
-    if (!column->empty()) columns.push_back(column->as_column(name, rows_));
+    if (!column->empty()) columns.push_back(column->take_column(name, rows_));
   }
   for (int index = 0; index < 4; ++index) {
     Integers& column = all.memory[index];
-    if (!column.empty()) columns.push_back(column.as_column(kMemoryNames[index], rows_));
+    if (!column.empty()) columns.push_back(column.take_column(kMemoryNames[index], rows_));
   }
   if (all.inputs.bytes() != 0) {
     all.inputs.fill_to(rows_);
-    columns.push_back(all.inputs.as_column("inputs"));
+    columns.push_back(all.inputs.take_column("inputs"));
   }
   if (has_launchers_) {
     for (Texts* column : {&all.launcher, &all.launcher_category}) column->fill_to(rows_);
-    columns.push_back(all.launcher.as_column("launcher"));
-    columns.push_back(all.launcher_category.as_column("launcher_category"));
+    columns.push_back(all.launcher.take_column("launcher"));
+    columns.push_back(all.launcher_category.take_column("launcher_category"));
   }
-  PyObject* capsules = export_columns(std::move(columns), rows_, columns_);
+  PyObject* capsules = export_columns(std::move(columns), rows_);
   reset();
   return capsules;
 }

@@ -112,7 +112,7 @@ class Batch {
   void add_details(const Event& event);
   void add_memory(const Details& details);
 
-  std::shared_ptr<Columns> columns_;
+  std::unique_ptr<Columns> columns_;
   size_t rows_ = 0;
   bool has_launchers_ = false;
   uint64_t serial_ = 0;

@@ -16,6 +16,7 @@ struct ColumnData {
   const char* format;
   int64_t null_count;
   std::vector<const void*> buffers;
+  std::shared_ptr<void> owner;  // Of the buffers. Taking a column moves its builder here.
 };
 
 class Bits {
@@ -24,7 +25,7 @@ class Bits {
     if (count_ % 8 == 0) bytes_.push_back(0);
     bytes_.back() |= bit << count_++ % 8;
   }
-  ColumnData as_column(const char* name) const { return {name, "b", 0, {nullptr, bytes_.data()}}; }
+  ColumnData take_column(const char* name);
 
  private:
   std::vector<uint8_t> bytes_;
@@ -42,7 +43,7 @@ class Integers {
   }
   void reserve(size_t rows) { grow(rows); }
   bool empty() const { return set_count_ == 0; }
-  ColumnData as_column(const char* name, size_t rows);
+  ColumnData take_column(const char* name, size_t rows);
 
  private:
   void grow(size_t rows);
@@ -67,7 +68,7 @@ class Texts {
   void reserve_bytes(size_t bytes) { data_.reserve(bytes); }
   void fill_to(size_t rows) { views_.resize(rows); }  // With empty text.
   size_t bytes() const { return data_.size(); }
-  ColumnData as_column(const char* name);
+  ColumnData take_column(const char* name);
 
  private:
   std::vector<TextView> views_;
@@ -75,7 +76,8 @@ class Texts {
   int64_t data_size_ = 0;
 };
 
-// Returns the (schema, array) capsules of a struct array. `owner` holds the columns' memory.
-PyObject* export_columns(std::vector<ColumnData> columns, size_t rows, std::shared_ptr<void> owner);
+// Returns a list of each column's (schema, array) capsules. As one struct array, they could only be
+// freed together, and most readers keep just a few.
+PyObject* export_columns(std::vector<ColumnData> columns, size_t rows);
 
 }  // namespace marey

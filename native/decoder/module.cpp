@@ -61,16 +61,23 @@ void dealloc(PyObject* self) {
   PyObject_Free(self);
 }
 
+// Decoding lets go of the GIL, so that other ranks and the last batch's reader can go on meanwhile.
 PyObject* survey(PyObject* self, PyObject* args) {
   const char* body;
   Py_ssize_t size;
   if (!PyArg_ParseTuple(args, "y#", &body, &size)) return nullptr;
-  return guarded([&] {
-    return PyBool_FromLong(passes_of(self).survey.scan({body, static_cast<size_t>(size)}));
-  });
+  bool has_device_work = false;
+  const int error = run_without_gil(
+      [&] { has_device_work = passes_of(self).survey.scan({body, static_cast<size_t>(size)}); });
+  return error == 0 ? PyBool_FromLong(has_device_work) : PyErr_NoMemory();
 }
 
-PyObject* take_if_full(Batch& batch) { return batch.is_full() ? batch.take() : Py_NewRef(Py_None); }
+// Returns the batch if that has filled it, and otherwise None.
+template <class Work>
+PyObject* feed(Batch& batch, Work work) {
+  if (run_without_gil(work) != 0) return PyErr_NoMemory();
+  return batch.is_full() ? guarded([&] { return batch.take(); }) : Py_NewRef(Py_None);
+}
 
 PyObject* describe_device(PyObject* self, PyObject* args) {
   int id;
@@ -88,10 +95,8 @@ PyObject* replay_devices(PyObject* self, PyObject* args) {
   const char* body;
   Py_ssize_t size;
   if (!PyArg_ParseTuple(args, "y#", &body, &size)) return nullptr;
-  return guarded([&] {
-    passes_of(self).devices.feed({body, static_cast<size_t>(size)});
-    return take_if_full(passes_of(self).batch);
-  });
+  Passes& passes = passes_of(self);
+  return feed(passes.batch, [&] { passes.devices.feed({body, static_cast<size_t>(size)}); });
 }
 
 PyObject* replay(PyObject* self, PyObject* args) {
@@ -99,10 +104,9 @@ PyObject* replay(PyObject* self, PyObject* args) {
   Py_ssize_t size;
   int is_carried;
   if (!PyArg_ParseTuple(args, "y#p", &body, &size, &is_carried)) return nullptr;
-  return guarded([&] {
-    passes_of(self).replay.feed({body, static_cast<size_t>(size)}, is_carried);
-    return take_if_full(passes_of(self).batch);
-  });
+  Passes& passes = passes_of(self);
+  return feed(passes.batch,
+              [&] { passes.replay.feed({body, static_cast<size_t>(size)}, is_carried); });
 }
 
 PyObject* finish(PyObject* self, PyObject* args) {

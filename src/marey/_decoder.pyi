@@ -2,7 +2,7 @@ from collections.abc import Callable
 from typing import Self, TypeAlias, final
 
 # The schema and array capsules of Arrow's C data interface.
-_Capsules: TypeAlias = tuple[object, object]
+_Capsules: TypeAlias = list[tuple[object, object]]
 
 @final
 class Decoder:

@@ -110,14 +110,20 @@ class OnlyCategories:
         return (batch.filter(self._is_kept) for batch in self._whole.batches(process))
 
 
-class Exported:
-    """Columns from the native code, which Polars takes without a copy."""
+NativeColumns = list[tuple[object, object]]  # Each one's Arrow schema and array, as capsules.
 
+
+class _Exported:
     def __init__(self, capsules: tuple[object, object]) -> None:
         self._capsules = capsules
 
     def __arrow_c_array__(self, requested_schema: object = None) -> tuple[object, object]:
         return self._capsules
+
+
+def frame_of(columns: NativeColumns) -> pl.DataFrame:
+    """Polars takes them without a copy."""
+    return pl.DataFrame([pl.Series(_Exported(capsules)) for capsules in columns])
 
 
 def complete_batch(batch: pl.DataFrame, **constants: object) -> pl.DataFrame:

@@ -104,9 +104,9 @@ class ChromeTrace:
             with self._reading:
                 self._arguments.seek(offset)
                 self._arguments.readinto(room[:size])
-            capsules = self._indexer.rows(block, number, room[:size])
-            if capsules is not None:
-                yield self._maker.make(capsules, process, number)
+            columns = self._indexer.rows(block, number, room[:size])
+            if columns is not None:
+                yield self._maker.make(columns, process, number)
 
     def health(self) -> list[HealthEntry]:
         return self._health

@@ -5,7 +5,7 @@ from __future__ import annotations
 import polars as pl
 
 from marey.trace.chrome.tracks import Layout, Place
-from marey.trace.stream import STEP_LANE, Exported, Process, complete_batch
+from marey.trace.stream import STEP_LANE, NativeColumns, Process, complete_batch, frame_of
 
 _PLACE_SCHEMA = dict.fromkeys(Place._fields, pl.Int64) | {"category": pl.String}
 _STEP_SCHEMA = dict.fromkeys(("start_ns", "end_ns", "step"), pl.Int64)
@@ -27,8 +27,8 @@ class BatchMaker:
             for process, rows in ranges.items()
         }
 
-    def make(self, capsules: tuple[object, object], process: Process, number: int) -> pl.DataFrame:
-        batch = pl.DataFrame(Exported(capsules))
+    def make(self, columns: NativeColumns, process: Process, number: int) -> pl.DataFrame:
+        batch = frame_of(columns)
         place = self._places[batch["track"]]
         times = [name for name in ("start_ns", "launch_ns") if name in batch.columns]
         batch = batch.with_columns(

@@ -24,7 +24,7 @@ from marey.trace.flops import FlopCounter
 from marey.trace.recording import chunks, timeline
 from marey.trace.recording.chunks import Chunk
 from marey.trace.recording.steps import Steps
-from marey.trace.stream import Exported
+from marey.trace.stream import NativeColumns, frame_of
 
 _T = TypeVar("_T")
 
@@ -255,7 +255,7 @@ def _clock_pairs(
 
 
 def _frames(
-    steps: Steps, flops: FlopCounter, capsules: tuple[object, object] | None
+    steps: Steps, flops: FlopCounter, columns: NativeColumns | None
 ) -> Iterator[pl.DataFrame]:
-    if capsules is not None:
-        yield flops.add_flops(steps.label(pl.DataFrame(Exported(capsules))))
+    if columns is not None:
+        yield flops.add_flops(steps.label(frame_of(columns)))
