@@ -2,17 +2,44 @@
 
 #include <algorithm>
 #include <cstddef>
+#include <numeric>
 
 namespace marey::timeline {
 namespace {
 
 constexpr size_t kLargestBlock = 1 << 16;
 constexpr size_t kRowsSearched = 64;
+constexpr std::ptrdiff_t kSortedByInsertion = 32;
 
 bool begins_sooner(const Event* one, const Event* other) {
   if (one->start_ns != other->start_ns) return one->start_ns < other->start_ns;
   if (one->duration_ns != other->duration_ns) return one->duration_ns > other->duration_ns;
   return one->id < other->id;
+}
+
+using EventPlace = std::vector<const Event*>::iterator;
+
+// A stable merge sort that merges only where two halves overlap. Events come in the order of their
+// starts or of their ends, so few are out of place and this takes about linear time.
+void sort_by_start(EventPlace first, EventPlace last) {
+  const auto is_sooner = [](const Event* one, const Event* other) {
+    return begins_sooner(one, other);
+  };
+  if (last - first <= kSortedByInsertion) {
+    for (auto next = first; next != last; ++next) {
+      const Event* const event = *next;
+      auto place = next;
+      for (; place != first && is_sooner(event, place[-1]); --place) *place = place[-1];
+      *place = event;
+    }
+    return;
+  }
+  const auto middle = first + (last - first) / 2;
+  sort_by_start(first, middle);
+  sort_by_start(middle, last);
+  if (!is_sooner(*middle, middle[-1])) return;
+  std::inplace_merge(std::upper_bound(first, middle, *middle, is_sooner), middle,
+                     std::lower_bound(middle, last, middle[-1], is_sooner), is_sooner);
 }
 
 // Some tools number a parent after its child.
@@ -81,10 +108,9 @@ void Index::add(const TrackKey& key, std::string_view name, std::string_view cat
 void Index::stack() {
   order_.resize(size_);
   indexes_.resize(size_);
-  busy_before_.reserve(size_ + 1);
+  busy_before_.resize(size_ + 1);
   for (Track& track : tracks_) stack(track);
-  for (const Event* event : order_)
-    busy_before_.push_back(busy_before_.back() + event->duration_ns);
+  std::partial_sum(busy_before_.begin(), busy_before_.end(), busy_before_.begin());
   label_numbers_ = {};
 }
 
@@ -94,8 +120,7 @@ void Index::stack(Track& track) {
   for (const auto& block : track.blocks) {
     for (const Event& event : block) events.push_back(&event);
   }
-  std::stable_sort(events.begin(), events.end(),
-                   [](const Event* one, const Event* other) { return begins_sooner(one, other); });
+  sort_by_start(events.begin(), events.end());
   put_parents_first(events);
 
   std::vector<int64_t> ends;
@@ -119,6 +144,7 @@ void Index::stack(Track& track) {
     uint32_t& index = indexes_[event->number];
     index = places[index]++;
     order_[index] = event;
+    busy_before_[index + 1] = event->duration_ns;
   }
 }
 

@@ -223,6 +223,23 @@ PyObject* rows_of(PyObject* self, PyObject* args) {
   return convert_each(index, args, [&](uint32_t each) { return index.row_of(each); });
 }
 
+PyObject* label_numbers_of(PyObject* self, PyObject* args) {
+  const Index& index = index_of(self);
+  return convert_each(index, args, [&](uint32_t each) { return +index.at(each).label; });
+}
+
+PyObject* labels(PyObject* self, PyObject* args) {
+  const auto& all = index_of(self).labels();
+  PyObject* list;
+  std::vector<uint32_t> numbers;
+  if (!PyArg_ParseTuple(args, "O!", &PyList_Type, &list) ||
+      !read_numbers(list, all.size(), numbers))
+    return nullptr;
+  PyObject* found = PyList_New(0);
+  for (const uint32_t number : numbers) append(found, as_tuple(all[number]));
+  return found;
+}
+
 PyMethodDef methods[] = {{"add", add, METH_VARARGS, nullptr},
                          {"stack", stack, METH_NOARGS, nullptr},
                          {"slices", slices, METH_VARARGS, nullptr},
@@ -232,6 +249,8 @@ PyMethodDef methods[] = {{"add", add, METH_VARARGS, nullptr},
                          {"numbers_of", numbers_of, METH_VARARGS, nullptr},
                          {"indexes_of", indexes_of, METH_VARARGS, nullptr},
                          {"rows_of", rows_of, METH_VARARGS, nullptr},
+                         {"label_numbers_of", label_numbers_of, METH_VARARGS, nullptr},
+                         {"labels", labels, METH_VARARGS, nullptr},
                          {}};
 
 }  // namespace

@@ -11,7 +11,7 @@ from marey.analysis.timeline.shelf import Shelf
 from marey.trace.stream import BATCH_COLUMNS
 
 _KEYS = ("id", "parent_id", "flow_id", "start_ns")
-_REST = ("name", "category", "duration_ns", "self_ns", "step", "finished", "end_tid", "args")
+_REST = ("duration_ns", "self_ns", "step", "finished", "end_tid", "args")
 _MOST_LINKS_OF_A_ROLE = 200
 
 
@@ -39,10 +39,19 @@ class Details:
         """With each one's `index` and `row`. Raises IndexError."""
         numbers = pl.Series(self._index.numbers_of(indexes), dtype=pl.Int64)
         return self._events[numbers].with_columns(
+            *self._labels_of(indexes),
             *self._rest.rows(numbers),
             index=pl.Series(indexes, dtype=pl.Int64),
             row=pl.Series(self._index.rows_of(indexes), dtype=pl.Int64),
         )
+
+    def _labels_of(self, indexes: list[int]) -> pl.DataFrame:
+        """From the index, which holds each once. As columns they would take 32 bytes an event."""
+        numbers = pl.Series(self._index.label_numbers_of(indexes), dtype=pl.Int64)
+        distinct = numbers.unique().sort()
+        schema = {"name": pl.String, "category": pl.String}
+        labels = pl.DataFrame(self._index.labels(distinct.to_list()), schema, orient="row")
+        return labels[distinct.search_sorted(numbers)]
 
     def links(self, events: pl.DataFrame) -> pl.DataFrame:
         """The `index`, `role` and `target` of each link of some events from `of`."""
