@@ -22,10 +22,13 @@ export const INK = "#14181d";
 export const titleOfKind = (kind) => KINDS[kind][0];
 
 /** The hue tells the kind. A name picks a shade, so that neighbours differ. @param {string} kind */
-export function colourOf(kind, name = "") {
+export function channelsOf(kind, name = "") {
   let hash = 0;
   for (const letter of name.slice(0, 120)) hash = (hash * 31 + letter.charCodeAt(0)) % 65521;
   const [, colour] = KINDS[kind] ?? KINDS.span;
   const shade = SHADES[hash % SHADES.length];
-  return `rgb(${[16, 8, 0].map((shift) => Math.round(((colour >> shift) & 255) * shade))})`;
+  return [16, 8, 0].map((shift) => Math.round(((colour >> shift) & 255) * shade));
 }
+
+/** @param {string} kind */
+export const colourOf = (kind, name = "") => `rgb(${channelsOf(kind, name)})`;

@@ -1,24 +1,33 @@
 // Draws one row of events, at a cost that depends on its pixels and not on its events.
 
 import { count } from "../format.js";
-import { colourOf, INK } from "../palette.js";
+import { channelsOf, colourOf, INK } from "../palette.js";
 import { firstAfter } from "../sorted.js";
 import { ROW_HEIGHT } from "./bands.js";
+import { Strip } from "./strip.js";
 
 const HEIGHT = ROW_HEIGHT - 1;
 const LETTER_WIDTH = 6.4;
 const NARROWEST_TITLE = 26;
+const WIDEST_LINE = 3;
 const TORN_WIDTH = 7;
 const DIMMED = 0.25;
 
-/** @type {WeakMap<Label, {colour: string, lowered: string}>} */
+/** @type {WeakMap<Label, {colour: string, channels: number[], lowered: string}>} */
 const looks = new WeakMap();
 
 /** @param {Label} label */
 function lookOf(label) {
-  const { kind, name } = label;
-  const look = looks.get(label) ?? { colour: colourOf(kind, name), lowered: name.toLowerCase() };
-  looks.set(label, look);
+  let look = looks.get(label);
+  if (!look) {
+    const { kind, name } = label;
+    look = {
+      colour: colourOf(kind, name),
+      channels: channelsOf(kind, name),
+      lowered: name.toLowerCase(),
+    };
+    looks.set(label, look);
+  }
   return look;
 }
 
@@ -56,12 +65,10 @@ function paintInstant(pen, x, top) {
  * @param {import("./view.js").View} view @param {Slice[]} slices @param {number} place */
 function isLoneInstant(view, slices, place) {
   const { start, end, count: events } = slices[place];
-  const [before, after] = [
-    slices[place - 1]?.end ?? -Infinity,
-    slices[place + 1]?.start ?? Infinity,
-  ];
-  const gap = (Math.min(start - before, after - end) * view.width) / view.span;
-  return start === end && events === 1 && gap >= TORN_WIDTH;
+  if (start !== end || events !== 1) return false;
+  const before = slices[place - 1]?.end ?? -Infinity;
+  const after = slices[place + 1]?.start ?? Infinity;
+  return (Math.min(start - before, after - end) * view.width) / view.span >= TORN_WIDTH;
 }
 
 /** @param {Slice} slice @param {number} room */
@@ -81,23 +88,31 @@ function titleOf({ label, count: events, isUnfinished }, room) {
  */
 export function paintRow(pen, { view, marks, colours }, slices, top) {
   const wanted = marks.search.toLowerCase();
+  const strip = new Strip(view.width);
   let place = firstAfter(slices, (slice) => slice.end < view.from);
   while (place < slices.length && slices[place].start <= view.to) {
     const slice = slices[place];
-    const { colour, lowered } = lookOf(slice.label);
+    const { colour, channels, lowered } = lookOf(slice.label);
     const left = Math.round(Math.max(view.x(slice.start), -TORN_WIDTH));
     const end = Math.round(Math.min(view.x(slice.end), view.width + 2 * TORN_WIDTH));
     const right = Math.max(end, left + 1);
     const width = right - left;
     const isDimmed = !lowered.includes(wanted);
     const sparse = slice.idle && slice.idle / (slice.end - slice.start);
-    pen.globalAlpha = isDimmed ? DIMMED : 1 - 0.4 * sparse;
-    pen.fillStyle = colour;
-    if (slice.isUnfinished && width > 3) paintUnfinished(pen, left, right, top);
-    else if (isLoneInstant(view, slices, place)) paintInstant(pen, left, top);
-    else pen.fillRect(left, top, width > 3 ? width - 1 : width, HEIGHT);
+    const alpha = isDimmed ? DIMMED : 1 - 0.4 * sparse;
+    const isInstant = isLoneInstant(view, slices, place);
+    if (width <= WIDEST_LINE && !isInstant) {
+      strip.fill(left, right, channels, alpha);
+    } else {
+      pen.globalAlpha = alpha;
+      pen.fillStyle = colour;
+      if (isInstant) paintInstant(pen, left, top);
+      else if (slice.isUnfinished) paintUnfinished(pen, left, right, top);
+      else pen.fillRect(left, top, width - 1, HEIGHT);
+    }
 
-    const [textLeft, textRight] = [Math.max(left, 0) + 3, Math.min(right, view.width) - 4];
+    const textLeft = Math.max(left, 0) + 3;
+    const textRight = Math.min(right, view.width) - 4;
     if (textRight - textLeft >= NARROWEST_TITLE) {
       pen.globalAlpha = 1;
       pen.fillStyle = isDimmed ? colours.muted : INK;
@@ -110,4 +125,5 @@ export function paintRow(pen, { view, marks, colours }, slices, top) {
     }
   }
   pen.globalAlpha = 1;
+  strip.paint(pen, top, HEIGHT);
 }
