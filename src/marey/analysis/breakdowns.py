@@ -10,7 +10,6 @@ import polars as pl
 from marey.analysis import arguments, kernels, modules, operators
 from marey.analysis.question import Question
 from marey.analysis.rank import Rank
-from marey.analysis.tree import Tree
 
 _KEYS = ("name", "shape", "caller")
 _SHAPES = arguments.integer_lists("Input [Dd]ims")
@@ -33,7 +32,7 @@ class Breakdown(NamedTuple):
 
 
 def _operators(rank: Rank) -> pl.DataFrame:
-    tree = Tree(rank.events)
+    tree = rank.tree
     calls = operators.calls_of(tree)
     calls = calls.with_columns(
         shape=pl.concat_str("shapes", _plain("types"), separator="  ", ignore_nulls=True).replace(
@@ -85,7 +84,7 @@ def _finish_kernels(sums: pl.DataFrame) -> pl.DataFrame:
 
 def _modules(rank: Rank) -> pl.DataFrame:
     """A module's shapes are those of the operators in it, and its callers the modules around it."""
-    tree = Tree(rank.events)
+    tree = rank.tree
     is_aten = tree.mask(operators.IS_OPERATOR & pl.col("name").str.starts_with("aten::"))
     titles = rank.events.select(pl.concat_str("name", _SHAPES, separator="  ", ignore_nulls=True))
     placed = modules.place_in_modules(tree).with_columns(

@@ -12,7 +12,6 @@ from marey.analysis.operators import IS_OPERATOR
 from marey.analysis.question import NoDataError, Question, ask
 from marey.analysis.rank import Rank
 from marey.analysis.scale import HERE, Running
-from marey.analysis.tree import Tree
 from marey.trace.opening import Job
 from marey.trace.stream import DEVICE_WORK, STEP_LANE
 
@@ -96,7 +95,7 @@ def _totals(events: pl.DataFrame, steps: pl.DataFrame) -> list[pl.DataFrame]:
 def per_step(rank: Rank) -> pl.DataFrame:
     if rank.events.is_empty():
         raise NoDataError("the trace has no events.")
-    tree, steps = Tree(rank.events), _compared_steps(rank)
+    tree, steps = rank.tree, _compared_steps(rank)
     operators = rank.events["name"].gather(tree.nearest(tree.mask(IS_OPERATOR)))
     events = place_in_modules(tree).with_columns(operator=operators)
     if steps.height:

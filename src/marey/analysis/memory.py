@@ -36,7 +36,7 @@ def memory(rank: Rank) -> pl.DataFrame:
             "the trace has no allocations. Record with `marey run --memory`, "
             "or with torch.profiler's profile_memory=True."
         )
-    changes = _with_owners(Tree(rank.events), changes)
+    changes = _with_owners(rank.tree, changes)
     tables = []
     for (pid, device_type, index), own in changes.group_by("pid", "device_type", "index"):
         levels = _with_levels(own.sort("start_ns", "id"))

@@ -20,7 +20,7 @@ _TIMES = ("forward_ns", "backward_ns", "forward_device_ns", "backward_device_ns"
 
 
 def modules(rank: Rank) -> pl.DataFrame:
-    return of_placed(rank, place_in_modules(Tree(rank.events)))
+    return of_placed(rank, place_in_modules(rank.tree))
 
 
 def of_placed(rank: Rank, placed: pl.DataFrame, *keys: str) -> pl.DataFrame:

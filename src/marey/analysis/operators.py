@@ -17,7 +17,7 @@ _KEYS = ("name", "shapes", "types")
 
 
 def operators(rank: Rank) -> pl.DataFrame:
-    table = with_rates(add_up(calls_of(Tree(rank.events)), *_KEYS))
+    table = with_rates(add_up(calls_of(rank.tree), *_KEYS))
     table = table.sort(-pl.max_horizontal("self_ns", "device_ns"), *_KEYS)
     if rank.work.is_empty():
         unknown = pl.lit(None, pl.Int64)

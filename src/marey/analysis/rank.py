@@ -8,6 +8,7 @@ from functools import cached_property
 import polars as pl
 
 from marey.analysis.step_ranges import label_steps, steps_of_optimizers
+from marey.analysis.tree import Tree
 from marey.trace.stream import BATCH_COLUMNS, DETAIL_COLUMNS, DEVICE_WORK, STEP_LANE, Process
 
 _COLUMNS = {**BATCH_COLUMNS, **DETAIL_COLUMNS}
@@ -33,3 +34,7 @@ class Rank:
     def work(self) -> pl.DataFrame:
         """Kernels, copies and sets, in order of start."""
         return self.events.filter(pl.col("category").is_in(DEVICE_WORK)).sort("start_ns", "id")
+
+    @cached_property
+    def tree(self) -> Tree:
+        return Tree(self.events)
