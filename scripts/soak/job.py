@@ -103,8 +103,14 @@ class Job:
             yield
             self.ledger.close_window(window)
             if capture.path.name.endswith("-ring.marey"):
-                with contextlib.suppress(OSError, RuntimeError):  # As documented, under hardship.
-                    marey.dump(self.output / f"{window}-dump.marey")
+                self._dump()
+
+    def _dump(self) -> None:
+        """Its window opens once it is whole."""
+        if (window := next(self.ledger.windows)) < MOST_WINDOWS:
+            with contextlib.suppress(OSError, RuntimeError):  # As documented, under hardship.
+                marey.dump(self.output / f"{window}-dump.marey")
+                self.ledger.open_window(window)
 
     def record_briefly(self) -> None:
         with self.another_capture():

@@ -50,6 +50,9 @@ class Ledger:
     def open_window(self, window: int) -> None:
         self._store(_FIRST_WINDOW + 2 * window, self.begun)
 
+    def has_opened(self, window: int) -> bool:
+        return bool(self._row(_FIRST_WINDOW + 2 * window)[-1])
+
     def close_window(self, window: int) -> None:
         self._store(_FIRST_WINDOW + 2 * window + 1, self.done)
 

@@ -10,7 +10,18 @@ SIGNAL_OF_ENDING = {
     "handler-raises": "SIGTERM",
     "handler-exits": "SIGTERM",
 }
-ENDINGS = (*SIGNAL_OF_ENDING, "return", "daemons", "exec", "_exit")
+STATUS_OF_ENDING = {
+    "kill": -9,
+    "terminate": -15,
+    "ctrl-c": -2,
+    "handler-raises": 3,
+    "handler-exits": 4,
+    "return": 0,
+    "daemons": 0,
+    "exec": 5,
+    "_exit": 6,
+}
+ENDINGS = tuple(STATUS_OF_ENDING)
 HARDSHIPS = (
     "forks",
     "subprocesses",
@@ -42,8 +53,10 @@ class Plan(NamedTuple):
 def plan_of(seed: int, ending: str | None = None) -> Plan:
     """Any 9 seeds in a row have every ending and hardship, and any 81 every pair of the two."""
     choices = random.Random(seed)
-    first = HARDSHIPS[(seed + seed // len(ENDINGS)) % len(HARDSHIPS)]
-    second = choices.choice([each for each in HARDSHIPS if {first, each} not in _CLASHES])
+    # The extra kills are there to find lost events, and a removed folder keeps none.
+    possible = [each for each in HARDSHIPS if not (ending and each == "removed-folder")]
+    first = possible[(seed + seed // len(ENDINGS)) % len(possible)]
+    second = choices.choice([each for each in possible if {first, each} not in _CLASHES])
     return Plan(
         seed,
         ending or ENDINGS[seed % len(ENDINGS)],

@@ -40,14 +40,14 @@ def check(plan: Plan, ledger: Ledger, output: Path) -> tuple[list[str], int]:
     older = random.Random(plan.seed).sample(brief[:-2], min(len(brief[:-2]), 1))
     problems, events = [], 0
     for path in [output / "0-process.marey", *older, *brief[-2:]]:
-        owed = ledger.owed(_window_of(path), was_killed=plan.ending in ("kill", "terminate"))
+        window = _window_of(path)
+        owed = ledger.owed(window, was_killed=plan.ending in ("kill", "terminate"))
         if "removed-folder" in plan.hardships or not path.name.endswith("-process.marey"):
             owed = {}
         try:
             trace = marey.load(path)
         except (OSError, marey.TraceError) as error:
-            # With no descriptor or space for a manifest, all that the program can get is a warning.
-            if owed and (_window_of(path) == 0 or not _POSSIBLE_WITH.keys() & plan.hardships):
+            if ledger.has_opened(window) and not _may_be_absent(window, plan):
                 problems.append(f"{path.name} does not load: {error}")
             continue
         events += trace.events.height
@@ -55,6 +55,12 @@ def check(plan: Plan, ledger: Ledger, output: Path) -> tuple[list[str], int]:
             f"{path.name} {each}" for each in _problems_of(path, trace, plan, ledger, owed)
         ]
     return problems, events
+
+
+def _may_be_absent(window: int, plan: Plan) -> bool:
+    """With no descriptor or space for a manifest, all that the program can get is a warning."""
+    has_shortage = bool(_POSSIBLE_WITH.keys() & plan.hardships)
+    return "removed-folder" in plan.hardships or (window != 0 and has_shortage)
 
 
 def _wait_for_writers(output: Path) -> Path | None:

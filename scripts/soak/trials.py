@@ -17,7 +17,7 @@ from typing import NamedTuple
 
 from scripts.soak import recordings, setting
 from scripts.soak.ledger import Ledger
-from scripts.soak.plans import SIGNAL_OF_ENDING, Plan, choose_options
+from scripts.soak.plans import SIGNAL_OF_ENDING, STATUS_OF_ENDING, Plan, choose_options
 
 PATIENCE_SECONDS = 120
 
@@ -59,6 +59,8 @@ class Trials:
             with self._place(control) as (folder, output):
                 self._unrecorded[control] = self._run(control, folder, output)
         expected = self._unrecorded[control]
+        if expected.status != STATUS_OF_ENDING[plan.ending] or "working" not in expected.stdout:
+            return [f"it does not reach its ending even without marey: {expected}"]
 
         with self._place(plan) as (folder, output):
             outcome = self._run(plan, folder, output)
@@ -91,7 +93,7 @@ class Trials:
     def _run(self, plan: Plan, folder: Path, output: Path) -> Outcome:
         ledger = Ledger(folder / "ledger")
         launch = self._under_marey_run if plan.is_under_marey_run else self._forked
-        with launch(plan, json.dumps([plan, str(folder), str(output)]), output) as (leader, wait):
+        with launch(plan, folder, output) as (leader, wait):
             status, deadline = None, time.monotonic() + PATIENCE_SECONDS
             while status is None and not ledger.ready_pid and time.monotonic() < deadline:
                 status = wait(0.002)
@@ -107,32 +109,35 @@ class Trials:
                     wait(PATIENCE_SECONDS)
         stdout, stderr = (_read(folder / name) for name in ("stdout", "stderr"))
         own = [line for line in stderr.splitlines(keepends=True) if not line.startswith("marey:")]
+        if "Traceback" in (said := _read(folder / "launcher-stderr")):
+            own.append(said)
         return Outcome(status, stdout, "".join(own))
 
     @contextlib.contextmanager
     def _forked(
-        self, plan: Plan, request: str, output: Path
+        self, plan: Plan, folder: Path, output: Path
     ) -> Iterator[tuple[int, Callable[[float], int | None]]]:
         def hear(seconds: float | None) -> int | None:
             has_answered = select.select([self._forker.stdout], [], [], seconds)[0]
             return int(self._forker.stdout.readline()) if has_answered else None
 
-        self._forker.stdin.write(f"{request}\n".encode())
+        self._forker.stdin.write(f"{_request(plan, folder, output)}\n".encode())
         yield hear(None), hear
 
     @contextlib.contextmanager
     def _under_marey_run(
-        self, plan: Plan, request: str, output: Path
+        self, plan: Plan, folder: Path, output: Path
     ) -> Iterator[tuple[int, Callable[[float], int | None]]]:
         options = choose_options(random.Random(plan.seed))
         command = [
             *(sys.executable, "-m", "marey", "run", "-o", output / "0-process.marey"),
             *("--python", options["python"], "--max-size", options["max_size"]),
-            *("--", *self._program, request),
+            *("--", *self._program, _request(plan, folder, output)),
         ]
-        supervisor = subprocess.Popen(
-            command, env=self._environment, stderr=subprocess.DEVNULL, start_new_session=True
-        )
+        with (folder / "launcher-stderr").open("w") as stderr:
+            supervisor = subprocess.Popen(
+                command, env=self._environment, stderr=stderr, start_new_session=True
+            )
 
         def wait(seconds: float) -> int | None:
             with contextlib.suppress(subprocess.TimeoutExpired):
@@ -156,6 +161,10 @@ def run_trials(
     print(f"{len(plans):,} trials, {failures} failed, {trials.events_checked:,} events read")
     print("  " + ", ".join(f"{ending} {count:,}" for ending, count in endings.items()), flush=True)
     return not failures
+
+
+def _request(plan: Plan, folder: Path, output: Path) -> str:
+    return json.dumps([plan, str(folder), str(output)])
 
 
 def _read(path: Path) -> str:
