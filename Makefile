@@ -1,5 +1,5 @@
 # Each target sets up what it needs, in .venv (with torch) and .venv-new (Python 3.13 or later).
-PYTHON ?= $(shell scripts/find-python 3.11)
+PYTHON ?= $(shell scripts/find-python 3.11 3.12 3.13 3.14)
 NEW_PYTHON ?= $(shell scripts/find-python 3.13 3.14 3.15)
 BENCH ?=
 GPU_PYTHON ?= python3
@@ -10,7 +10,7 @@ VIEWER := src/marey/report/viewer
 NODE_TOOLS := build/node/node_modules/.bin
 # These test Polars and native code, which do not differ between Pythons.
 TESTED_ONCE := analyze_* chrome_* cluster collectives diff doc_commands export* findings gpu_check jobs \
-	rocm* round_trip time_* web_commands
+	rocm* round_trip soak_checks time_* web_commands
 BOTH_ENVIRONMENTS := .venv/.marey .venv/.group-torch .venv/.group-test \
 	.venv-new/.marey .venv-new/.group-test
 
@@ -77,7 +77,7 @@ build/node/.installed:
 	touch $@
 
 .venv/.created:
-	$(or $(PYTHON),$(error Python 3.11 was not found. Install it, or set PYTHON)) -m venv .venv
+	$(or $(PYTHON),$(error Python 3.11 or later was not found. Install it, or set PYTHON)) -m venv .venv
 	.venv/bin/pip install --quiet "pip>=25.1"
 	touch $@
 

@@ -18,6 +18,7 @@ GROUPS = (
     "flight_recorder",
     "reading",
     "viewer",
+    "growth",
 )
 
 

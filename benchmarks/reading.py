@@ -146,4 +146,6 @@ def rows() -> list[Row]:
         found.append(ratio_row("Load a real 54 MB GPU trace", ours_ns, "HTA", peer_ns, 8))
         with tempfile.TemporaryDirectory() as folder:
             found.append(_many_ranks_row(Path(folder)))
+    else:
+        found.append(Row("Two rows on public traces", "", "", f"{_PUBLIC} is missing", "", None))
     return found

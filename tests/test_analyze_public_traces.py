@@ -8,18 +8,17 @@ from decimal import Decimal
 
 import polars as pl
 import pytest
-from support import REPOSITORY
+from support import PUBLIC, needs_public_traces
 from support.analysis import by_name
 
 import marey
 from marey import analyze
 
-TRACES = REPOSITORY.parent / "shared" / "traces"
 WORK = ("kernel", "gpu_memcpy", "gpu_memset")
 ENGINE = "autograd::engine::evaluate_function: "
 SMALL = ["h100-bert", "mi300-bert", "mi250-toy", "a100-alexnet-sync", "mi300-sglang-graph"]
 
-pytestmark = pytest.mark.skipif(not TRACES.is_dir(), reason="needs the public traces")
+pytestmark = needs_public_traces
 
 
 def heavy(name):
@@ -28,7 +27,7 @@ def heavy(name):
 
 class Raw:
     def __init__(self, name):
-        path = TRACES / name / "trace.json.gz"
+        path = PUBLIC / name / "trace.json.gz"
         self.trace = marey.load(path)
         self.events = json.loads(gzip.decompress(path.read_bytes()), parse_float=Decimal)
         self.events = self.events["traceEvents"]

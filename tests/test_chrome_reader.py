@@ -4,12 +4,10 @@ import json
 from pathlib import Path
 
 import pytest
-from support import REPOSITORY, health_counts, only, rows, run_marey
+from support import PUBLIC, health_counts, only, rows, run_marey
 
 import marey
 from marey.trace.opening import open_trace
-
-TRACES = REPOSITORY.parent / "shared" / "traces"
 
 
 def span(name, start, duration, category="cpu_op", pid=1, tid=1, **args):
@@ -163,9 +161,9 @@ def test_a_file_of_many_blocks_keeps_each_events_own_arguments():
 
 
 def public(name):
-    if not (TRACES / name).exists():
+    if not (PUBLIC / name).exists():
         pytest.skip(f"needs the public trace {name}")
-    return marey.load(TRACES / name)
+    return marey.load(PUBLIC / name)
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from support import REPOSITORY, run, run_marey, write_script
+from support import PUBLIC, needs_public_traces, run, run_marey, write_script
 from support.ranks import TRANSFER_US, Job
 
 import marey
@@ -14,7 +14,7 @@ from marey.analysis import clock_offsets, collectives, stragglers
 from marey.analysis.question import NoDataError, ask
 from marey.trace.opening import find_job
 
-DLRM = REPOSITORY.parent / "shared" / "traces" / "v100-dlrm-8rank"
+DLRM = PUBLIC / "v100-dlrm-8rank"
 CAUSES = {
     "data_loading": ("user_annotation", "enumerate(DataLoader)#_SingleProcessDataLoaderIter"),
     "garbage_collection": ("gc", "gc generation 2"),
@@ -144,7 +144,7 @@ def test_an_export_puts_all_ranks_on_one_clock_and_says_so():
     assert offsets_us("out.parquet") == [0, 2_500_000]
 
 
-@pytest.mark.skipif(not DLRM.exists(), reason="needs the public traces")
+@needs_public_traces
 def test_offsets_planted_in_a_real_job_are_recovered():
     planted_us = [0, 120, -4000, 0, 3_000_000, 3_000_000, -75, 900]
     Path("job").mkdir()

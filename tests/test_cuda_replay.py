@@ -7,10 +7,8 @@ import json
 from pathlib import Path
 
 import pytest
-from support import REPOSITORY, health_counts, rows, run_marey
+from support import PUBLIC, health_counts, rows, run_marey
 from support.cuda import RELEASES, WORK_CATEGORIES, record_on_gpu
-
-TRACES = REPOSITORY.parent / "shared" / "traces"
 
 REPLAY = """
     import re
@@ -59,7 +57,7 @@ def read_work(text):
 
 
 def read_public_trace(name):
-    path = TRACES / name / "trace.json.gz"
+    path = PUBLIC / name / "trace.json.gz"
     if not path.exists():
         pytest.skip(f"needs the public trace {name}")
     return read_work(gzip.decompress(path.read_bytes()))
@@ -102,7 +100,7 @@ def bert(request, tmp_path_factory):
         trace = replay(work, device, request.param)
     # A slow machine launches the later kernels after the time at which they are said to start.
     assert set(health_counts(trace)) <= {"gpu_before_launch"}
-    [expected] = json.loads((TRACES / "h100-bert" / "expected.json").read_text())["ranks"]
+    [expected] = json.loads((PUBLIC / "h100-bert" / "expected.json").read_text())["ranks"]
     return folder / "out.marey", work, expected
 
 

@@ -1,5 +1,6 @@
-"""The docs' commands. Those of the README are run, and the rest must parse."""
+"""The docs' commands. Those with a cluster's launcher are only parsed, and the rest are run."""
 
+import gzip
 import re
 import shlex
 import shutil
@@ -14,7 +15,9 @@ from support.ranks import Job
 
 from marey.cli import _app
 
-README = REPOSITORY / "README.md"
+PAGES = [REPOSITORY / "README.md", *sorted(REPOSITORY.glob("docs/*.md"))]
+LAUNCHERS = {"srun", "pdsh", "torchrun"}
+PID = "4242"
 
 TRAINING = """
     import marey
@@ -27,42 +30,52 @@ TRAINING = """
 
 
 def commands(page):
-    """The words after each `marey` that is a command, also behind a launcher such as srun."""
+    """The words of each line that has the command `marey`."""
     for block in re.findall(r"^```sh\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL):
         for line in block.replace("[OPTIONS]", "").splitlines():
-            words = shlex.split(re.sub(r"\$\(.*?\)|\$!", "4242", line), comments=True)
+            words = shlex.split(re.sub(r"\$\(.*?\)|\$!", PID, line), comments=True)
             if "marey" in words:
-                yield words[words.index("marey") + 1 :]
+                yield words
 
 
 @pytest.mark.parametrize(
-    "words",
-    [words for page in sorted(REPOSITORY.glob("docs/*.md")) for words in commands(page)],
-    ids=" ".join,
+    "words", [it for page in PAGES for it in commands(page) if LAUNCHERS & set(it)], ids=" ".join
 )
-def test_each_command_of_the_manual_parses(words):
-    name, *arguments = words
+def test_each_command_with_a_launcher_parses(words):
+    name, *arguments = words[words.index("marey") + 1 :]
     typer.main.get_command(_app).commands[name].make_context(name, arguments)
 
 
-def test_each_command_of_the_readme_works():
-    write_script(TRAINING, "train.py")
-    ranks = Job(2)
-    for _ in ranks.steps(5):
+def make_inputs(named):
+    Path("package").mkdir()
+    for script in ("train.py", "package/module.py"):
+        write_script(TRAINING, script)
+    if "out.marey" in named and "run" not in named:
+        run_marey("run", "-o", "out.marey", "train.py")
+    ranks = Job(16 if "job/" in named else 2)
+    for _ in ranks.steps(125):
         ranks.meet()
     ranks.write()
-    Path("job").rename("traces")
-    run_marey("export", "traces", "-o", "before.json.gz")
-    shutil.copy("before.json.gz", "after.json.gz")
+    shutil.copytree("job", "traces")
+    for name in ("before.json", "after.json"):
+        shutil.copy("job/0.json", name)
+        Path(f"{name}.gz").write_bytes(gzip.compress(Path(name).read_bytes()))
 
-    for name, *arguments in commands(README):
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if any(commands(page))], ids=lambda page: page.name
+)
+def test_each_other_command_works(page):
+    lines = [words for words in commands(page) if not LAUNCHERS & set(words)]
+    make_inputs({word for words in lines for word in words})
+    for _, name, *arguments in lines:
         if name == "view":
             with started(MAREY, name, *arguments) as server:
                 assert hear(server).startswith("http://127.0.0.1:")
-        elif name == "attach":
-            with running(STEPPING) as job:
-                run_marey(name, job.pid, *arguments[1:])
+        elif PID in arguments:
+            with running(f"marey.profile('{name}.marey', ring='4MB').start(); {STEPPING}") as job:
+                run_marey(name, *(job.pid if word == PID else word for word in arguments))
         else:
             run_marey(name, *arguments)
-    assert Path("report.html").exists() and Path("trace.json").exists()
-    assert list(Path().glob("attach-*.marey"))
+        if "-o" in arguments:
+            assert Path(arguments[arguments.index("-o") + 1]).exists()

@@ -2,7 +2,7 @@ import re
 import sys
 
 import pytest
-from support import REPOSITORY, run, run_python, write_script
+from support import REPOSITORY, run, run_marey, run_python, write_script
 
 PAGES = [REPOSITORY / "README.md", *sorted(REPOSITORY.glob("docs/*.md"))]
 
@@ -17,8 +17,9 @@ def python_examples():
 
 @pytest.mark.parametrize("code", list(python_examples()))
 def test_each_python_example_runs(code):
-    if 'marey.load("out.marey")' in code:
+    if 'marey.load("out.marey")' in code or "job.parquet" in code:
         run_python("import marey; marey.profile('out.marey').start()")
+        run_marey("export", "out.marey", "-o", "job.parquet")
     run(sys.executable, write_script(code, "example.py"))
 
 

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import polars as pl
 import pytest
-from support import REPOSITORY
+from support import PUBLIC, needs_public_traces
 from support.perfetto import import_all
 
 import marey
@@ -12,8 +12,7 @@ from marey.trace.stream import DEVICE_WORK
 
 pytestmark = pytest.mark.torch  # Not for torch, but to run once: these are slow.
 
-TRACES = REPOSITORY.parent / "shared" / "traces"
-FOLDERS = sorted({path.parent.name for path in TRACES.glob("*/*.json.gz")} - {"mi350-rocprofv3"})
+FOLDERS = sorted({path.parent.name for path in PUBLIC.glob("*/*.json.gz")} - {"mi350-rocprofv3"})
 TIMES = "select sum(dur) as total, sum(dur < 0) as unended from slice"
 
 
@@ -27,7 +26,7 @@ def outline(trace):
 
 @pytest.mark.parametrize("folder", FOLDERS)
 def test_exports_load_back_with_every_event(folder):
-    trace = marey.load(TRACES / folder)
+    trace = marey.load(PUBLIC / folder)
     for suffix in ("json", "parquet", "folded"):
         trace.export(f"out.{suffix}")
     assert outline(marey.load("out.json")).equals(outline(trace))
@@ -38,12 +37,12 @@ def test_exports_load_back_with_every_event(folder):
 
 
 # Several to a test, since Perfetto takes longer to start than to import most of them.
-@pytest.mark.skipif(not FOLDERS, reason="needs the public traces")
+@needs_public_traces
 @pytest.mark.parametrize("share", range(4))
 def test_perfetto_imports_every_slice(share):
     expected = {}
     for folder in FOLDERS[share::4]:
-        trace = marey.load(TRACES / folder)
+        trace = marey.load(PUBLIC / folder)
         durations = trace.events.filter(pl.col("category") != "counter")["duration_ns"]
         expected[f"{folder}.pftrace"] = ([], len(durations), [(durations.sum(), 0)])
         # Perfetto reads JSON's times as doubles. The extra slice marks the end of the window.

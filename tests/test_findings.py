@@ -5,13 +5,12 @@ import json
 from pathlib import Path
 
 import pytest
-from support import run_marey, run_python, write_script
+from support import needs_public_traces, run_marey, run_python, write_script
 from support.timelines import (
     MAIN,
     OTHER,
     US,
     Timeline,
-    needs_public_traces,
     public_events,
     write_events,
 )

@@ -7,15 +7,15 @@ from operator import itemgetter
 from pathlib import Path
 
 import pytest
-from support import REPOSITORY, rocm, run_marey, run_python
+from support import PUBLIC, needs_public_traces, rocm, run_marey, run_python
 from support.perfetto import import_cleanly
 from support.processes import OUTPUT
 from support.rocm import DEVICE_WORK, both_back_ends
 
-ORIGINAL = REPOSITORY.parent / "shared" / "traces" / "mi300-bert"
+ORIGINAL = PUBLIC / "mi300-bert"
 
 pytestmark = [
-    pytest.mark.skipif(not ORIGINAL.is_dir(), reason="the public traces are not here"),
+    needs_public_traces,
     pytest.mark.torch,  # Slow, and the same on every Python.
 ]
 

@@ -5,7 +5,8 @@ from collections import Counter
 
 import polars as pl
 import pytest
-from support.timelines import PUBLIC, load_public, needs_public_traces, public_folders
+from support import PUBLIC, needs_public_traces
+from support.timelines import load_public, public_folders
 
 from marey import analyze
 from marey.analysis.steps import PARTS

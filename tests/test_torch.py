@@ -1,4 +1,5 @@
 import collections
+import importlib.metadata
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -206,7 +207,7 @@ def test_torch_may_be_imported_after_the_capture_starts():
     """)
     trace = marey.load("out.marey")
     assert len(rows(trace, "aten::sinh")) == 1
-    assert trace.metadata["torch_version"].startswith("2.13.0")
+    assert trace.metadata["torch_version"].startswith(importlib.metadata.version("torch"))
 
 
 def test_torch_profiler_works_under_marey_run():

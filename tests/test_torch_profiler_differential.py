@@ -11,6 +11,7 @@ import warnings
 from pathlib import Path
 
 import pytest
+from support import need
 from support.models import KINDS, training_step
 
 import marey.torch_profiler as ours
@@ -297,6 +298,8 @@ def test_toggling_leaves_out_the_same_operators():
 
 def test_names_signatures_and_enums_are_the_same():
     import torch
+
+    need(torch.__version__.startswith("2.13."), "torch 2.13, whose signatures the drop-in has")
 
     def parameters(function):
         return [

@@ -8,11 +8,11 @@ import sys
 from pathlib import Path
 
 import pytest
-from support import MAREY, REPOSITORY, run_marey, write_script
+from support import MAREY, PUBLIC, REPOSITORY, needs_public_traces, run_marey, write_script
 from support.browser import PAGES, Tab, chromium, reported, shown_by
 from support.perfetto import import_cleanly
 from support.processes import OUTPUT, finish, hear, say, started, started_python
-from support.timelines import PUBLIC, US, Timeline, needs_public_traces, write_events
+from support.timelines import US, Timeline, write_events
 
 import marey
 from marey.analysis.durations import format_duration
@@ -482,6 +482,27 @@ def test_an_unfinished_span_is_striped(tab):
         shares.append(max(map(colours.count, set(colours))) / len(colours))
     assert shares[0] == 1
     assert shares[1] < 0.8
+
+
+def test_a_match_stands_out_in_a_crowd_of_narrow_events(tab):
+    events = [
+        {
+            "ph": "X",
+            "name": "hit" if ts % 500 == 251 else "-",
+            "pid": 1,
+            "tid": 1,
+            "ts": ts,
+            "dur": 1,
+        }
+        for ts in range(10_000)
+    ]
+    tab.open(reported(write_events(events)), page="timeline", view=f"{10 * US}_{9_990 * US}")
+    tab.search("hit")
+    tab.click("text=Show all")
+    tab.page.locator(".outline").evaluate("it => it.style.cssText += 'left: 0; width: 3000px'")
+    opacities = [colour >> 24 for colour in tab.colours()]
+    assert opacities.count(255) >= 20
+    assert opacities.count(64) > 900
 
 
 def test_the_visible_range_goes_to_perfetto(tab, show):

@@ -12,9 +12,9 @@ import urllib.parse
 from pathlib import Path
 
 import pytest
-from support import MAREY, run, run_marey
+from support import MAREY, PUBLIC, needs_public_traces, run, run_marey
 from support.processes import finish, hear, started
-from support.timelines import PUBLIC, Timeline, needs_public_traces, public_folders, write_events
+from support.timelines import Timeline, public_folders, write_events
 
 import marey
 from marey.analysis.timeline import Timeline as Rows

@@ -4,6 +4,7 @@
 #include <unordered_map>
 
 #include "decoder/arrow_rows.h"
+#include "decoder/varint.h"
 #include "decoder/json_members.h"
 
 namespace marey {
@@ -30,12 +31,12 @@ constexpr int kResetsTables = 1, kNeedsTables = 2;
 class Message {
  public:
   void add_integer(int field, uint64_t value) {
-    add_varint(field << 3);
-    add_varint(value);
+    add_varint(bytes, field << 3);
+    add_varint(bytes, value);
   }
 
   void add_fixed(int field, uint64_t bits) {
-    add_varint(field << 3 | 1);
+    add_varint(bytes, field << 3 | 1);
     for (int shift = 0; shift < 64; shift += 8) bytes += static_cast<char>(bits >> shift);
   }
 
@@ -44,8 +45,8 @@ class Message {
   }
 
   void add_text(int field, std::string_view text) {
-    add_varint(field << 3 | 2);
-    add_varint(text.size());
+    add_varint(bytes, field << 3 | 2);
+    add_varint(bytes, text.size());
     bytes += text;
   }
 
@@ -56,12 +57,6 @@ class Message {
   }
 
   std::string bytes;
-
- private:
-  void add_varint(uint64_t value) {
-    for (; value >= 0x80; value >>= 7) bytes += static_cast<char>(value | 0x80);
-    bytes += static_cast<char>(value);
-  }
 };
 
 template <class Integer>

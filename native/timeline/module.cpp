@@ -4,6 +4,7 @@
 #include <algorithm>
 
 #include "decoder/arrow_rows.h"
+#include "decoder/varint.h"
 #include "timeline/index.h"
 
 namespace marey::timeline {
@@ -93,11 +94,6 @@ bool read_numbers(PyObject* list, uint32_t limit, std::vector<uint32_t>& numbers
     numbers.push_back(number);
   }
   return true;
-}
-
-void add_varint(std::string& bytes, uint64_t number) {
-  for (; number >= 0x80; number >>= 7) bytes.push_back(static_cast<char>(number | 0x80));
-  bytes.push_back(static_cast<char>(number));
 }
 
 PyObject* as_tuple(const Label& label) {

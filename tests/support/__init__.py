@@ -12,7 +12,10 @@ import pytest
 
 REPOSITORY = Path(__file__).parents[2]
 BRIDGE_CACHE = REPOSITORY / "build" / "test-cache"
+PUBLIC = REPOSITORY.parent / "shared" / "traces"  # See docs/architecture.md.
 MAREY = str(Path(sys.executable).with_name("marey"))
+
+needs_public_traces = pytest.mark.skipif(not PUBLIC.is_dir(), reason="needs the public traces")
 
 
 def need(is_present, what):

@@ -6,16 +6,11 @@ import itertools
 import json
 from pathlib import Path
 
-import pytest
-
 import marey
-from support import REPOSITORY
+from support import PUBLIC
 
 US = 1000
 MAIN, OTHER = 100, 101
-PUBLIC = REPOSITORY.parent / "shared" / "traces"
-
-needs_public_traces = pytest.mark.skipif(not PUBLIC.is_dir(), reason="needs the public traces")
 
 
 class Timeline:

@@ -120,7 +120,8 @@ export function paintRow(pen, { view, marks, colours }, slices, top) {
       pen.fillText(titleOf(slice, room), textLeft, top + HEIGHT - 4.5, room);
     }
     const painted = view.time(right);
-    if (slices[++place]?.end < painted) {
+    // What ends in a painted pixel is skipped, unless it may be a match behind a dimmed slice.
+    if (slices[++place]?.end < painted && !isDimmed) {
       place = firstAfter(slices, (next) => next.end < painted, place);
     }
   }
