@@ -55,10 +55,10 @@ def _commands(path: str) -> dict[str, list[str]]:
     }
 
 
-def _time_ns(arguments: list[str]) -> int | None:
-    """The better of two runs, so without imports. None if the input has nothing to answer with."""
+def _time_ns(arguments: list[str], runs: int) -> int | None:
+    """The best of the runs. None if the input has nothing to answer with."""
     times = []
-    for _ in range(2):
+    for _ in range(runs):
         start = time.perf_counter_ns()
         with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
             if _app(arguments, standalone_mode=False):
@@ -69,7 +69,10 @@ def _time_ns(arguments: list[str]) -> int | None:
 
 def _worst_row(what: str, small: str, large: str) -> Row:
     before, after = _commands(small), _commands(large)
-    pairs = {name: (ns, _time_ns(after[name])) for name in before if (ns := _time_ns(before[name]))}
+    pairs = {}
+    for name, arguments in before.items():
+        if small_ns := _time_ns(arguments, 2):  # The first run pays for imports.
+            pairs[name] = small_ns, _time_ns(after[name], 1)
     name, (small_ns, large_ns) = max(pairs.items(), key=lambda each: each[1][1] / each[1][0])
     growth = large_ns / small_ns
     return Row(
