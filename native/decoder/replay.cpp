@@ -18,14 +18,20 @@ int64_t parent_at(const Track& track, size_t index, const Event& event) {
   return index > 0 ? track.open[index - 1].id : event.inherited_parent;
 }
 
+// Only a damaged file has sizes that reach the limits.
+void add_bytes(int64_t& sum, int64_t bytes) {
+  if (__builtin_add_overflow(sum, bytes, &sum)) sum = bytes < 0 ? INT64_MIN : INT64_MAX;
+}
+
 // Counts what an allocation or an ended event allocated towards the event that it was inside.
 void pass_memory_up(const Event& event, Track& track, size_t index) {
   if (!event.details || !event.details->memory || index == 0) return;
   auto& memory = track.open[index - 1].edit_details().memory;
   if (!memory) memory.emplace();
   for (const int place : {0, 1}) {
-    memory->total[place] += event.details->memory->total[place];
-    if (event.details->allocation) memory->own[place] += event.details->memory->total[place];
+    const int64_t bytes = event.details->memory->total[place];
+    add_bytes(memory->total[place], bytes);
+    if (event.details->allocation) add_bytes(memory->own[place], bytes);
   }
 }
 
