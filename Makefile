@@ -14,7 +14,7 @@ TESTED_ONCE := analyze_* chrome_* cluster collectives diff doc_commands export* 
 BOTH_ENVIRONMENTS := .venv/.marey .venv/.group-torch .venv/.group-test \
 	.venv-new/.marey .venv-new/.group-test
 
-.PHONY: demo gpu-check test lint format bench soak quick-soak sanitize fuzz screenshot clean
+.PHONY: demo gpu-check test lint format bench soak quick-soak sanitize fuzz workloads screenshot clean
 .SECONDARY:
 .DELETE_ON_ERROR:
 
@@ -58,6 +58,10 @@ sanitize: .venv/.marey .venv/.group-test build/vendor/.fetched
 fuzz: .venv/.marey .venv/.group-test
 	.venv/bin/python -m scripts.fuzz
 
+# Its own environment keeps these libraries, and their pytest plug-ins, away from the tests.
+workloads: .venv-workloads/.marey .venv-workloads/.group-workloads
+	.venv-workloads/bin/python -m scripts.workloads
+
 screenshot: .venv/.marey .venv/.group-torch .venv/.group-test
 	.venv/bin/python -m scripts.screenshot docs/viewer.png
 
@@ -66,7 +70,7 @@ gpu-check:
 	$(GPU_PYTHON) -m scripts.gpu_check
 
 clean:
-	rm -rf .venv .venv-new build demo.marey demo.html
+	rm -rf .venv .venv-* build demo.marey demo.html
 
 build/vendor/.fetched: scripts/fetch-vendor-kits | .venv/.created
 	.venv/bin/python scripts/fetch-vendor-kits $(@D)
@@ -76,9 +80,9 @@ build/node/.installed:
 	npm install --silent --no-save --prefix $(@D) typescript@7.1.2 prettier@3.10.3
 	touch $@
 
-.venv/.created:
-	$(or $(PYTHON),$(error Python 3.11 or later was not found. Install it, or set PYTHON)) -m venv .venv
-	.venv/bin/pip install --quiet "pip>=25.1"
+.venv/.created .venv-workloads/.created:
+	$(or $(PYTHON),$(error Python 3.11 or later was not found. Install it, or set PYTHON)) -m venv $(@D)
+	$(@D)/bin/pip install --quiet "pip>=25.1"
 	touch $@
 
 .venv-new/.created:
@@ -92,6 +96,10 @@ build/node/.installed:
 
 .venv-new/.group-%: .venv-new/.created pyproject.toml
 	.venv-new/bin/pip install --quiet --group $*
+	touch $@
+
+.venv-workloads/.group-%: .venv-workloads/.created pyproject.toml
+	.venv-workloads/bin/pip install --quiet --group $*
 	touch $@
 
 # A real install, not an editable one, so that tests see what users get.

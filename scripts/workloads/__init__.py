@@ -1,0 +1,1 @@
+"""Programs built on popular libraries, run under marey. See docs/releasing.md."""
