@@ -85,9 +85,10 @@ def _finish_kernels(sums: pl.DataFrame) -> pl.DataFrame:
 def _modules(rank: Rank) -> pl.DataFrame:
     """A module's shapes are those of the operators in it, and its callers the modules around it."""
     tree = rank.tree
+    placed = modules.place_or_refuse(tree)
     is_aten = tree.mask(operators.IS_OPERATOR & pl.col("name").str.starts_with("aten::"))
     titles = rank.events.select(pl.concat_str("name", _SHAPES, separator="  ", ignore_nulls=True))
-    placed = modules.place_in_modules(tree).with_columns(
+    placed = placed.with_columns(
         shape=titles.to_series().gather(tree.outermost(is_aten)).fill_null("(outside operators)")
     )
     return modules.of_placed(rank, placed, "shape").with_columns(

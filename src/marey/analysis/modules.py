@@ -20,16 +20,21 @@ _TIMES = ("forward_ns", "backward_ns", "forward_device_ns", "backward_device_ns"
 
 
 def modules(rank: Rank) -> pl.DataFrame:
-    return of_placed(rank, place_in_modules(rank.tree))
+    return of_placed(rank, place_or_refuse(rank.tree))
 
 
-def of_placed(rank: Rank, placed: pl.DataFrame, *keys: str) -> pl.DataFrame:
-    table = module_times(placed, *keys)
-    if table.is_empty():
+def place_or_refuse(tree: Tree) -> pl.DataFrame:
+    placed = place_in_modules(tree)
+    if not placed["module"].count():
         raise NoDataError(
             "the trace names no modules. Record with `marey run --shapes`, "
             "or with torch.profiler's with_stack=True."
         )
+    return placed
+
+
+def of_placed(rank: Rank, placed: pl.DataFrame, *keys: str) -> pl.DataFrame:
+    table = module_times(placed, *keys)
     unknown = set() if rank.work.height else {"forward_device_ns", "backward_device_ns"}
     if not table["backward_ns"].sum():
         unknown |= {"backward_ns", "backward_device_ns"}
