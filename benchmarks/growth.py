@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import statistics
 import sys
 import tempfile
 import time
@@ -16,6 +17,7 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from support.ranks import Job
 
 _EVENTS = 100_000
+_REPEATS = 3
 
 
 def record_training(path: str, events: int) -> None:
@@ -55,24 +57,22 @@ def _commands(path: str) -> dict[str, list[str]]:
     }
 
 
-def _time_ns(arguments: list[str], runs: int) -> int | None:
-    """The best of the runs. None if the input has nothing to answer with."""
-    times = []
-    for _ in range(runs):
-        start = time.perf_counter_ns()
-        with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
-            if _app(arguments, standalone_mode=False):
-                return None
-        times.append(time.perf_counter_ns() - start)
-    return min(times)
+def _time_ns(arguments: list[str]) -> int | None:
+    """None if the input has nothing to answer with."""
+    start = time.perf_counter_ns()
+    with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
+        if _app(arguments, standalone_mode=False):
+            return None
+    return time.perf_counter_ns() - start
 
 
 def _worst_row(what: str, small: str, large: str) -> Row:
     before, after = _commands(small), _commands(large)
     pairs = {}
     for name, arguments in before.items():
-        if small_ns := _time_ns(arguments, 2):  # The first run pays for imports.
-            pairs[name] = small_ns, _time_ns(after[name], 1)
+        if _time_ns(arguments):  # This run also pays for imports.
+            turns = [(_time_ns(arguments), _time_ns(after[name])) for _ in range(_REPEATS)]
+            pairs[name] = [statistics.median(each) for each in zip(*turns, strict=True)]
     name, (small_ns, large_ns) = max(pairs.items(), key=lambda each: each[1][1] / each[1][0])
     growth = large_ns / small_ns
     return Row(
