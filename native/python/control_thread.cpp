@@ -3,6 +3,7 @@
 #include "python/own_threads.h"
 #include "recorder/clock.h"
 #include "recorder/file.h"
+#include "recorder/threads.h"
 
 #include <poll.h>
 #include <signal.h>
@@ -92,6 +93,8 @@ BackgroundThread::Clock::time_point wait_for_turn() {
 PyObject* start_control(PyObject*, PyObject* turn) {
   if (take_turn == nullptr) take_turn = Py_NewRef(turn);
   due_ns = 0;
+  // Free while the process has one thread. Later it would stall the first request for 5 to 20 ms.
+  enable_process_barrier();
   return PyBool_FromLong(control.start());
 }
 
