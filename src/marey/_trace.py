@@ -6,6 +6,9 @@ import os
 from pathlib import Path
 from typing import Any
 
+import marey.trace.workers  # noqa: F401
+
+# isort: split
 import polars as pl
 
 from marey.analysis.clock_offsets import align

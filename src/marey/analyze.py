@@ -12,6 +12,9 @@ import warnings
 from collections.abc import Iterable
 from pathlib import Path
 
+import marey.trace.workers  # noqa: F401
+
+# isort: split
 import polars as pl
 
 from marey._trace import Trace

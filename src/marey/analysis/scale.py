@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections import deque
 from collections.abc import Callable, Iterator
-from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
+from concurrent.futures import CancelledError, Future
 from dataclasses import dataclass, field
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -13,6 +13,7 @@ from marey.trace.combined import merge_health, number_ranks
 from marey.trace.errors import TraceError
 from marey.trace.opening import Job, Part, by_rank
 from marey.trace.stream import EventStream, HealthEntry, Process
+from marey.trace.workers import Workers
 
 _T = TypeVar("_T")
 
@@ -64,7 +65,7 @@ def _here(parts: list[Part], reduce: Reducer[_T]) -> Iterator[_Outcome[_T]]:
         return
     threads = min(len(os.sched_getaffinity(0)), _MOST_THREADS)
     running: deque[tuple[int, Future[_Outcome[_T]]]] = deque()
-    with ThreadPoolExecutor(threads) as pool:
+    with Workers(threads) as pool:
         for part in parts:
             while len(running) >= threads or (
                 running and sum(size for size, _ in running) + part.size > _BYTES_AT_ONCE

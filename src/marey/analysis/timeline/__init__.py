@@ -6,7 +6,7 @@ which counts through the rows, and within a row by time.
 
 from __future__ import annotations
 
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from typing import NamedTuple
 
 import polars as pl
@@ -18,6 +18,7 @@ from marey.analysis.timeline.details import Details
 from marey.analysis.timeline.steps import ImpliedSteps
 from marey.trace import tracks
 from marey.trace.stream import EventStream
+from marey.trace.workers import Workers
 
 ABSENT = -(2**63)  # For a track's null thread, device or stream.
 NEVER = (0, 0)
@@ -92,7 +93,7 @@ class Timeline:
     def _read(self) -> None:
         """One batch is indexed while the next is decoded."""
         adding: Future[None] | None = None
-        with ThreadPoolExecutor(1) as pool:
+        with Workers(1) as pool:
             for number, process in enumerate(self.processes):
                 points: list[pl.DataFrame] = []
                 for batch in self.stream.batches(process):

@@ -1,0 +1,51 @@
+"""Threads for reading and writing traces, which programs also do from `atexit`.
+
+Import this before Polars, which cannot otherwise be imported at that time.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from concurrent.futures import Executor, Future
+from typing import ParamSpec, TypeVar
+
+try:
+    from concurrent.futures import ThreadPoolExecutor
+except RuntimeError:  # Its import registers an exit hook, and those have already run.
+    _register = vars(threading)["_register_atexit"]
+    vars(threading)["_register_atexit"] = lambda hook: None
+    try:
+        from concurrent.futures import ThreadPoolExecutor
+    finally:
+        vars(threading)["_register_atexit"] = _register
+
+_P = ParamSpec("_P")
+_T = TypeVar("_T")
+
+
+class Workers(Executor):
+    """A pool of threads. Where they cannot be started, the caller does the work."""
+
+    def __init__(self, count: int) -> None:
+        self._pool = ThreadPoolExecutor(count, "marey-worker")
+
+    def submit(self, work: Callable[_P, _T], /, *args: _P.args, **options: _P.kwargs) -> Future[_T]:
+        future: Future[_T] = Future()
+        claim = threading.Lock()  # A pool that fails to start a thread still keeps the work.
+
+        def run() -> None:
+            if claim.acquire(blocking=False):
+                try:
+                    future.set_result(work(*args, **options))
+                except BaseException as error:
+                    future.set_exception(error)
+
+        try:
+            self._pool.submit(run)
+        except RuntimeError:
+            run()
+        return future
+
+    def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
+        self._pool.shutdown(wait, cancel_futures=cancel_futures)
