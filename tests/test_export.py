@@ -1,4 +1,5 @@
 import gzip
+import json
 import math
 import os
 import random
@@ -212,6 +213,45 @@ def test_a_failed_write_leaves_the_old_file_and_no_other(recording, output):
     assert set(os.listdir()) == {output, "out.marey", "program.py"}
 
 
+_MANY_BLOCKS = """
+import atexit, resource, marey
+
+with marey.profile("large.marey", sources=[]) as capture:
+    for number in range(150_000):
+        with marey.span(str(number)):
+            pass
+"""
+
+
+@pytest.mark.parametrize(
+    ("output", "call"),
+    [
+        ("large.json", "export()"),
+        ("large.json.gz", "export()"),
+        # At exit the module of thread pools cannot be imported, or else it refuses work.
+        ("large.json", "atexit.register(export)"),
+        ("large.json", "import concurrent.futures.thread; atexit.register(export)"),
+    ],
+)
+def test_a_large_export_is_whole_and_in_order(output, call):
+    result = run_python(
+        f"{_MANY_BLOCKS}export = lambda: capture.trace().export({output!r})\n{call}"
+    )
+    assert result.stderr == ""
+    text = Path(output).read_bytes()
+    text = gzip.decompress(text) if output.endswith(".gz") else text
+    assert len(text) > 16 << 20
+    spans = [each for each in json.loads(text)["traceEvents"] if each["name"].isdigit()]
+    assert [int(each["name"]) for each in spans] == list(range(150_000))
+
+
+def test_a_write_that_fails_in_the_middle_of_a_large_export_is_raised():
+    limit = "resource.setrlimit(resource.RLIMIT_FSIZE, (6 << 20, 6 << 20))"
+    result = run_python(f"{_MANY_BLOCKS}{limit}\ncapture.trace().export('large.json')", status=1)
+    assert "File too large" in result.stderr
+    assert set(os.listdir()) == {"large.marey", "program.py"}
+
+
 def test_ranks_can_be_chosen_and_written_apart():
     for rank in range(3):
         group = fw.note(1, "process", "process_group", {"rank": rank, "world_size": 3})
@@ -239,3 +279,20 @@ def test_bad_input_gets_one_message(recording, arguments, status, culprit):
     [message] = run_marey("export", *arguments.split(), status=status).stderr.splitlines()
     assert culprit in message
     assert os.listdir() == ["out.marey"]
+
+
+@pytest.mark.parametrize("before", ["", "import concurrent.futures.thread"])
+def test_several_traces_can_be_analysed_at_exit(before):
+    result = run_python(
+        f"""
+        import atexit, marey
+        {before}
+        for name in "ab":
+            with marey.profile(name + ".marey"), marey.span("load"):
+                marey.step()
+                marey.step()
+        atexit.register(lambda: print(marey.analyze.steps("a.marey", "b.marey").height))
+        """
+    )
+    assert result.stderr == ""
+    assert int(result.stdout) >= 2

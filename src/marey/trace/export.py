@@ -21,6 +21,7 @@ from marey.trace.parquet import write_parquet
 from marey.trace.perfetto import write_perfetto
 from marey.trace.stream import EventStream, Process
 from marey.trace.table import Table
+from marey.trace.write_behind import written_behind
 
 if TYPE_CHECKING:
     from importlib.metadata import EntryPoint
@@ -92,7 +93,8 @@ def export(
                 elif write := _WRITERS.get("." + path.name.rpartition(".")[2].lower()):
                     write(stream, chosen, file)
                 else:
-                    write_kineto_json(stream, chosen, file, trace_name=str(path))
+                    with written_behind(file) as behind:
+                        write_kineto_json(stream, chosen, behind, trace_name=str(path))
         if isinstance(stream, Cut):
             stream.check_any_kept()
     return list(plan)
