@@ -81,6 +81,18 @@ def test_on_a_filled_disk_the_newest_events_are_kept_and_the_loss_is_counted(bod
     assert result.stderr.count("cannot grow") == 1
 
 
+@pytest.mark.parametrize("size", [1 << 20, 4 << 20])
+def test_a_file_that_cannot_grow_keeps_as_much_history_as_fits(size):
+    trace = record_itself(f"""{PRELUDE}
+resource.setrlimit(resource.RLIMIT_FSIZE, ({size}, {size}))
+with marey.profile("out.marey", sources=[]):
+    flood()
+""")
+
+    bytes_per_item = 56
+    assert len(numbers_in(trace, "item")) * bytes_per_item > size / 2
+
+
 def test_a_child_that_starts_on_a_full_disk_runs_unrecorded():
     run_on_small_disk("""
 fill_disk()

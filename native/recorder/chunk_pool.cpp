@@ -200,8 +200,8 @@ void ChunkPool::publish() {
 
 // A quiet process prepares little, and a ring gives up at most a sixteenth of its history.
 size_t ChunkPool::chunks_ahead() const {
-  const size_t ahead = std::min(status_.chunks_used, file_.capacity() / chunk_size_ / 16);
-  return std::clamp<size_t>(ahead, 1, kMostChunksAhead);
+  const size_t ring = status_.growth_errno ? status_.chunks_used : file_.capacity() / chunk_size_;
+  return std::clamp<size_t>(std::min(status_.chunks_used, ring / 16), 1, kMostChunksAhead);
 }
 
 ChunkHeader* ChunkPool::produce() {
@@ -313,6 +313,7 @@ void ChunkPool::maintain() {
       batch.push_back(chunk);
       const Lock queue(queue_mutex_);
       paging_in_.push_back(chunk);
+      missing = std::min(missing, chunks_ahead());  // The file may just have failed to grow.
     }
     for_each_run(batch, chunk_size_,
                  [&](char* start, size_t size) { file_.prefault(start, size); });
