@@ -45,7 +45,8 @@ struct Status {
   uint64_t device_dropped;
   uint64_t device_untimed;
   uint64_t device_unknown;
-  uint64_t reserved[13];
+  uint64_t disk_share;  // 0, or the limit for all of the host's files, once it kept this one small.
+  uint64_t reserved[12];
 };
 
 struct FileHeader {

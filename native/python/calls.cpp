@@ -7,6 +7,7 @@
 #include <sched.h>
 
 #include <algorithm>
+#include <utility>
 
 namespace marey {
 namespace {
@@ -97,7 +98,19 @@ PyMethodDef calls_functions[] = {
 
 uint64_t newest_hooked_thread = 0;
 
+bool is_hooked = false;
+// What sys.setprofile installs, to call the program's own Python function.
+Py_tracefunc programs_hook = nullptr;
+thread_local bool has_just_set_profile = false;
+
 int profile_hook(PyObject*, PyFrameObject* frame, int event, PyObject*);
+
+int shared_hook(PyObject* function, PyFrameObject* frame, int event, PyObject* argument) {
+  profile_hook(nullptr, frame, event, argument);
+  // Python reports the return of sys.setprofile only because our hook saw it being called.
+  if (std::exchange(has_just_set_profile, false) && event == PyTrace_C_RETURN) return 0;
+  return programs_hook(function, frame, event, argument);
+}
 
 // A foreign thread lists its state without the GIL, and only then fills it in.
 PyThreadState* newest_thread() {
@@ -115,6 +128,8 @@ void hook_threads(Py_tracefunc from, Py_tracefunc to, uint64_t newer_than) {
     if (thread == nullptr || thread->id <= newer_than) return;
     older_than = thread->id;
     newest_hooked_thread = std::max(newest_hooked_thread, thread->id);
+    if (to == nullptr && thread->c_profilefunc == shared_hook)
+      thread->c_profilefunc = programs_hook;
     if (thread->c_profilefunc == from && _PyEval_SetProfile(thread, to, nullptr) != 0)
       PyErr_Clear();
   }
@@ -136,8 +151,30 @@ int profile_hook(PyObject*, PyFrameObject* frame, int event, PyObject*) {
 
 PyObject* set_profile_hook(PyObject*, PyObject* on) {
   ++generation;
-  on == Py_True ? hook_threads(nullptr, profile_hook, 0) : hook_threads(profile_hook, nullptr, 0);
+  is_hooked = on == Py_True;
+  is_hooked ? hook_threads(nullptr, profile_hook, 0) : hook_threads(profile_hook, nullptr, 0);
   Py_RETURN_NONE;
+}
+
+PyObject* set_shared_profile(PyObject* original, PyObject* function) {
+  PyThreadState* thread = PyThreadState_Get();
+  const bool had_only_ours = thread->c_profilefunc == profile_hook;
+  const bool had_ours = had_only_ours || thread->c_profilefunc == shared_hook;
+  PyObject* result = PyObject_CallOneArg(original, function);
+  if (result == nullptr || !is_hooked || !had_ours) return result;
+  if (thread->c_profilefunc == nullptr) {
+    if (_PyEval_SetProfile(thread, profile_hook, nullptr) != 0) PyErr_Clear();
+  } else if (thread->c_profilefunc != shared_hook && thread->c_profilefunc != profile_hook) {
+    programs_hook = std::exchange(thread->c_profilefunc, shared_hook);
+    has_just_set_profile = had_only_ours;
+  }
+  return result;
+}
+
+// A built-in like the original, so that the program's profiler sees the same calls.
+PyObject* sharing_setprofile(PyObject*, PyObject* original) {
+  static PyMethodDef definition{"setprofile", set_shared_profile, METH_O, nullptr};
+  return PyCFunction_New(&definition, original);
 }
 
 PyObject* count_unhooked_threads(PyObject*, PyObject*) {
@@ -146,13 +183,16 @@ PyObject* count_unhooked_threads(PyObject*, PyObject*) {
   for (; thread != nullptr; thread = PyThreadState_Next(thread)) {
     const bool is_new = thread->id > newest_hooked_thread && thread->c_profilefunc == nullptr;
     const bool is_control_thread = thread->tracing != 0;
-    count += thread->c_profilefunc != profile_hook && !is_new && !is_control_thread;
+    const bool has_ours =
+        thread->c_profilefunc == profile_hook || thread->c_profilefunc == shared_hook;
+    count += !has_ours && !is_new && !is_control_thread;
   }
   return PyLong_FromLong(count);
 }
 
 PyMethodDef calls_functions[] = {
     {"set_profile_hook", set_profile_hook, METH_O, nullptr},
+    {"sharing_setprofile", sharing_setprofile, METH_O, nullptr},
     {"count_unhooked_threads", count_unhooked_threads, METH_NOARGS, nullptr},
     {}};
 

@@ -24,6 +24,9 @@ bool add_driver_watch(PyObject* module);
 bool add_gpu_tracer(PyObject* module);
 bool add_environment(PyObject* module);
 bool add_interruptions(PyObject* module);
+bool add_last_thread(PyObject* module);
+bool add_child_watch(PyObject* module);
+bool add_overhead(PyObject* module);
 
 bool has_open_calls(uint32_t capture_bit);
 

@@ -54,8 +54,7 @@ void set_source_folders(std::vector<std::string> roots, std::string own_folder) 
 Category describe_function(std::string& text, std::string_view file, int line,
                            std::string_view function, Category category) {
   if (const SourceFolders* folders = source_folders) {
-    if (starts_with(file, folders->own) && function != "compile_torch_bridge")
-      return Category::kHidden;
+    if (starts_with(file, folders->own)) return Category::kHidden;
     constexpr std::string_view kPackages = "-packages/";  // Some join the path only later.
     if (const size_t at = file.rfind(kPackages); at != file.npos)
       file.remove_prefix(at + kPackages.size());

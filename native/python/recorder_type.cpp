@@ -50,16 +50,17 @@ void tell_python_of_end() {
 }
 
 PyObject* new_recorder(PyTypeObject* type, PyObject* args, PyObject* keywords) {
-  static const char* names[] = {"path",         "copy_to",  "owner_path",    "leader_path",
-                                "window_ns",    "max_size", "counter_clock", "thread_scope",
-                                "is_scheduled", nullptr};
-  const char *path, *copy_to, *owner_path, *leader_path;
-  long long from_ns, until_ns;
+  static const char* names[] = {"path",         "copy_to",      "owner_path", "leader_path",
+                                "window_ns",    "max_size",     "disk_share", "counter_clock",
+                                "thread_scope", "is_scheduled", nullptr};
+  const char *path, *copy_to, *owner_path, *leader_path, *share_path;
+  long long from_ns, until_ns, share_limit;
   Py_ssize_t max_size;
   int counter_clock, thread_scope, is_scheduled;
-  if (!PyArg_ParseTupleAndKeywords(args, keywords, "yyyy(LL)nppp", const_cast<char**>(names), &path,
-                                   &copy_to, &owner_path, &leader_path, &from_ns, &until_ns,
-                                   &max_size, &counter_clock, &thread_scope, &is_scheduled)) {
+  if (!PyArg_ParseTupleAndKeywords(args, keywords, "yyyy(LL)n(yL)ppp", const_cast<char**>(names),
+                                   &path, &copy_to, &owner_path, &leader_path, &from_ns, &until_ns,
+                                   &max_size, &share_path, &share_limit, &counter_clock,
+                                   &thread_scope, &is_scheduled)) {
     return nullptr;
   }
   const CaptureOptions options{path,
@@ -68,7 +69,7 @@ PyObject* new_recorder(PyTypeObject* type, PyObject* args, PyObject* keywords) {
                                leader_path,
                                from_ns,
                                until_ns,
-                               static_cast<size_t>(max_size),
+                               {static_cast<size_t>(max_size), share_path, share_limit},
                                counter_clock ? ClockKind::kCounter : ClockKind::kSystem,
                                thread_scope != 0,
                                tell_python_of_end};
@@ -269,11 +270,26 @@ PyObject* call_on_main_thread(PyObject*, PyObject* function) {
   Py_RETURN_NONE;
 }
 
-PyMethodDef recorder_functions[] = {{"call_on_main_thread", call_on_main_thread, METH_O, nullptr},
-                                    {"name_thread", name_thread, METH_VARARGS, nullptr},
-                                    {"set_source_folders", set_folders, METH_VARARGS, nullptr},
-                                    {"set_end_callback", set_end_callback, METH_O, nullptr},
-                                    {}};
+PyObject* give_back_disk_share(PyObject*, PyObject* args) {
+  const char* path;
+  long long limit, count;
+  if (!PyArg_ParseTuple(args, "(yL)L", &path, &limit, &count)) return nullptr;
+  DiskShare::Account account;
+  const int error = run_without_gil([&] {
+    DiskShare share(path, limit);
+    if (count > 0) share.give_back(count);
+    account = share.account();
+  });
+  return error ? raise_os_error(error) : Py_BuildValue("LL", account.limit, account.used);
+}
+
+PyMethodDef recorder_functions[] = {
+    {"give_back_disk_share", give_back_disk_share, METH_VARARGS, nullptr},
+    {"call_on_main_thread", call_on_main_thread, METH_O, nullptr},
+    {"name_thread", name_thread, METH_VARARGS, nullptr},
+    {"set_source_folders", set_folders, METH_VARARGS, nullptr},
+    {"set_end_callback", set_end_callback, METH_O, nullptr},
+    {}};
 
 }  // namespace
 

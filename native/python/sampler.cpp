@@ -51,6 +51,10 @@ void Sampler::sample_all() {
     if (capture_.only_tid() != 0 && thread.tid != capture_.only_tid()) continue;
     Sampled& sampled = sampled_[thread.id];
     sampled.last_seen = round_;
+    if (thread.tid == unsampled_tid) {
+      end_frames(sampled, 0, writer_->now());
+      continue;
+    }
     // A thread that has not run has the stack it had.
     const int64_t cpu_ns = cpu_time_of(thread.tid);
     if (cpu_ns >= 0 && cpu_ns == sampled.cpu_ns) continue;

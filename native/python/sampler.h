@@ -6,6 +6,9 @@
 
 namespace marey {
 
+// A thread that is busy with marey's own work, or 0.
+inline std::atomic<uint32_t> unsampled_tid{0};
+
 class Sampler {
  public:
   // Throws std::system_error if stacks cannot be read here.

@@ -45,7 +45,7 @@ void forget_captures_in_child() {
 Capture::Capture(CaptureOptions options)
     : options_(std::move(options)),
       housekeeper_("marey-files", [this] { return keep_house(); }),
-      pool_(options_.path, options_.max_size, options_.clock, !options_.copy_to.empty(),
+      pool_(options_.path, options_.limits, options_.clock, !options_.copy_to.empty(),
             [this] { housekeeper_.wake(); }) {
   clock_writer_.emplace(pool_, ChunkKind::kClock, nullptr);
   clock_pair_due_ = Clock::now() + kClockPairPeriod;

@@ -49,7 +49,7 @@ struct CaptureOptions {
   std::string leader_path;  // Empty, or the file of the process that this one pauses with.
   int64_t from_ns = 0;      // The window to record, on the monotonic clock.
   int64_t until_ns = INT64_MAX;
-  size_t max_size = 0;
+  SizeLimits limits;
   ClockKind clock = ClockKind::kSystem;
   bool thread_scope = false;
   void (*on_over)() = nullptr;  // Called on a background thread.

@@ -41,10 +41,10 @@ void for_each_run(const std::vector<ChunkHeader*>& chunks, size_t chunk_size, Ac
 
 }  // namespace
 
-ChunkPool::ChunkPool(const std::string& path, size_t max_size, ClockKind clock, bool track_changes,
-                     std::function<void()> on_low)
-    : file_(path, max_size),
-      chunk_size_(choose_chunk_size(file_.size() < (512 << 10) ? file_.size() : file_.capacity())),
+ChunkPool::ChunkPool(const std::string& path, const SizeLimits& limits, ClockKind clock,
+                     bool track_changes, std::function<void()> on_low)
+    : file_(path, limits),
+      chunk_size_(choose_chunk_size(file_.size() < (512 << 10) ? file_.size() : file_.reach())),
       track_changes_(track_changes),
       on_low_(std::move(on_low)),
       kept_(chunk_size_),
@@ -200,7 +200,8 @@ void ChunkPool::publish() {
 
 // A quiet process prepares little, and a ring gives up at most a sixteenth of its history.
 size_t ChunkPool::chunks_ahead() const {
-  const size_t ring = status_.growth_errno ? status_.chunks_used : file_.capacity() / chunk_size_;
+  const bool is_stunted = status_.growth_errno != 0 || status_.disk_share != 0;
+  const size_t ring = is_stunted ? status_.chunks_used : file_.capacity() / chunk_size_;
   return std::clamp<size_t>(std::min(status_.chunks_used, ring / 16), 1, kMostChunksAhead);
 }
 
@@ -233,6 +234,10 @@ bool ChunkPool::grow() {
   if (error == 0) return true;
   retry_growth_at_ = now + 1s;
   Lock lock(queue_mutex_);
+  if (error == MappedFile::kShareUsedUp) {
+    status_.disk_share = file_.share_limit();
+    return false;
+  }
   const bool is_first = std::exchange(status_.growth_errno, error) == 0;
   lock.unlock();
   if (is_first) {
@@ -291,7 +296,7 @@ bool ChunkPool::flush_kept(bool may_compact) {
 
 bool ChunkPool::set_note(const std::string& key, std::string_view text) {
   const SupplyLock supply = lock_supply();
-  const size_t budget = std::min<size_t>(file_.capacity() / 8, 1 << 30);
+  const size_t budget = std::min<size_t>(file_.reach() / 8, 1 << 30);
   // A note that races the stop could move all the others past the end of the trimmed file.
   if (supply && is_finished_) return true;
   return supply && kept_.set_note(key, text, budget) && stock(0);

@@ -33,7 +33,7 @@ struct Counters {
 class ChunkPool {
  public:
   // Throws std::system_error. `on_low` is called when `maintain` has work to do.
-  ChunkPool(const std::string& path, size_t max_size, ClockKind clock, bool track_changes,
+  ChunkPool(const std::string& path, const SizeLimits& limits, ClockKind clock, bool track_changes,
             std::function<void()> on_low);
 
   size_t chunk_size() const { return chunk_size_; }

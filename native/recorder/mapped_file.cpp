@@ -40,20 +40,28 @@ bool would_fill_disk(int descriptor, size_t size) {
 
 }  // namespace
 
-MappedFile::MappedFile(const std::string& path, size_t max_size)
+MappedFile::MappedFile(const std::string& path, const SizeLimits& limits)
     : file_(path, O_RDWR | O_CREAT | O_EXCL),
       // Under an address-space limit, the mapping must not crowd out the program.
-      capacity_(whole_grains(std::min(max_size, soft_limit(RLIMIT_AS) / 16))) {
+      capacity_(whole_grains(std::min(limits.max_size, soft_limit(RLIMIT_AS) / 16))) {
   const auto fail = [&](int error) {
     unlink(path.c_str());
+    if (share_) share_->give_back(size_);
     throw std::system_error(error, std::generic_category());
   };
   file_.mark_live();
-  if (const int error = grow()) fail(error);
+  try {
+    if (!limits.share_path.empty()) share_.emplace(limits.share_path, limits.share_limit);
+  } catch (const std::system_error& failure) {
+    fail(failure.code().value());
+  }
+  reach_ = share_ ? share_->reach() : SIZE_MAX;
+  if (const int error = grow()) fail(error == kShareUsedUp ? EDQUOT : error);
   while ((base_ = map(nullptr)) == nullptr) {
     if (errno != ENOMEM || capacity_ / 2 < size_) fail(errno);
     capacity_ = whole_grains(capacity_ / 2);
   }
+  reach_ = std::min(reach_, capacity_);
   guard_ = guard_range(base_, capacity_);
   if (guard_ == nullptr) {
     munmap(base_, capacity_);
@@ -93,6 +101,10 @@ int MappedFile::grow() {
   // Growing a truncated file would hide the damage from the next check.
   if (size_ > 0 && is_damaged()) guard_->faulted = true;
   size_t extent = std::min(std::clamp(size_, kFirstExtent, kLargestExtent), capacity_ - size_);
+  if (share_ && extent > 0 && (extent = share_->take(size_, extent, kGrain)) == 0) {
+    return kShareUsedUp;
+  }
+  const size_t booked = extent;
   int error = EFBIG;
   for (; extent > 0; extent = whole_grains(extent / 2)) {
     error = allocate(size_, extent);
@@ -101,6 +113,7 @@ int MappedFile::grow() {
     if (guard_ != nullptr) guard_->file_size = size_;
     break;
   }
+  if (share_ && extent < booked) share_->give_back(booked - extent);
   return error;
 }
 
@@ -120,8 +133,14 @@ bool MappedFile::repair() {
 void MappedFile::trim(size_t size) {
   guard_->file_size = 0;
   if (file_.size() > static_cast<off_t>(size) && ftruncate(file_.descriptor(), size) == 0) {
+    if (share_) share_->give_back(size_ - size);
     size_ = size;
   }
+}
+
+void MappedFile::close_in_child() {
+  file_.close();
+  if (share_) share_->close_in_child();
 }
 
 void MappedFile::prefault(char* start, size_t size) const {

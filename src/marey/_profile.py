@@ -55,7 +55,7 @@ def profile(
     memory: bool = False,
     sources: Iterable[str] | None = None,
     ring: int | str | None = None,
-    max_size: int | str = "2GB",
+    max_size: int | str | None = None,
     schedule: Callable[[int], object] | None = None,
     on_trace_ready: Callable[[Capture], object] | None = None,
     dump_on: str | Iterable[str] | None = None,
@@ -70,6 +70,7 @@ def profile(
     sources: which sources to record besides spans. The default is all that are available.
     ring: keep only this much of the newest events of each process, as in "64MB".
     max_size: how large each process's file may grow before its oldest events are overwritten.
+        The default is 2GB, and a tenth of the free disk for all the processes of a host together.
     schedule: says from the number of `marey.step()` calls whether to record. See `marey.schedule`.
     on_trace_ready: gets the capture after each cycle of the schedule, or with none, at the stop.
     dump_on: when the ring is copied out by itself, as in ["step=3x", "stall=5m", "exception"].

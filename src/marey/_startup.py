@@ -3,6 +3,8 @@
 import os
 import sys
 
+from marey import _native
+
 
 def _is_running(code: str) -> bool:
     return any(f"multiprocessing.{code} import main" in argument for argument in sys.orig_argv[1:])
@@ -22,21 +24,33 @@ def _listen() -> None:
             listen()
 
 
-def _listen_in_children() -> None:
+def _join_and_listen() -> None:
+    from marey._profile import join_inherited_captures
     from marey.capture import lifecycle
 
-    lifecycle.after_continuing_in_child.append(_listen)
+    if _is_running("forkserver"):
+        # It outlives the program, and its children join captures on their own. They import
+        # nothing more for that, since by then the script's folder is on their path.
+        __import__("marey._listen")
+        __import__("marey.control.triggers")
+        lifecycle.after_continuing_in_child.append(_listen)
+    else:
+        _listen()
+        join_inherited_captures()
+
+
+def _start() -> None:
+    present_before = set(sys.modules)
+    from marey.capture.startup_modules import hide_all_but
+
+    try:
+        _join_and_listen()
+    finally:
+        hide_all_but(present_before)
 
 
 try:
-    # These two serve multiprocessing and outlive the program. A fork server's children join
-    # captures on their own.
-    if _is_running("forkserver"):
-        _listen_in_children()
-    elif not _is_running("resource_tracker"):
-        _listen()
-        from marey._profile import join_inherited_captures
-
-        join_inherited_captures()
+    if not _is_running("resource_tracker"):
+        _native.run_as_overhead("marey: starting", _start)
 except Exception as error:
     print(f"marey: this process is not recorded: {error!r}", file=sys.stderr)

@@ -10,19 +10,14 @@ _HERE = os.path.dirname(os.path.abspath(__file__))
 
 
 def _import_marey_from_here():  # type: () -> None
-    from importlib.util import module_from_spec, spec_from_file_location
-
-    spec = spec_from_file_location("marey", os.path.join(os.path.dirname(_HERE), "__init__.py"))
-    assert spec and spec.loader
-    sys.modules["marey"] = module_from_spec(spec)
+    sys.path.insert(0, os.path.dirname(os.path.dirname(_HERE)))
     try:
-        spec.loader.exec_module(sys.modules["marey"])
-    except BaseException:
-        del sys.modules["marey"]
-        raise
+        __import__("marey")
+    finally:
+        del sys.path[0]
 
 
-def _leave_word(error):  # type: (Exception) -> None
+def _report_unrecorded(error):  # type: (Exception) -> None
     import json
 
     reason = (
@@ -30,9 +25,9 @@ def _leave_word(error):  # type: (Exception) -> None
         % (sys.executable, sys.version.split()[0], error)
     )
     for capture in json.loads(os.environ["MAREY_CAPTURES"]):
-        name = "-".join([os.uname()[1], str(os.getpid())]) + ".skipped"
-        with open(os.path.join(capture["folder"], name), "w") as file:
-            file.write(reason)
+        path = os.path.join(capture["folder"], os.uname()[1].replace("/", "_") + ".processes")
+        with open(path, "a") as roster:  # See capture/roster.py.
+            roster.write("unrecorded\t%d\t%s\n" % (os.getpid(), " ".join(reason.split())))  # noqa: UP031
 
 
 def _start():  # type: () -> None
@@ -42,7 +37,7 @@ def _start():  # type: () -> None
         __import__("marey._startup")
     except Exception as error:
         try:  # noqa: SIM105
-            _leave_word(error)
+            _report_unrecorded(error)
         except Exception:
             pass
 

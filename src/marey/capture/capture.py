@@ -12,7 +12,7 @@ import time
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, Self
 
-from marey.capture import folder, job, lifecycle, spans
+from marey.capture import child_watch, folder, job, lifecycle, roster, runs, spans
 from marey.capture.children import Invitation
 from marey.capture.notices import describe, pass_on_interruption, warn
 from marey.capture.options import Options, includes_rank, parse_sources
@@ -41,6 +41,7 @@ class Capture:
         invites_children: bool = True,
     ) -> None:
         self._folder = None if path is None else os.path.abspath(path)
+        self._has_default_path = path is None
         self._options = options
         self._source_types = source_types
         self._schedule = schedule
@@ -162,16 +163,16 @@ class Capture:
 
     def _claim_folder(self) -> None:
         while True:
-            is_default, name = self._folder is None, self._folder_name()
+            name = self._folder_name()
             # Other ranks may share the folder, but two captures of one process would be mixed up.
-            job_id = None if folder.has_own_file(name) else job.find_job()
+            run = None if folder.has_own_file(name) else runs.of_this_process()
             try:
-                folder.claim(name, job_id, force=False, remedy="Delete it, or choose another path.")
+                folder.claim(name, run, force=False, remedy="Delete it, or choose another path.")
                 return
             except FileExistsError:
-                if not is_default:
+                if not self._has_default_path:
                     raise
-                self._folder = None  # Another process chose the same name in the same second.
+                self._folder = None
 
     def _open(self, invitation: Invitation, *, is_forked: bool) -> None:
         is_owner = self._invitation is None
@@ -206,11 +207,18 @@ class Capture:
             if self._stepper is not None and is_leader:
                 self._stepper.begin()
             if not file.is_disabled:
+                self._watch_children(file, is_owner=is_owner)
                 self._on_open(file)
         except BaseException:  # Such as Ctrl-C.
             lifecycle.take(self)
             self._close_file(False)
             raise
+
+    def _watch_children(self, file: ProcessFile, *, is_owner: bool) -> None:
+        if self._invites_children or self._is_on_demand:
+            file.hold(child_watch.watch_own_children(file.roster, self._folder_name()))
+            if is_owner:
+                file.hold(child_watch.watch_tree(os.getpid(), self._folder_name()))
 
     def _on_open(self, file: ProcessFile) -> None:
         """For what the layers above add to each process's file."""
@@ -219,10 +227,11 @@ class Capture:
         was_removed = error.errno in (errno.ENOENT, errno.ESTALE) and self._folder is not None
         return was_removed or is_shortage(error)
 
-    def _give_up(self, error: OSError) -> None:
+    def _give_up(self, error: OSError, parents_file: ProcessFile | None = None) -> None:
         reason = f"cannot record into {self._folder}: {error.strerror or error}."
         warn(f"This process {reason} It runs on unrecorded.")
-        folder.leave_word(self._folder_name(), f"it {reason}")
+        inherited = None if parents_file is None else parents_file.roster
+        roster.report_unrecorded(self._folder_name(), f"it {reason}", inherited)
 
     def _end(self, *, is_preempted: bool = False) -> bool:
         """Returns True to the one caller that ended it. The others wait until it is whole."""
@@ -303,8 +312,9 @@ class Capture:
             self._end()
             raise
 
-    def _join(self, invitation: Invitation, *, is_forked: bool = False) -> None:
-        """Record a child process into its ancestor's capture. Never raises."""
+    def _join(self, invitation: Invitation, parents_file: ProcessFile | None = None) -> None:
+        """Record a child into its ancestor's capture. Only a forked one has `parents_file`."""
+        is_forked = parents_file is not None
         if not is_forked and any(
             other._folder == invitation.folder for other in lifecycle.live_captures()
         ):
@@ -313,11 +323,13 @@ class Capture:
         self._was_started = True
         self._start_tickets.clear()
         if invitation.is_over() or not self._is_chosen(job.rank_to_choose_by(invitation.ranks)):
+            if invitation.owner_path is None:  # Else its owner has stopped, and lists no more.
+                roster.add(invitation.folder, "declined", os.getpid())
             return
         try:
             self._open(invitation, is_forked=is_forked)
         except OSError as error:
-            self._give_up(error)
+            self._give_up(error, parents_file)
 
     def _is_chosen(self, rank: int | None) -> bool:
         ranks = self._invitation and self._invitation.ranks
@@ -326,14 +338,13 @@ class Capture:
     def _leave_unless_chosen(self, rank: int) -> None:
         if not self._is_chosen(rank) and (file := self._file) is not None:
             self._end()
-            with contextlib.suppress(OSError):
-                os.unlink(file.path)
+            file.withdraw()
 
     def _continue_in_child(self) -> None:
         parents_file, self._file = self._file, None
         self._forget_parent()
         if (invitation := self._invitation_for_children()) is not None:
-            self._join(invitation, is_forked=True)
+            self._join(invitation, parents_file)
         if parents_file is not None:
             parents_file.stop()  # Last, so that shared hooks stay in place.
         if self._file is None:

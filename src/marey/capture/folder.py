@@ -1,4 +1,4 @@
-"""Creates a recording's folder, or joins the one that another launcher of the job has made."""
+"""Creates a recording's folder, or joins the one that another launcher of the run has made."""
 
 from __future__ import annotations
 
@@ -9,13 +9,13 @@ import os
 import re
 import time
 
-from marey.capture import layout
-from marey.capture.job import environment_ranks
+from marey.capture import layout, roster, seats
+from marey.capture.disk_share import ACCOUNT_PREFIX
+from marey.capture.runs import Run
 from marey.capture.shortage import is_shortage
 from marey.capture.staging import staged_copy_of
 
-_FINISHED = ".finished-"
-_OUR_SUFFIXES = (layout.FILE_SUFFIX, layout.SKIPPED_SUFFIX)
+_OUR_SUFFIXES = (layout.FILE_SUFFIX, layout.SKIPPED_SUFFIX, layout.ROSTER_SUFFIX)
 _ATTEMPTS = 20
 _NAMES_REMEMBERED = 64
 
@@ -23,14 +23,11 @@ _named: dict[str, object] = {}
 
 
 def default_path(program: str, job: str | None) -> str:
+    """Each call gives a new name. In a job it may turn out to be an earlier run's."""
     stem = re.sub(r"[^\w.-]+", "_", os.path.basename(program).removesuffix(".py")).strip("-.")
     # A job's launchers start at different times, but must agree on the name.
     label = time.strftime("%Y%m%d-%H%M%S") if job is None else re.sub(r"[/ ]", "_", job)
-    is_taken = (
-        os.path.lexists
-        if job is None
-        else lambda path: has_own_file(path) or _finished_at(path) > 0
-    )
+    is_taken = os.path.lexists if job is None else has_own_file
     base = os.path.abspath(f"{stem or 'python'}-{label}")
     path, attempt = f"{base}.marey", 1
     # Another capture of this process may have been given the name, and not yet have started.
@@ -45,8 +42,7 @@ def default_path(program: str, job: str | None) -> str:
 
 def read_manifest(folder: str) -> dict[str, object] | None:
     try:
-        with open(os.path.join(folder, layout.MANIFEST_NAME), "rb") as file:
-            manifest = json.load(file)
+        manifest = json.loads(seats.read_created(os.path.join(folder, layout.MANIFEST_NAME)))
     except (OSError, ValueError) as error:
         if isinstance(error, OSError) and is_shortage(error):
             raise
@@ -69,90 +65,108 @@ def _make(folder: str) -> None:
             raise NotADirectoryError(errno.ENOTDIR, error.strerror, error.filename) from None
 
 
-def claim(folder: str, job: str | None, *, force: bool, remedy: str) -> bool:
-    """Make `folder` ready for this job. Returns whether the job had already made it.
+def claim_default(program: str, run: Run) -> tuple[str, bool]:
+    """The first default folder that is free or this run's, and what `claim` returned for it."""
+    while True:
+        path = default_path(program, run.job)
+        with contextlib.suppress(FileExistsError):
+            return path, claim(path, run, force=False, remedy="")
 
-    `remedy` ends the message if the folder holds another recording.
+
+def claim(folder: str, run: Run | None, *, force: bool, remedy: str) -> bool:
+    """Make `folder` ready for this run. Returns whether another of its launchers already had.
+
+    `remedy` ends the message of the FileExistsError if the folder holds another recording.
     """
     _make(folder)
-    # Listed before the manifest is read, and our job writes files only after its manifest. So if
-    # the manifest is not ours, neither is any listed file, however many launchers race.
-    names = [name for name in os.listdir(folder) if not name.startswith(".")]
-    manifest = read_manifest(folder)
-    ours = [os.path.join(folder, name) for name in names if name.endswith(_OUR_SUFFIXES)]
-    if job is not None and manifest is not None and manifest.get("job") == job:
-        if force:
-            _remove_own_earlier_run(folder, ours)
-        return True
-    if names and not ours and layout.MANIFEST_NAME not in names:
+    # Listed before the manifest is read, and a run writes files only after its manifest. So if the
+    # manifest is not ours, neither is any listed file, however many launchers race.
+    listed = {entry.name: _version_of(entry.path) for entry in os.scandir(folder)}
+    names = [name for name in listed if not name.startswith(".")]
+    taken = FileExistsError(f"{folder} already holds a recording. {remedy}")
+    generation = 0
+    if names or not seats.create_first(_manifest_in(folder), _manifest_text(run, generation)):
+        manifest = read_manifest(folder) or {}
+        generation = _generation_of(manifest)
+        is_same = run is not None and run.job is not None and manifest.get("run") == run.identity
+        if run is not None and is_same and seats.take(folder, generation, run):
+            return True
+        if names and not any(
+            name.endswith((*_OUR_SUFFIXES, layout.MANIFEST_NAME)) for name in names
+        ):
+            raise FileExistsError(
+                f"{folder} holds other files, not a recording. Choose another output."
+            )
+        if not force:
+            raise taken
+        _remove_recording(folder, listed, generation)
+        generation += 1
+        _replace_manifest(folder, _manifest_text(run, generation))
+    if run is not None and not seats.take(folder, generation, run):
+        raise taken
+    return False
+
+
+def _remove_recording(folder: str, listed: dict[str, object], generation: int) -> None:
+    ours = [
+        os.path.join(folder, name)
+        for name in listed
+        if name.endswith(_OUR_SUFFIXES) or name.startswith(ACCOUNT_PREFIX)
+    ]
+    staged = [copy for path in ours if (copy := staged_copy_of(path))]
+    live = [path for path in (*ours, *staged) if layout.is_live(path)]
+    if live or seats.has_running_command(folder, generation):
+        writer = f" ({os.path.basename(live[0])})" if live else ""
         raise FileExistsError(
-            f"{folder} holds other files, not a recording. Choose another output."
-        )
-    # With no job, creating the manifest decides between those who found the folder empty.
-    if not force and (names or (job is None and not _create_manifest(folder))):
-        raise FileExistsError(f"{folder} already holds a recording. {remedy}")
-    ours += [staged for path in ours if (staged := staged_copy_of(path))]
-    if live := [path for path in ours if layout.is_live(path)]:
-        raise FileExistsError(
-            f"{folder} is still being recorded into ({os.path.basename(live[0])}). "
+            f"{folder} is still being recorded into{writer}. "
             "Wait for that program to end, or choose another output."
         )
-    _remove(
-        ours
-        + [os.path.join(folder, name) for name in os.listdir(folder) if name.startswith(_FINISHED)]
-    )
-    if layout.DUMPS_NAME in names:
+    # A quicker launcher of this run may already have made a file of the same name anew.
+    _remove(staged + [path for path in ours if listed[os.path.basename(path)] == _version_of(path)])
+    # The last generation's seats stay, for the launchers that are yet to find theirs taken.
+    seats.remove_before(folder, generation)
+    if layout.DUMPS_NAME in listed:
         import shutil
 
         shutil.rmtree(os.path.join(folder, layout.DUMPS_NAME), ignore_errors=True)
-    _write_manifest(folder, job)
-    return False
+
+
+def _version_of(path: str) -> object:
+    try:
+        found = os.lstat(path)
+    except FileNotFoundError:
+        return None
+    return found.st_ino, found.st_mtime_ns
 
 
 def remove_if_unused(folder: str) -> bool:
     """Returns whether nothing was recorded into it. One that a job shares stays for the others."""
     with contextlib.suppress(OSError):
-        if any(name.endswith(_OUR_SUFFIXES) for name in os.listdir(folder)):
+        paths = [os.path.join(folder, name) for name in os.listdir(folder)]
+        if any(map(_is_worth_keeping, paths)):
             return False
-        if not (read_manifest(folder) or {}).get("job"):
-            _remove([os.path.join(folder, layout.MANIFEST_NAME)])
+        manifest = read_manifest(folder) or {}
+        seats.give_up_own(folder, _generation_of(manifest))
+        if not manifest.get("job"):
+            for path in paths:
+                name = os.path.basename(path)
+                if name.startswith((seats.PREFIX, ACCOUNT_PREFIX)) or name.endswith(_OUR_SUFFIXES):
+                    _remove([path])
+            _remove([_manifest_in(folder)])
             os.rmdir(folder)
     return True
+
+
+def _is_worth_keeping(path: str) -> bool:
+    if path.endswith(layout.ROSTER_SUFFIX):
+        return any(line.word == "unrecorded" for line in roster.read(path))
+    return path.endswith(_OUR_SUFFIXES)
 
 
 def _remove(paths: list[str]) -> None:
     for path in paths:
         with contextlib.suppress(FileNotFoundError):
             os.unlink(path)
-
-
-def _marker_in(folder: str) -> str:
-    place = "-".join(str(rank) for rank, _ in environment_ranks().values())
-    return os.path.join(folder, f"{_FINISHED}{layout.host_name()}-{place}")
-
-
-def mark_finished(folder: str) -> None:
-    """A job id can outlive a run, as in `salloc`. This tells a rerun from a late launcher."""
-    with contextlib.suppress(OSError), open(_marker_in(folder), "w", encoding="ascii") as file:
-        file.write(str(time.time_ns()))
-
-
-def _finished_at(folder: str) -> int:
-    try:
-        with open(_marker_in(folder), encoding="ascii") as file:
-            return int(file.read())
-    except (OSError, ValueError):
-        return 0
-
-
-def _remove_own_earlier_run(folder: str, paths: list[str]) -> None:
-    finished_ns = _finished_at(folder)
-    for path in paths:
-        name = os.path.splitext(os.path.basename(path))[0]
-        started = name.rpartition("-")[2]
-        is_earlier = started.isdecimal() and int(started) < finished_ns
-        if is_earlier and layout.host_of(name) == layout.host_name() and not layout.is_live(path):
-            _remove([path])
 
 
 def has_own_file(folder: str) -> bool:
@@ -163,30 +177,24 @@ def has_own_file(folder: str) -> bool:
         return False
 
 
-def _create_manifest(folder: str) -> bool:
-    try:
-        open(os.path.join(folder, layout.MANIFEST_NAME), "xb").close()
-    except FileExistsError:
-        return False
-    return True
+def _manifest_in(folder: str) -> str:
+    return os.path.join(folder, layout.MANIFEST_NAME)
 
 
-def _write_manifest(folder: str, job: str | None) -> None:
+def _generation_of(manifest: dict[str, object]) -> int:
+    return found if isinstance(found := manifest.get("generation"), int) else 0
+
+
+def _manifest_text(run: Run | None, generation: int) -> str:
+    shared = {"job": None} if run is None else {"job": run.job, "run": run.identity}
+    return json.dumps({"format_version": layout.FORMAT_VERSION, **shared, "generation": generation})
+
+
+def _replace_manifest(folder: str, text: str) -> None:
     temporary = os.path.join(folder, f".{layout.new_file_name()}.tmp")
     try:
-        with open(temporary, "w", encoding="ascii") as file:
-            json.dump({"format_version": layout.FORMAT_VERSION, "job": job}, file)
-        os.replace(temporary, os.path.join(folder, layout.MANIFEST_NAME))
+        seats.create_first(temporary, text)
+        os.replace(temporary, _manifest_in(folder))
     finally:
         with contextlib.suppress(OSError):
             os.unlink(temporary)
-
-
-def leave_word(folder: str, reason: str) -> None:
-    """Tell the reader that this process is missing. An empty file does that too."""
-    name = layout.new_file_name().removesuffix(layout.FILE_SUFFIX) + layout.SKIPPED_SUFFIX
-    path = os.path.join(folder, name)
-    with contextlib.suppress(OSError):
-        os.mknod(path, 0o666)  # This needs no descriptor.
-    with contextlib.suppress(OSError), open(path, "wb") as file:
-        file.write(reason.encode(errors="replace"))

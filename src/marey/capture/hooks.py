@@ -7,10 +7,12 @@ import os
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from types import ModuleType
+from types import ModuleType, TracebackType
 from typing import Any
 
 Undo = Callable[[], None]
+
+PACKAGE_FOLDER = os.path.join(os.path.dirname(os.path.dirname(__file__)), "")
 
 # One lock for all hooks, since installing one may hold another. Nothing slow is done under it.
 _lock = threading.RLock()
@@ -99,6 +101,13 @@ class SharedHook:
                 self._changing_under = None
 
 
+def _past_own_frames(traceback: TracebackType | None) -> TracebackType | None:
+    """So that the program's error reads as it does without marey."""
+    while traceback and traceback.tb_frame.f_code.co_filename.startswith(PACKAGE_FOLDER):
+        traceback = traceback.tb_next
+    return traceback
+
+
 def wrap(owner: object, name: str, around: Callable[..., Any]) -> Undo:
     """Make `owner.name(...)` call `around(original, ...)`. Does nothing if it has no such name."""
     original = getattr(owner, name, None)
@@ -107,7 +116,11 @@ def wrap(owner: object, name: str, around: Callable[..., Any]) -> Undo:
     is_on = True
 
     def wrapper(*args: Any, **keywords: Any) -> Any:
-        return around(original, *args, **keywords) if is_on else original(*args, **keywords)
+        try:
+            return around(original, *args, **keywords) if is_on else original(*args, **keywords)
+        except BaseException as error:
+            error.__traceback__ = _past_own_frames(error.__traceback__)
+            raise
 
     def undo() -> None:
         nonlocal is_on

@@ -39,7 +39,7 @@ def rank_to_choose_by(chosen: Sequence[tuple[int, int]] | None) -> int | None:
 
 
 def find_job(command: Sequence[str] = ()) -> str | None:
-    """An id that all launchers of one job agree on, and that the next job will not have."""
+    """An id that all launchers of one job agree on. `command` is what this one is about to run."""
     environment = os.environ
     if slurm_job := environment.get("SLURM_JOB_ID"):
         parts = (environment.get("SLURM_STEP_ID"), environment.get("SLURM_RESTART_COUNT"))
@@ -47,21 +47,35 @@ def find_job(command: Sequence[str] = ()) -> str | None:
         return (
             f"slurm-{slurm_job}" + (f".{step}" if step else "") + (f"-{restart}" if restart else "")
         )
-    run_id = environment.get("TORCHELASTIC_RUN_ID") or _rendezvous_id(command)
+    return f"torchrun-{run_id}" if (run_id := torchrun_id(command)) else None
+
+
+def torchrun_id(command: Sequence[str] = ()) -> str | None:
+    environment = os.environ
+    run_id = environment.get("TORCHELASTIC_RUN_ID") or _torchrun_option(command, "rdzv_id")
     if run_id != "none":
-        return f"torchrun-{run_id}" if run_id else None
+        return run_id
     if "TORCHELASTIC_RUN_ID" not in environment:
         return None
     # "none" is torchrun's default, which every run shares.
     if environment.get("LOCAL_WORLD_SIZE") == environment.get("WORLD_SIZE"):
-        agent_folder = environment.get("TORCHELASTIC_ERROR_FILE", "").split("/attempt_")[0]
-        return f"torchrun-{os.path.basename(agent_folder) or os.getppid()}"
-    return f"torchrun-{environment.get('MASTER_ADDR')}-{environment.get('MASTER_PORT')}"
+        return os.path.basename(torchrun_agent()) or str(os.getppid())
+    return f"{environment.get('MASTER_ADDR')}-{environment.get('MASTER_PORT')}"
 
 
-def _rendezvous_id(command: Sequence[str]) -> str | None:
+def torchrun_agent() -> str:
+    """The folder of the torchrun that started this process, which no other has. Else empty."""
+    folder, is_found, _ = os.environ.get("TORCHELASTIC_ERROR_FILE", "").partition("/attempt_")
+    return folder if is_found else ""
+
+
+def node_rank(command: Sequence[str]) -> str | None:
+    return _torchrun_option(command, "node_rank") or os.environ.get("NODE_RANK")
+
+
+def _torchrun_option(command: Sequence[str], name: str) -> str | None:
     for argument, following in zip(command, [*command[1:], ""], strict=False):
         flag, _, value = argument.partition("=")
-        if flag in ("--rdzv-id", "--rdzv_id"):
+        if flag in (f"--{name}", f"--{name.replace('_', '-')}"):
             return value or following
-    return os.environ.get("PET_RDZV_ID")
+    return os.environ.get(f"PET_{name.upper()}")

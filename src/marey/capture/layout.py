@@ -14,11 +14,12 @@ FORMAT_VERSION = 1
 FILE_MAGIC = b"MAREYREC"
 FILE_SUFFIX = ".mrec"
 SKIPPED_SUFFIX = ".skipped"
+ROSTER_SUFFIX = ".processes"
 MANIFEST_NAME = "recording.json"
 DUMPS_NAME = "dumps"
 
 _FIXED = struct.Struct("<8sIIIIQqqQQ")
-_STATUS = struct.Struct("<IiQqq11Qq3Q")
+_STATUS = struct.Struct("<IiQqq11Qq4Q")
 _STATUS_SIZE = 256
 HEADER_SIZE = _FIXED.size + 2 * _STATUS_SIZE
 _STOPPED_STATES = (2, 3)
@@ -56,6 +57,7 @@ class Header(NamedTuple):
     device_dropped: int
     device_untimed: int
     device_unknown: int
+    disk_share: int
 
 
 def read_header(descriptor: int) -> Header | None:

@@ -11,14 +11,13 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from marey import _native
-from marey.capture import children, hooks, imports, process_steps
+from marey.capture import child_watch, children, hooks, imports, process_steps
 from marey.capture.hooks import SharedHook, Undo, undo_all, wrap
 
 if TYPE_CHECKING:
     from marey.capture.capture import Capture
     from marey.capture.process_file import ProcessFile
 
-_PACKAGE_FOLDER = os.path.join(os.path.dirname(os.path.dirname(__file__)), "")
 _STACK_ROOM = 60
 
 # Oldest first. Each change is one operation under the GIL, so no lock is needed, and none can be
@@ -37,6 +36,16 @@ before_continuing_in_child: list[Callable[[], None]] = [
     process_steps.start_again_in_child,
 ]
 after_continuing_in_child: list[Callable[[], None]] = []
+_at_exit: list[Callable[[], None]] = []
+
+
+def call_at_exit(action: Callable[[], None]) -> None:
+    """Also in a child that was forked off another thread than the main one.
+
+    Such a child runs no exit hooks. It ends with its last thread, so ours must not outlive that.
+    """
+    _at_exit.insert(0, action)
+    atexit.register(action)
 
 
 def live_captures() -> list[Capture]:
@@ -131,6 +140,10 @@ def _stop_all() -> None:
     _call_each([capture.stop for capture in reversed(_open_captures())])
 
 
+def _exit() -> None:
+    _call_each(_at_exit)
+
+
 def _take_step() -> None:
     process_steps.tell_watchers()
     _call_each([capture._take_step for capture in live_captures()])
@@ -158,6 +171,7 @@ def _exit_after_stopping(original: Callable[..., Any], *args: Any, **keywords: A
 def _exec_as_stopped(original: Callable[..., Any], *args: Any, **keywords: Any) -> None:
     files, may_wait = _open_files(), not is_reentered()
     try:
+        child_watch.before_exec(*args, **keywords)
         for file in files:
             file.prepare_to_vanish(may_wait=may_wait)
         original(*args, **keywords)
@@ -191,7 +205,7 @@ def _source_roots() -> list[str]:
 
 
 def _install_process_hooks() -> Undo:
-    _native.set_source_folders(_source_roots(), _PACKAGE_FOLDER)
+    _native.set_source_folders(_source_roots(), hooks.PACKAGE_FOLDER)
     undo = undo_all(
         wrap(os, "_exit", _exit_after_stopping),
         wrap(os, "execv", _exec_as_stopped),
@@ -206,6 +220,7 @@ def _after_fork_in_child() -> None:
     half_open = _holding_slots.difference(_live)  # The threads that were changing them are gone.
     _holding_slots.intersection_update(_live)
     helping_threads.clear()
+    _native.call_after_last_thread(_exit)
     for forget_parent in before_continuing_in_child:
         forget_parent()
     caller = sys._getframe().f_back
@@ -230,4 +245,5 @@ if sys.version_info >= (3, 12):
     os.register_at_fork(before=_native.before_fork, after_in_parent=_native.after_fork)
 _native.set_end_callback(_stop_those_that_are_over)
 _native.set_step_callback(_take_step)
-atexit.register(_stop_all)
+_native.call_after_last_thread(_exit)
+call_at_exit(_stop_all)

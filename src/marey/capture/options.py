@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import NamedTuple
 
 SCOPES = ("process", "thread")
 PYTHON_MODES = ("sample", "calls", "off")
+
+DEFAULT_MAX_SIZE = 2 * 10**9
 
 _SMALLEST_SIZE = 64_000
 _LARGEST_SIZE = 1 << 44
@@ -24,6 +26,7 @@ class Options(NamedTuple):
     memory: bool = False
     fast_ranges: bool = False  # Even with neither of the two above, which bring them anyway.
     dump_on: tuple[str, ...] = ()
+    is_size_chosen: bool = False  # Then the user has decided how much of the disk it may take.
 
     @classmethod
     def parse(
@@ -34,19 +37,29 @@ class Options(NamedTuple):
         python: str,
         sources: Iterable[str] | None,
         ring: int | str | None,
-        max_size: int | str,
+        max_size: int | str | None,
         shapes: bool,
         memory: bool,
+        name_of: Callable[[str], str] = str,
     ) -> Options:
-        size = parse_size("max_size", max_size)
+        """Raises ValueError. `name_of` gives an argument's name as the user writes it."""
+        if ring is not None and max_size is not None:
+            raise ValueError(
+                f"{name_of('ring')} and {name_of('max_size')} both set the file's size. "
+                "Give one of them."
+            )
+        argument, size = ("max_size", max_size) if ring is None else ("ring", ring)
+        if sources is not None:
+            sources = parse_sources(name_of("sources"), sources, known_sources)
         return cls(
-            scope=choose("scope", scope, SCOPES),
-            python=choose("python", python, PYTHON_MODES),
-            sources=None if sources is None else parse_sources("sources", sources, known_sources),
-            max_size=size if ring is None else parse_size("ring", ring),
+            scope=choose(name_of("scope"), scope, SCOPES),
+            python=choose(name_of("python"), python, PYTHON_MODES),
+            sources=sources,
+            max_size=DEFAULT_MAX_SIZE if size is None else parse_size(name_of(argument), size),
             is_ring=ring is not None,
             shapes=bool(shapes),
             memory=bool(memory),
+            is_size_chosen=size is not None,
         )
 
 

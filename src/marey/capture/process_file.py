@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import json
 import os
@@ -10,12 +11,13 @@ from collections.abc import Callable, Collection, Mapping
 from types import ModuleType
 
 from marey import _native
-from marey.capture import clock, folder, job, knobs, layout, metadata, staging
+from marey.capture import clock, disk_share, job, knobs, layout, metadata, staging
 from marey.capture.children import Invitation
 from marey.capture.hooks import Undo, is_held, taking
 from marey.capture.imports import when_imported
 from marey.capture.notices import describe, pass_on_interruption, warn
 from marey.capture.process_group import watch_process_group
+from marey.capture.roster import Roster
 from marey.capture.source import Source
 
 SourceTypes = Mapping[str, type[Source]]
@@ -64,6 +66,9 @@ class ProcessFile:
         self.path = os.path.join(invitation.folder, self.name)
         staging_folder = staging.staging_folder_for(invitation.folder)
         self.local_path = os.path.join(staging_folder or invitation.folder, self.name)
+        share = disk_share.UNLIMITED
+        if not self.options.is_size_chosen:
+            share = disk_share.join(invitation.folder, staging_folder)
         self._recorder = _native.Recorder(
             path=os.fsencode(self.local_path),
             copy_to=os.fsencode(self.path) if staging_folder else b"",
@@ -71,10 +76,13 @@ class ProcessFile:
             leader_path=os.fsencode(invitation.parent_path or ""),
             window_ns=invitation.window_ns or _ALWAYS,
             max_size=invitation.options.max_size,
+            disk_share=share,
             counter_clock=clock.uses_counter(self.knobs["clock"]["value"]),
             thread_scope=invitation.options.scope == "thread",
             is_scheduled=is_scheduled,
         )
+        self.roster = Roster(invitation.folder)
+        self.roster.add("joined", self.name)
 
     @property
     def recorder(self) -> _native.Recorder:
@@ -151,6 +159,7 @@ class ProcessFile:
             "is_forked": self.is_forked,
             "options": invitation.options._asdict(),
             "is_scheduled": self._is_scheduled,
+            "ranks": invitation.ranks,
             "steps": invitation.steps,
             "window_ns": invitation.window_ns,
             "environment_ranks": job.environment_ranks(),
@@ -231,6 +240,10 @@ class ProcessFile:
         self._has_gpu = True
         self._note("process", "gpu", {"is_traced": True})
 
+    def note_overhead(self) -> None:
+        """Tells the reader to look for marey's own work among the events."""
+        self._note("process", "overhead", {"is_recorded": True})
+
     def _note_version(self, framework: str, module: ModuleType) -> None:
         if (version := getattr(module, "__version__", None)) is not None:
             self.add_metadata(f"{framework}_version", str(version))
@@ -261,9 +274,16 @@ class ProcessFile:
                 raise
             finally:
                 self.recorder.close()
+                self.roster.close()
         if self.path == self.local_path and not self.is_inherited and not os.path.exists(self.path):
             warn(f"{self.path} was deleted or moved while it was being written.")
-            folder.leave_word(self._invitation.folder, "its file was deleted while it was written.")
+
+    def withdraw(self) -> None:
+        """Remove the file after the stop, since it holds nothing that was asked for."""
+        self.roster.add("withdrawn", self.name)
+        self.roster.close()
+        with contextlib.suppress(OSError):
+            os.unlink(self.path)
 
     def add_metadata(self, key: str, value: object) -> None:
         if not self._note("metadata", key, value):

@@ -7,8 +7,7 @@ from typing import Annotated
 
 import typer
 
-from marey.capture import folder
-from marey.capture.job import find_job
+from marey.capture import folder, runs
 from marey.capture.notices import tell
 from marey.cli import recording_options as shared
 from marey.cli.afterwards import summarise_and_point_on
@@ -40,25 +39,22 @@ def dump(
             has_failed = True
     if not files:
         raise typer.Exit(BAD_INPUT)
-    job = job or find_job()
+    run = runs.of_command("dump", job, pids=pids)
     with input_errors("find the current folder"):
-        path = os.path.abspath(output) if output else folder.default_path("dump", job)
+        path = os.path.abspath(output or ".")
     with input_errors(f"dump into {path}"):
-        if any(os.path.realpath(path) == os.path.dirname(file) for file in files.values()):
+        if not output:
+            path, _ = folder.claim_default("dump", run)
+        elif any(os.path.realpath(path) == os.path.dirname(file) for file in files.values()):
             raise OSError(f"{path} is the flight recorder itself. Choose another output.")
-        remedy = "Choose another output, or use --force."
-        copies = [os.path.join(path, os.path.basename(file)) for file in files.values()]
-        if not force and any(map(os.path.lexists, copies)):  # A job's commands share the folder.
-            raise FileExistsError(f"{path} already holds a recording. {remedy}")
-        folder.claim(path, job, force=force, remedy=remedy)
+        else:
+            folder.claim(path, run, force=force, remedy="Choose another output, or use --force.")
     for pid, file in files.items():
         try:
             dumps.copy_into(path, file, "`marey dump` was run")
         except OSError as error:
             tell(f"cannot copy {file} of process {pid} into {path}: {error.strerror}.")
             has_failed = True
-    if job is not None:
-        folder.mark_finished(path)
     if not folder.remove_if_unused(path):
         summarise_and_point_on(path, "dumped")
     raise typer.Exit(BAD_INPUT if has_failed else 0)

@@ -23,7 +23,13 @@ Shapes = Annotated[
 Memory = Annotated[bool, typer.Option("--memory", help="Record torch's allocations.")]
 Sources = Annotated[str | None, option("LIST", "Such as python,gc,torch. [default: all available]")]
 Ring = Annotated[str | None, option("SIZE", "Keep only this much of each process's newest events.")]
-MaxSize = Annotated[str | None, option("SIZE", "The most that each process writes. [default: 2GB]")]
+MaxSize = Annotated[
+    str | None,
+    option(
+        "SIZE",
+        "The most that each process writes. [default: 2GB, and a tenth of the free disk for all]",
+    ),
+]
 Ranks = Annotated[str | None, option("LIST", "Record only these, as in 0,8-15.")]
 Job = Annotated[
     str | None,
@@ -42,20 +48,16 @@ def parse(
     memory: bool,
 ) -> options.Options:
     """Raises ValueError."""
-    known = find_sources()
-    size = options.parse_size("--max-size", "2GB" if max_size is None else max_size)
-    if ring is not None and max_size is not None:
-        raise ValueError("--ring and --max-size both set the file's size. Give one of them.")
-    return options.Options(
+    return options.Options.parse(
+        find_sources(),
         scope="process",
-        python=options.choose(
-            "--python", "sample" if python is None else python, options.PYTHON_MODES
-        ),
-        sources=None if sources is None else options.parse_sources("--sources", sources, known),
-        max_size=size if ring is None else options.parse_size("--ring", ring),
-        is_ring=ring is not None,
+        python="sample" if python is None else python,
+        sources=sources,
+        ring=ring,
+        max_size=max_size,
         shapes=shapes,
         memory=memory,
+        name_of=lambda argument: "--" + argument.replace("_", "-"),
     )
 
 

@@ -14,13 +14,13 @@ from typing import Annotated, Any, NamedTuple
 import typer
 from typer.core import TyperCommand
 
-from marey.capture import children, folder, knobs, options, staging
-from marey.capture.job import find_job
+from marey.capture import child_watch, children, folder, knobs, options, roster, runs, staging
 from marey.capture.notices import tell
 from marey.capture.rules import check_rules
 from marey.capture.shortage import is_disk_full
 from marey.cli import recording_options as shared
 from marey.cli.afterwards import summarise_and_point_on
+from marey.cli.bridge_first import build_bridge_if_needed
 from marey.cli.errors import WRONG_USAGE, fail, input_errors, usage_errors
 from marey.cli.recording_options import option
 from marey.cli.supervisor import exit_like, original_environment, supervise
@@ -28,6 +28,8 @@ from marey.control import places
 from marey.sources import find_sources
 
 USAGE = "[OPTIONS] (SCRIPT | -m MODULE | -- COMMAND) [ARGUMENTS]..."
+
+_NEVER_NS = 2**62
 
 
 class RunCommand(TyperCommand):
@@ -91,56 +93,66 @@ def run(
         window_ns = _parse_window(delay, duration)
         if step_range and window_ns:
             raise ValueError("--steps cannot be used with --delay or --duration. Choose one way.")
-    knobs.from_environment(known, lambda problem: fail(problem, WRONG_USAGE))
+    set_knobs = knobs.from_environment(known, lambda problem: fail(problem, WRONG_USAGE))
     program = _find_program(context.meta["program"])
 
     environment = original_environment()
-    job = job or find_job(program.command)
-    with input_errors("find the current folder"):
-        path = os.path.abspath(output) if output else folder.default_path(program.name, job)
-    with input_errors(f"record into {path}"):
-        if not _claim(path, job, force):
-            exit_like(supervise(program.command, environment))
+    path = _claim(output, program, runs.of_command("record", job, command=program.command), force)
+    if path is None:
+        exit_like(supervise(program.command, environment))
 
+    build_bridge_if_needed(program.command, chosen, set_knobs)
+    if window_ns is not None:
+        now_ns = time.monotonic_ns()
+        window_ns = (now_ns + window_ns[0], min(now_ns + window_ns[1], _NEVER_NS))
     invitations = [
         *children.read_invitations(),
         children.Invitation(path, chosen, ranks=rank_ranges, steps=step_range, window_ns=window_ns),
     ]
     environment["MAREY_LISTEN"] = environment.get("MAREY_LISTEN") or "1"
     status = supervise(
-        program.command, environment | children.environment_for(invitations, environment)
+        program.command,
+        environment | children.environment_for(invitations, environment),
+        watch=lambda pid: child_watch.watch_tree(pid, path),
     )
     try:
-        if job is not None:
-            folder.mark_finished(path)
         _report(path, status)
     finally:  # Whatever happens to the summary, the status is the program's.
         exit_like(status)
 
 
 def _parse_window(delay: str | None, duration: str | None) -> tuple[int, int] | None:
+    """From the launch."""
     if delay is None and duration is None:
         return None
-    from_ns = time.monotonic_ns() + options.parse_duration_ns("--delay", delay or "0")
+    from_ns = options.parse_duration_ns("--delay", delay or "0")
     if duration is None:
-        return from_ns, 2**62
+        return from_ns, _NEVER_NS
     return from_ns, from_ns + shared.parse_length_ns("--duration", duration)
 
 
-def _claim(path: str, job: str | None, force: bool) -> bool:
-    """Returns False if the disk is full, which must not keep the program from running."""
-    try:
-        remedy = "Choose another output, or replace it with --force."
-        if folder.claim(path, job, force=force, remedy=remedy):
-            tell(f"joining the recording of job {job}")
-    except OSError as error:
-        if not is_disk_full(error):
-            raise
-        tell(f"cannot record into {path}: {error.strerror}. The program runs unrecorded.")
-        folder.leave_word(path, "the disk was full.")
-        return False
-    staging.staging_folder_for(path)
-    return True
+def _claim(output: str | None, program: _Program, run: runs.Run, force: bool) -> str | None:
+    """Returns the folder, or None if the disk is full, which must not keep the program waiting."""
+    with input_errors("find the current folder"):
+        path = os.path.abspath(output or ".")
+    with input_errors(f"record into {path}"):
+        try:
+            if output:
+                remedy = "Choose another output, or replace it with --force."
+                has_joined = folder.claim(path, run, force=force, remedy=remedy)
+            else:
+                path, has_joined = folder.claim_default(program.name, run)
+        except OSError as error:
+            if not is_disk_full(error):
+                raise
+            tell(f"cannot record into {path}: {error.strerror}. The program runs unrecorded.")
+            if output:
+                roster.report_unrecorded(path, "the disk was full.")
+            return None
+        staging.staging_folder_for(path)  # Raises if there is no local storage.
+    if has_joined:
+        tell(f"joining the recording of job {run.job}")
+    return path
 
 
 def _find_program(words: list[str]) -> _Program:
@@ -185,6 +197,4 @@ def _report(path: str, status: int) -> None:
     # A second Ctrl-C or SIGTERM skips the summary. One that was meant for the program does not.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.sigtimedwait({number}, 0)
-        signal.signal(number, signal.default_int_handler)
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGINT, signal.SIGTERM})
     summarise_and_point_on(path)

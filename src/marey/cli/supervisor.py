@@ -10,9 +10,11 @@ import resource
 import signal
 import subprocess
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NoReturn
 
+from marey.capture.child_watch import HELPER_FLAG
+from marey.capture.hooks import Undo
 from marey.capture.notices import tell
 
 _PR_SET_PDEATHSIG = 1
@@ -37,15 +39,26 @@ def original_environment() -> dict[str, str]:
     return environment
 
 
-def supervise(command: Sequence[str], environment: Mapping[str, str]) -> int:
-    """Returns the exit status, or minus the signal that ended the program. Signals stay blocked."""
+def die_with_parent() -> None:
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
+
+
+def supervise(
+    command: Sequence[str],
+    environment: Mapping[str, str],
+    watch: Callable[[int], Undo] = lambda pid: lambda: None,
+) -> int:
+    """Returns the exit status, or minus the signal that ended the program. Signals stay blocked.
+
+    `watch` gets the program's pid, and is undone when the program has ended.
+    """
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, {*_RELAYED, signal.SIGCHLD})
     on_child = signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     supervisor = os.getpid()
     program = os.fork()
     if program == 0:
         try:
-            ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
+            die_with_parent()
             if os.getppid() == supervisor:
                 signal.signal(signal.SIGCHLD, on_child)
                 _become(command, environment, mask)
@@ -58,6 +71,7 @@ def supervise(command: Sequence[str], environment: Mapping[str, str]) -> int:
         os.dup2(nothing.fileno(), 1)
     os.closerange(3, os.sysconf("SC_OPEN_MAX"))
     witness = _start_witness()
+    stop_watching = watch(program)
     try:
         while True:
             number = signal.sigwaitinfo({*_RELAYED, signal.SIGCHLD}).si_signo
@@ -65,8 +79,10 @@ def supervise(command: Sequence[str], environment: Mapping[str, str]) -> int:
             if ended:
                 return os.waitstatus_to_exitcode(status)
             if number != signal.SIGCHLD and not _has_reached(program, witness, number):
-                os.kill(program, number)
+                with contextlib.suppress(PermissionError):  # It has become another user's.
+                    os.kill(program, number)
     finally:
+        stop_watching()
         if witness is not None:
             witness.kill()
             witness.wait()
@@ -89,7 +105,7 @@ def _become(command: Sequence[str], environment: Mapping[str, str], mask: set[in
 def _start_witness() -> subprocess.Popen[bytes] | None:
     try:
         return subprocess.Popen(
-            [sys.executable, "-I", "-S", "-c", _WITNESS],
+            [sys.executable, "-I", "-S", HELPER_FLAG, "-c", _WITNESS],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import errno
 import json
 import os
 
 from marey import _native
-from marey.capture import folder, layout, lifecycle
-from marey.capture.job import find_job
+from marey.capture import folder, layout, lifecycle, runs
+from marey.capture.processes import start_time
 from marey.control import places
 
 
@@ -18,6 +19,8 @@ def note_for(reason: str, *, was_live: bool = True) -> str:
 def copy_into(target_folder: str, source: str, reason: str) -> None:
     """Raises OSError."""
     target = os.path.join(target_folder, os.path.basename(source))
+    if layout.is_live(target):
+        raise OSError(errno.EBUSY, "that file is still being recorded into", target)
     note = note_for(reason, was_live=layout.is_live(source))
     _native.write_snapshot(os.fsencode(source), os.fsencode(target), note)
 
@@ -32,8 +35,8 @@ def dump_own(path: str, *, force: bool) -> None:
     # Of equals the oldest, which goes back furthest.
     file = min(files, key=lambda each: (not each.options.is_ring, each.options.scope != "process"))
     # The ranks of a job share the folder, but none may replace its own dump unasked.
-    job = None if folder.has_own_file(path) and not force else find_job()
-    folder.claim(path, job, force=force, remedy="Choose another path, or pass force=True.")
+    run = None if folder.has_own_file(path) and not force else runs.of_this_process("dump")
+    folder.claim(path, run, force=force, remedy="Choose another path, or pass force=True.")
     try:
         copy_into(path, file.local_path, "marey.dump() was called")
     finally:
@@ -43,7 +46,7 @@ def dump_own(path: str, *, force: bool) -> None:
 def file_of(pid: int) -> str | None:
     """The flight recorder of a process that may be dead, or else any file that it is recording."""
     links = [entry for entry in places.entries(".ring", of_everyone=True) if entry.pid == pid]
-    if (started := places.start_time(pid)) is None:
+    if (started := start_time(pid)) is None:
         started = max((entry.started for entry in links), default=None)
     paths = [os.path.realpath(entry.path) for entry in links if entry.started == started]
     rings = [path for path in paths if os.path.exists(path)]
@@ -53,7 +56,7 @@ def file_of(pid: int) -> str | None:
 
 def files_left_under(pid: int) -> dict[int, str]:
     """The flight recorders of the last job that ran under a process. Either may be dead."""
-    started = places.start_time(pid) or 0
+    started = start_time(pid) or 0
     links = [each for each in places.entries(".ring", of_everyone=True) if pid in each.ancestors]
     links = sorted((each for each in links if each.started >= started), key=lambda e: e.linked_ns)
     rings = [(each.pid, os.path.realpath(each.path)) for each in links]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import _socket
-import atexit
 import contextlib
 import os
 import sys
@@ -158,5 +157,5 @@ def _abandon() -> None:
     _close_bell()
 
 
-atexit.register(close)
+lifecycle.call_at_exit(close)
 lifecycle.before_continuing_in_child.append(_abandon)

@@ -32,7 +32,7 @@ class _RequestedCapture(Capture):
         super().__init__(request.folder, request.options, find_sources(), invites_children=False)
         self._request = request
         self._pop = preempt
-        self.file_path = self.local_path = ""
+        self.local_path = ""
 
     def open(self) -> None:
         request, leader = self._request, self._request.leader_path or None
@@ -53,7 +53,7 @@ class _RequestedCapture(Capture):
             raise
         assert self._file is not None
         self._own_file = file = self._file
-        self.file_path, self.local_path = file.path, file.local_path
+        self.local_path = file.local_path
         for key in ("trace_id", "group_trace_id"):
             if value := getattr(request, key):
                 file.add_metadata(key, value)
@@ -87,8 +87,7 @@ class _RequestedCapture(Capture):
             self._own_file.report("request_not_met", message, is_warning=False)
         self._end()
         if not outcome.has_events:
-            with contextlib.suppress(OSError):
-                os.unlink(self.file_path)
+            self._own_file.withdraw()
 
 
 class Job:

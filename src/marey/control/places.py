@@ -11,6 +11,7 @@ import time
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from marey.capture.processes import process_facts, start_time
 from marey.capture.staging import private_folder
 
 FOLDER_VARIABLE = "MAREY_RUNTIME_DIR"
@@ -33,21 +34,6 @@ class Entry(NamedTuple):
     @property
     def is_alive(self) -> bool:
         return start_time(self.pid) == self.started
-
-
-def process_facts(pid: int) -> list[str]:
-    """The fields of /proc/PID/stat from the state on. Empty if it is gone."""
-    try:
-        with open(f"/proc/{pid}/stat", "rb") as file:
-            facts = file.read().rpartition(b")")[2].decode().split()
-    except OSError:
-        return []
-    # A process whose main thread has ended looks like a zombie, but has other threads.
-    return [] if not facts or (facts[0] in "ZX" and facts[17] == "1") else facts
-
-
-def start_time(pid: int) -> int | None:
-    return int(facts[19]) if (facts := process_facts(pid)) else None
 
 
 def ancestors_of(pid: int) -> list[int]:

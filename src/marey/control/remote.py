@@ -9,6 +9,7 @@ import tempfile
 import time
 
 from marey import _native
+from marey.capture.processes import process_facts
 from marey.capture.staging import private_folder
 from marey.control import places
 
@@ -64,7 +65,7 @@ def make_listen(pid: int, owner: int, seconds: float) -> None:
             "version as marey's, and the right to debug it."
         ) from None
     while not os.path.exists(answer_path := f"{script}.answer"):
-        if not places.process_facts(pid):
+        if not process_facts(pid):
             shutil.rmtree(folder, ignore_errors=True)
             raise OSError("has ended.")
         # The script stays, for the process to find and skip. Once begun, it gets more time.

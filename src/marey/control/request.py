@@ -36,15 +36,18 @@ class Request(NamedTuple):
         return {**fields, "options": {name: options[name] for name in _OPTION_NAMES}}
 
 
-_OPTION_NAMES = ("python", "sources", "max_size", "is_ring", "shapes", "memory")
+_OPTION_NAMES = ("python", "sources", "max_size", "is_ring", "is_size_chosen", "shapes", "memory")
 
 
 def decode(fields: Any, known_sources: Collection[str]) -> Request:
     """Raises ValueError."""
     try:
         given = {name: fields["options"][name] for name in _OPTION_NAMES}
-        ring = given["max_size"] if given.pop("is_ring") else None
-        options = Options.parse(known_sources, scope="process", ring=ring, **given)
+        size = given.pop("max_size")
+        sizes = {"ring": None, "max_size": size if given.pop("is_size_chosen") else None}
+        if given.pop("is_ring"):
+            sizes = {"ring": size, "max_size": None}
+        options = Options.parse(known_sources, scope="process", **sizes, **given)
         request = Request(**{**fields, "options": options})
     except (TypeError, KeyError) as error:
         raise ValueError(f"the request is not one that this marey knows ({error})") from None

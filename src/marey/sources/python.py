@@ -10,36 +10,7 @@ from marey.capture.process_file import ProcessFile
 from marey.capture.source import Source
 
 if sys.version_info >= (3, 12):
-    # The unassigned ids first. 2 is meant for profilers, but cProfile fails if it is taken.
-    _TOOL_IDS = (4, 3, 2)
-
-    def _install() -> Undo:
-        monitoring, events = sys.monitoring, sys.monitoring.events
-        # Ctrl-C or a fork can leave one of ours behind.
-        usable = [tool for tool in _TOOL_IDS if monitoring.get_tool(tool) == "marey"]
-        usable += [tool for tool in _TOOL_IDS if monitoring.get_tool(tool) is None]
-        if not usable:
-            users = ", ".join(str(monitoring.get_tool(tool)) for tool in _TOOL_IDS)
-            raise RuntimeError(f"sys.monitoring has no free id. Turn off one of: {users}")
-        tool = usable[0]
-        on_call, on_return = _native.monitoring_callbacks()
-        callbacks = {
-            **dict.fromkeys((events.PY_START, events.PY_RESUME, events.PY_THROW), on_call),
-            **dict.fromkeys((events.PY_RETURN, events.PY_YIELD, events.PY_UNWIND), on_return),
-        }
-        if monitoring.get_tool(tool) is None:
-            monitoring.use_tool_id(tool, "marey")
-        for event, callback in callbacks.items():
-            monitoring.register_callback(tool, event, callback)
-        monitoring.set_events(tool, sum(callbacks))
-
-        def undo() -> None:
-            monitoring.set_events(tool, events.NO_EVENTS)
-            for event in callbacks:
-                monitoring.register_callback(tool, event, None)
-            monitoring.free_tool_id(tool)
-
-        return undo
+    from marey.sources.monitoring import install as _install
 
     def _check_hooks(file: ProcessFile) -> None:
         """sys.monitoring lets tools work side by side."""
@@ -47,8 +18,16 @@ if sys.version_info >= (3, 12):
 else:
 
     def _install() -> Undo:
+        original = sys.setprofile
+        sys.setprofile = sharing = _native.sharing_setprofile(original)
         _native.set_profile_hook(True)
-        return lambda: _native.set_profile_hook(False)
+
+        def undo() -> None:
+            _native.set_profile_hook(False)
+            if sys.setprofile is sharing:
+                sys.setprofile = original
+
+        return undo
 
     def _check_hooks(file: ProcessFile) -> None:
         if count := _native.count_unhooked_threads():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import importlib.util
 import sys
 import threading
 from types import ModuleType
@@ -11,15 +12,24 @@ from marey import _native
 from marey.capture.hooks import SharedHook, Undo
 from marey.capture.imports import when_imported, wrap_when_imported
 from marey.capture.notices import warn
+from marey.capture.options import Options
 from marey.capture.process_file import ProcessFile
 from marey.capture.source import Source
 
 OPERATORS, DETAILS = "operators", "details"
 
 
+def libraries_for(options: Options) -> list[str]:
+    """The bridge libraries that a capture uses, if all of them can be built."""
+    if options.shapes:
+        return [DETAILS]
+    return [DETAILS, OPERATORS] if options.memory or options.fast_ranges else [OPERATORS]
+
+
 def _why_not(library: str) -> str | None:
     """May compile, so it must not be called under the hooks' lock."""
-    from marey.sources.torch_bridge import BridgeError, load_bridge
+    from marey.sources.torch_bridge import load_bridge
+    from marey.sources.torch_compiler import BridgeError
 
     try:
         load_bridge(library)
@@ -76,13 +86,11 @@ class TorchSource(Source):
         # By default it just waits, since a program may put torch on its path later.
         if self.options.sources is None or "torch" in sys.modules:
             return None
-        import importlib.util
-
         is_installed = importlib.util.find_spec("torch") is not None
         return None if is_installed else "torch is not installed in this Python."
 
     def _wants_details(self) -> bool:
-        return self.options.shapes or self.options.memory or self.options.fast_ranges
+        return DETAILS in libraries_for(self.options)
 
     def prepare(self) -> None:
         if sys.modules.get("torch") is not None:  # `start` reports any failure.

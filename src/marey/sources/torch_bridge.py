@@ -1,4 +1,4 @@
-"""Compiles, caches and loads the libraries that join the installed torch to the recorder."""
+"""Finds, loads and if need be builds the libraries that join the installed torch to the recorder."""
 
 from __future__ import annotations
 
@@ -7,11 +7,8 @@ import ctypes
 import fcntl
 import hashlib
 import os
-import shlex
 import shutil
-import signal
 import struct
-import subprocess
 import sys
 import tempfile
 import time
@@ -20,18 +17,20 @@ from pathlib import Path
 from types import ModuleType
 
 from marey import _native
+from marey.capture import lifecycle
 from marey.capture.notices import tell
 from marey.capture.staging import private_folder
-
-_SOURCE_FOLDER = Path(_native.__file__).with_name("bridge_source")
-_COMPILE_PATIENCE_SECONDS = 180
-_PREBUILD_ADVICE = (
-    "or run `marey doctor --build` on a machine that has one, and share its MAREY_CACHE_DIR."
+from marey.sources.torch_compiler import (
+    COMPILE_PATIENCE_SECONDS,
+    SOURCE_FOLDER,
+    BridgeError,
+    compile_bridge,
+    find_compiler,
 )
 
-
-class BridgeError(Exception):
-    """Says why there is no bridge, and how to get one."""
+# A compiler may have failed for a reason that passes, such as a lack of memory.
+_COMPILE_FAILURE_SECONDS = 3600
+_FAILURE_SUFFIX = ".failed"
 
 
 class Bridge:
@@ -68,32 +67,40 @@ def load_bridge(library: str) -> Bridge:
     return outcome
 
 
-def cached_bridge(torch: ModuleType, library: str) -> Path | None:
-    name = _file_name(torch, library)
+def cached_bridge(version: ModuleType, library: str) -> Path | None:
+    """`version` is the module `torch.version`, which can be had without importing torch."""
+    name = _file_name(version, library)
     return next((folder / name for folder in _cache_folders() if (folder / name).is_file()), None)
 
 
-def find_compiler() -> list[str]:
-    if chosen := shlex.split(os.environ.get("CXX", "")):
-        if shutil.which(chosen[0]) is None:
-            raise BridgeError(
-                f"CXX names {chosen[0]!r}, which was not found. "
-                f"Point it at a C++ compiler, {_PREBUILD_ADVICE}"
-            )
-        return chosen
-    for name in ("g++", "c++", "clang++"):
-        if path := shutil.which(name):
-            return [path]
-    raise BridgeError(f"no C++ compiler was found. Install g++ or set CXX, {_PREBUILD_ADVICE}")
+def would_build(version: ModuleType, library: str) -> bool:
+    try:
+        if cached_bridge(version, library):
+            return False
+        _check_earlier_failure(_target(version, library), find_compiler())
+    except (BridgeError, OSError):
+        return False
+    return True
+
+
+def forget_failures() -> None:
+    for folder in _cache_folders():
+        for note in folder.glob(f"torch-*{_FAILURE_SUFFIX}"):
+            with contextlib.suppress(OSError):
+                note.unlink()
 
 
 def _cache_folders() -> Iterator[Path]:
     default = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
     folder = Path(os.environ.get("MAREY_CACHE_DIR") or os.path.join(default, "marey")).absolute()
     yield folder
-    # Containers often have no writable home.
-    if not _is_writable(folder) and (fallback := private_folder(tempfile.gettempdir())):
-        yield Path(fallback)
+    if not _is_writable(folder) and (spare := _spare_folder()):
+        yield spare
+
+
+def _spare_folder() -> Path | None:
+    """Containers often have no writable home, and clusters one that forbids running code."""
+    return Path(folder) if (folder := private_folder(tempfile.gettempdir())) else None
 
 
 def _is_writable(folder: Path) -> bool:
@@ -102,19 +109,22 @@ def _is_writable(folder: Path) -> bool:
     return os.path.isdir(folder) and os.access(folder, os.W_OK)
 
 
-def _torch_folder(torch: ModuleType) -> Path:
-    return Path(torch.__file__ or "").parent
-
-
-def _file_name(torch: ModuleType, library: str) -> str:
+def _file_name(version: ModuleType, library: str) -> str:
     """Depends on what torch is, not where, so that one cache serves many environments."""
-    core_library = _torch_folder(torch) / "lib" / "libtorch_cpu.so"
+    core_library = Path(version.__file__ or "").with_name("lib") / "libtorch_cpu.so"
     size = core_library.stat().st_size if core_library.exists() else 0
-    build = (torch.__version__, torch.version.git_version, size, os.uname().machine)
+    build = (version.__version__, version.git_version, size, os.uname().machine)
     digest = hashlib.sha256(repr(build).encode())
-    for source in sorted(_SOURCE_FOLDER.iterdir()):
+    for source in sorted(SOURCE_FOLDER.iterdir()):
         digest.update(source.read_bytes())
-    return f"torch-{torch.__version__}-{library}-{digest.hexdigest()[:16]}.so"
+    return f"torch-{version.__version__}-{library}-{digest.hexdigest()[:16]}.so"
+
+
+def _target(version: ModuleType, library: str) -> Path:
+    folder = next(filter(_is_writable, _cache_folders()), None)
+    if folder is None:
+        raise BridgeError("there is no folder to build the bridge in. Set MAREY_CACHE_DIR.")
+    return folder / _file_name(version, library)
 
 
 def _is_whole(library: bytes) -> bool:
@@ -125,40 +135,79 @@ def _is_whole(library: bytes) -> bool:
     return bool(offset + entry_size * count <= len(library))
 
 
+def _load(path: Path) -> Bridge:
+    try:
+        return Bridge(path)
+    except OSError as error:
+        refusal = error
+    if (spare := _spare_folder()) is not None and spare != path.parent:
+        with contextlib.suppress(OSError), tempfile.TemporaryDirectory(dir=spare) as scratch:
+            return Bridge(Path(shutil.copy(path, scratch)).replace(spare / path.name))
+    raise BridgeError(
+        f"the bridge to torch was built, but cannot be loaded ({refusal}). "
+        "Set MAREY_CACHE_DIR to a folder that is not mounted noexec."
+    )
+
+
 def _try_to_load(path: Path | None) -> Bridge | None:
     try:
-        return Bridge(path) if path is not None and _is_whole(path.read_bytes()) else None
-    except OSError:  # Damaged, or built for a newer system library. It is built again.
+        return _load(path) if path is not None and _is_whole(path.read_bytes()) else None
+    except (BridgeError, OSError):  # It may have been built for a newer system library.
         return None
 
 
 def _find_or_build(torch: ModuleType, library: str) -> Bridge:
-    if bridge := _try_to_load(cached_bridge(torch, library)):
+    if bridge := _try_to_load(cached_bridge(torch.version, library)):
         return bridge
-    compiler = find_compiler()
-    folder = next(filter(_is_writable, _cache_folders()), None)
-    if folder is None:
-        raise BridgeError("there is no folder to build the bridge in. Set MAREY_CACHE_DIR.")
-    target = folder / _file_name(torch, library)
+    compiler, target = find_compiler(), _target(torch.version, library)
+    _check_earlier_failure(target, compiler)
+    for file in lifecycle.live_files():
+        file.note_overhead()
+    return _native.run_as_overhead(
+        "marey: compiling the bridge to torch", lambda: _build(torch, library, compiler, target)
+    )
+
+
+def _build(torch: ModuleType, library: str, compiler: list[str], target: Path) -> Bridge:
     with _turn_to_build(target.with_suffix(".lock")):
         if bridge := _try_to_load(target):
             return bridge
+        _check_earlier_failure(target, compiler)
         tell(f"compiling the bridge to torch {torch.__version__} for {library}. This happens once.")
-        source = str(_SOURCE_FOLDER / f"{library}.cpp")
         if library == "details" and torch.distributed.is_available():
             try:
-                _compile(compiler, torch, [source, "-DMAREY_COLLECTIVES"], target)
-                return Bridge(target)
-            except (BridgeError, OSError):
+                compile_bridge(compiler, torch, library, target, "-DMAREY_COLLECTIVES")
+                return _load(target)
+            except BridgeError:
                 tell("collectives will have no sizes or groups with this torch or compiler.")
-        _compile(compiler, torch, [source], target)
-    return Bridge(target)
+        try:
+            compile_bridge(compiler, torch, library, target)
+            return _load(target)
+        except BridgeError as error:
+            with contextlib.suppress(OSError):
+                _failure_note(target, compiler).write_text(str(error), errors="replace")
+            raise
+
+
+def _failure_note(target: Path, compiler: list[str]) -> Path:
+    """It is named for the tools, so that another compiler or system gets a try of its own."""
+    changed_ns = os.stat(shutil.which(compiler[0]) or compiler[0]).st_mtime_ns
+    tools = hashlib.sha256(repr((compiler, changed_ns, os.uname().release)).encode())
+    return target.with_suffix(f".{tools.hexdigest()[:8]}{_FAILURE_SUFFIX}")
+
+
+def _check_earlier_failure(target: Path, compiler: list[str]) -> None:
+    """Raises the BridgeError that another rank or an earlier run met."""
+    note = _failure_note(target, compiler)
+    with contextlib.suppress(OSError):
+        if target.exists() or time.time() - note.stat().st_mtime < _COMPILE_FAILURE_SECONDS:
+            raise BridgeError(note.read_text(errors="replace"))
 
 
 @contextlib.contextmanager
 def _turn_to_build(lock_path: Path) -> Iterator[None]:
     """The lock only saves work. Without it each rank compiles, and the renames are still safe."""
-    deadline = time.monotonic() + _COMPILE_PATIENCE_SECONDS
+    deadline = time.monotonic() + COMPILE_PATIENCE_SECONDS
     with contextlib.ExitStack() as stack:
         while time.monotonic() < deadline:
             try:
@@ -172,67 +221,3 @@ def _turn_to_build(lock_path: Path) -> Iterator[None]:
             except OSError:
                 break
         yield
-
-
-def _compile(compiler: list[str], torch: ModuleType, inputs: list[str], target: Path) -> None:
-    root = _torch_folder(torch)
-    with tempfile.TemporaryDirectory(dir=target.parent, prefix=".build-") as scratch:
-        built = Path(scratch, target.name)
-        command = [
-            *compiler,
-            *(
-                "-std=c++20",
-                "-O2",
-                "-DNDEBUG",
-                "-w",
-                "-shared",
-                "-fPIC",
-                "-fno-plt",
-                "-fvisibility=hidden",
-            ),
-            f"-D_GLIBCXX_USE_CXX11_ABI={int(torch._C._GLIBCXX_USE_CXX11_ABI)}",
-            *("-isystem", str(root / "include"), *inputs),
-            # No search path is stored: torch has loaded these by the time the bridge loads.
-            *(f"-L{root / 'lib'}", "-ltorch_cpu", "-lc10", "-o", str(built)),
-        ]
-        status, output = _run(command)
-        if status != 0 or not built.exists():
-            lines = output.splitlines() or [f"exit status {status}"]
-            cause = next((line for line in lines if "error" in line), lines[-1])[:300]
-            raise BridgeError(
-                f"{compiler[0]} could not compile the bridge to torch ({cause}). "
-                f"Set CXX to a compiler with C++20, {_PREBUILD_ADVICE}"
-            )
-        with built.open("rb") as library:
-            os.fsync(library.fileno())  # Loading half a library after a crash would be fatal.
-        built.replace(target)
-
-
-def _run(command: list[str]) -> tuple[int, str]:
-    environment = {key: value for key, value in os.environ.items() if not key.startswith("MAREY_")}
-    with tempfile.TemporaryFile() as output:
-        compiler = subprocess.Popen(
-            command,
-            stdin=subprocess.DEVNULL,
-            stdout=output,
-            stderr=output,
-            env=environment,
-            start_new_session=True,
-        )
-        try:
-            if not compile_torch_bridge(compiler):
-                return 1, f"it took over {_COMPILE_PATIENCE_SECONDS} s"
-        finally:
-            if compiler.poll() is None:
-                os.killpg(compiler.pid, signal.SIGKILL)
-                compiler.wait()
-        output.seek(0)
-        return compiler.returncode, output.read().decode(errors="replace")
-
-
-def compile_torch_bridge(compiler: subprocess.Popen[bytes]) -> bool:
-    """Waits. Alone of marey's functions this one shows in traces, so the time has its true name."""
-    deadline = time.monotonic() + _COMPILE_PATIENCE_SECONDS
-    while compiler.poll() is None and time.monotonic() < deadline:
-        time.sleep(0.02)
-    return compiler.returncode is not None

@@ -13,6 +13,7 @@ from marey.capture import layout
 from marey.capture.folder import read_manifest
 from marey.trace.errors import TraceError
 from marey.trace.recording import health
+from marey.trace.recording.absences import absences, read_rosters
 from marey.trace.recording.file import (
     NeverStartedError,
     RecordingFile,
@@ -22,6 +23,8 @@ from marey.trace.recording.file import (
 )
 from marey.trace.recording.ranks import assign_ranks
 from marey.trace.stream import HealthEntry, Process, complete_batch, merge_metadata
+
+IS_OWN_WORK = (pl.col("category") == "overhead") & pl.col("name").str.starts_with("marey: ")
 
 
 class Recording:
@@ -39,12 +42,16 @@ class Recording:
         self._absences: list[HealthEntry] = []
         self._next_id = 0
         self._is_shared = self._is_share = False
-        paths = [
-            each
-            for each in self._find_files(path)
-            if only_host in (None, layout.host_of(each.name))
-        ]
-        opened = [file for each in paths if (file := self._open(each))]
+        self._has_all_ranks = window_ns is None
+        # Read first, since a process lists its file only once that exists.
+        rosters = {} if window_ns else read_rosters(path, only_host)
+        found = self._find_files(path)
+        paths = [each for each in found if only_host in (None, layout.host_of(each.name))]
+        self._has_all_ranks &= len(paths) == len(found)
+        opened = self._without_repeats([file for each in paths if (file := self._open(each))])
+        if path.is_dir() and window_ns is None:
+            self._absences += absences(rosters, paths, opened)
+            self._note_if_empty(path, found)
         if window_ns is not None:
             own = f"{layout.host_name()}-{os.getpid()}-"
             opened = [file for file in opened if _is_in_window(file, own, window_ns[0])]
@@ -77,21 +84,34 @@ class Recording:
             return [path]
         manifest = read_manifest(str(path))
         check_version(path, manifest and manifest.get("format_version"))
-        self._is_shared = bool(manifest and manifest.get("job"))
+        self._is_shared = bool(manifest and manifest.get("job") and "run" not in manifest)
         entries = sorted(each for each in path.iterdir() if not each.name.startswith("."))
         for skipped in (each for each in entries if each.suffix == layout.SKIPPED_SUFFIX):
             reason = skipped.read_text(errors="replace")[:1000] or "the disk was full."
             self._note_absence("process_not_recorded", f"A process was not recorded: {reason}")
         files = [each for each in entries if each.suffix == layout.FILE_SUFFIX]
-        if not files and not self._absences:
-            if not (path / layout.MANIFEST_NAME).exists():  # It is empty for a moment at the start.
-                raise TraceError(f"{path} holds no marey recording. Give a NAME.marey folder.")
-            self._note_absence(
-                "nothing_recorded",
-                "No Python process joined this recording. marey follows Python 3.11 and later, "
-                "unless it is started with -S or without the environment.",
-            )
         return files
+
+    def _note_if_empty(self, path: Path, files: list[Path]) -> None:
+        if files or self._absences:
+            return
+        if not (path / layout.MANIFEST_NAME).exists():
+            raise TraceError(f"{path} holds no marey recording. Give a NAME.marey folder.")
+        self._note_absence(
+            "nothing_recorded",
+            "No Python process joined this recording. marey follows Python 3.11 and later, "
+            "unless it is started with -S or without the environment.",
+        )
+
+    def _without_repeats(self, files: list[RecordingFile]) -> list[RecordingFile]:
+        """Of the copies of one process's file, the latest is kept, and of equals the original."""
+        kept: dict[object, RecordingFile] = {}
+        for file in sorted(files, key=lambda each: (-each.header.latest.ticks, len(each.name))):
+            original = kept.setdefault((file.header.pid, file.header.started), file)
+            if original is not file:
+                message = f"{file.name} is a copy of {original.name}, and is counted once."
+                self._note_absence("file_repeated", message)
+        return list(kept.values())
 
     def _note_absence(self, code: str, message: str) -> None:
         same = next((each for each in self._absences if each["message"] == message), None)
@@ -113,9 +133,11 @@ class Recording:
             return None
 
     def batches(self, process: Process) -> Iterator[pl.DataFrame]:
-        file = self._files[process]
+        file, overhead_ns = self._files[process], 0
         try:
             for batch in file.batches(self._next_id, self._window_of(file)):
+                if file.facts("overhead"):
+                    overhead_ns += int(batch.filter(IS_OWN_WORK)["duration_ns"].sum())
                 if file.fact("start", "options", dict).get("memory"):
                     file.note_allocating_threads(batch)
                 yield complete_batch(batch, host=process.host, rank=process.rank, pid=process.pid)
@@ -123,7 +145,8 @@ class Recording:
             self._note_absence("file_unreadable", f"{file.name} could not be read: {error}.")
         if file.outcome is not None:
             self._next_id = file.outcome.next_id
-            process.end_ns, process.recorded_ns = file.outcome.end_ns, file.outcome.recorded_ns
+            process.end_ns = file.outcome.end_ns
+            process.recorded_ns = max(file.outcome.recorded_ns - overhead_ns, 0)
             process.has_stopped = file.outcome.has_stopped
             process.thread_names = file.outcome.thread_names
 
@@ -145,7 +168,8 @@ class Recording:
         windows = health.health_of_windows(files) + (
             health.health_of_reruns(files) if self._is_shared else []
         )
-        return [*self._absences, *windows, *health.merge(by_process)]
+        sampling = health.health_of_sampling([self._files[each] for each in self.processes])
+        return [*self._absences, *windows, *health.merge(by_process), *sampling]
 
 
 def _is_in_window(file: RecordingFile, own_prefix: str, from_ns: int) -> bool:

@@ -11,9 +11,18 @@ from marey.trace.stream import HealthEntry, Process
 
 _MOST_PROCESSES_NAMED = 4
 
+_SAMPLE_PERIOD_NS = 10**7
+# A smaller loss moves no share by more than chance does anyway.
+_LEAST_SHARE_LOST, _LEAST_SAMPLES_LOST = 0.05, 5
+
 
 def entry(code: str, message: str, count: int = 1) -> HealthEntry:
     return {"code": code, "message": message, "count": count}
+
+
+def name_some(names: list[str]) -> str:
+    more = len(names) - _MOST_PROCESSES_NAMED
+    return ", ".join(names[:_MOST_PROCESSES_NAMED] + [f"and {more} more"] * (more > 0))
 
 
 def health_of(file: RecordingFile) -> list[HealthEntry]:
@@ -69,6 +78,14 @@ def _losses(outcome: Outcome, is_ring: bool) -> Iterator[HealthEntry]:
             f"The file could not grow ({os.strerror(header.growth_errno)}). {lost}. "
             "Free some space or record elsewhere.",
             max(overwritten, 1),
+        )
+    elif header.disk_share and outcome.file_size < header.max_size - header.chunk_size:
+        yield entry(
+            "disk_share_reached",
+            f"The recording reached its share of the disk, {header.disk_share / 1e6:,.1f} MB or a "
+            f"tenth of what was free, so events of {window} were overwritten. "
+            "Record on a larger disk, or allow more with max_size.",
+            overwritten,
         )
     elif not is_ring:
         yield entry(
@@ -141,17 +158,6 @@ def _device_losses(outcome: Outcome, *, is_traced: bool) -> Iterator[HealthEntry
 def _quality(outcome: Outcome) -> Iterator[HealthEntry]:
     header = outcome.header
     yield entry(
-        "missed_ticks",
-        "The sampler missed ticks, usually because every core was busy. "
-        "Their time goes to the stack seen before.",
-        header.ticks_missed,
-    )
-    yield entry(
-        "unread_stacks",
-        "Stacks changed too fast to be sampled. Their time goes to the stack seen before.",
-        header.stacks_unread,
-    )
-    yield entry(
         "values_shortened",
         "Names or arguments were too long for a record, and were shortened or left out.",
         header.values_shortened,
@@ -167,6 +173,33 @@ def _quality(outcome: Outcome) -> Iterator[HealthEntry]:
             f"The wall clock was set by {outcome.wall_clock_step_ns / 1e9:+.3f} s. Durations are "
             "right, and times go on from the clock as it stood at the start.",
         )
+
+
+def health_of_sampling(files: list[RecordingFile]) -> list[HealthEntry]:
+    """Names lost samples only where there are enough of them to change a conclusion."""
+    losers: dict[str, list[tuple[float, int, int]]] = {}
+    for header in (file.outcome.header for file in files if file.outcome is not None):
+        sampled_ns = header.latest.monotonic_ns - header.started.monotonic_ns - header.paused_ns
+        lost = header.ticks_missed + header.stacks_unread
+        share = min(lost * _SAMPLE_PERIOD_NS / max(sampled_ns, 1), 1)
+        if share >= _LEAST_SHARE_LOST and lost >= _LEAST_SAMPLES_LOST:
+            is_late = header.ticks_missed >= header.stacks_unread
+            code = "missed_ticks" if is_late else "unread_stacks"
+            losers.setdefault(code, []).append((share, header.pid, lost))
+    causes = {
+        "missed_ticks": "the sampler was late, usually as every core was busy",
+        "unread_stacks": "stacks changed too fast to be read",
+    }
+    return [
+        entry(
+            code,
+            f"{'Up to ' if len(found) > 1 else ''}{max(found)[0]:.0%} of the samples were lost, "
+            f"because {causes[code]}. Their time goes to the stack seen before, so sampled shares "
+            f"may be off by as much. (pid {name_some([str(pid) for _, pid, _ in found])})",
+            sum(lost for _, _, lost in found),
+        )
+        for code, found in losers.items()
+    ]
 
 
 def health_of_windows(files: list[RecordingFile]) -> list[HealthEntry]:
@@ -190,7 +223,7 @@ def health_of_windows(files: list[RecordingFile]) -> list[HealthEntry]:
 
 
 def health_of_reruns(files: list[RecordingFile]) -> list[HealthEntry]:
-    """A job's launchers share a folder, so a second run under the same id lands in it too."""
+    """Before launchers took seats, a second run under a job's id landed in the same folder."""
     ended_ns: dict[str, int] = {}
     reruns = 0
     for file in files:
@@ -217,8 +250,6 @@ def merge(by_process: dict[Process, list[HealthEntry]]) -> list[HealthEntry]:
         names = [
             f"{each.pid} on {each.host}" if has_hosts else str(each.pid) for each, _ in members
         ]
-        if len(names) > _MOST_PROCESSES_NAMED:
-            names[_MOST_PROCESSES_NAMED:] = [f"and {len(names) - _MOST_PROCESSES_NAMED} more"]
-        where = f" (pid {', '.join(names)})" if len(by_process) > 1 else ""
+        where = f" (pid {name_some(names)})" if len(by_process) > 1 else ""
         merged.append(entry(code, message + where, sum(count for _, count in members)))
     return merged

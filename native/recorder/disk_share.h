@@ -1,0 +1,37 @@
+// The room that all of a recording's processes on one host may take together. They count it in a
+// small file on local storage.
+#pragma once
+
+#include "recorder/file.h"
+
+namespace marey {
+
+class DiskShare {
+ public:
+  struct Account {
+    int64_t limit;
+    int64_t used;
+  };
+
+  // The first to open the file sets the limit. Throws std::system_error.
+  DiskShare(const std::string& path, int64_t limit);
+
+  // As of the last call of any method.
+  const Account& account() const { return account_; }
+  // The most that a file which starts now could grow to.
+  size_t reach() const;
+
+  // Books up to `wanted` more bytes, in whole `grain`s, for a file that has `size`.
+  size_t take(size_t size, size_t wanted, size_t grain);
+  void give_back(size_t count);
+  void close_in_child() { file_.close(); }
+
+ private:
+  template <class Change>
+  void update(Change change);
+
+  File file_;
+  Account account_;
+};
+
+}  // namespace marey

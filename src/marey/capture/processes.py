@@ -1,0 +1,19 @@
+"""What /proc says about a process."""
+
+from __future__ import annotations
+
+
+def process_facts(pid: int) -> list[str]:
+    """The fields of /proc/PID/stat from the state on. Empty if it is gone."""
+    try:
+        with open(f"/proc/{pid}/stat", "rb") as file:
+            facts = file.read().rpartition(b")")[2].decode().split()
+    except OSError:
+        return []
+    # A process whose main thread has ended looks like a zombie, but has other threads.
+    return [] if not facts or (facts[0] in "ZX" and facts[17] == "1") else facts
+
+
+def start_time(pid: int) -> int | None:
+    """Tells a process from a later one with the same pid. None if it is gone."""
+    return int(facts[19]) if (facts := process_facts(pid)) else None
