@@ -1,14 +1,18 @@
-"""What every recording says about its process, and how any value becomes JSON."""
+"""What every recording says about its process, and how any value becomes JSON without secrets."""
 
 from __future__ import annotations
 
 import functools
 import math
 import os
+import posix
 import sys
 
 from marey._native import __version__
+from marey.capture.masking import MASK, mask_command, mask_text
+from marey.capture.metadata_masking import LONGEST_COMMAND_WORD, mask_value
 from marey.capture.notices import pass_on_interruption
+from marey.capture.secret_names import is_secret_name
 
 FRAMEWORKS = (
     "accelerate",
@@ -31,6 +35,8 @@ FRAMEWORKS = (
 )
 
 _DEEPEST = 32
+_MOST_COMMAND_WORDS = 30
+_SHORTEST_SECRET = 8
 
 
 @functools.cache
@@ -49,6 +55,17 @@ def _cpu_model() -> str:
     return facts.get("model name") or arm_part.strip()
 
 
+def own_command() -> list[str]:
+    """This process's command line, masked and then cut to length."""
+    words = sys.orig_argv[:_MOST_COMMAND_WORDS]
+    # A shell expands `login $MY_TOKEN` to a word that only the environment shows to be secret.
+    line = os.fsencode(" ".join(words))
+    for name, value in posix.environ.copy().items():  # Other threads may be changing it.
+        if len(value) >= _SHORTEST_SECRET and value in line and is_secret_name(os.fsdecode(name)):
+            words = [word.replace(os.fsdecode(value), MASK) for word in words]
+    return [word[:LONGEST_COMMAND_WORD] for word in mask_command(words)]
+
+
 def describe_process() -> dict[str, object]:
     system = os.uname()
     return {
@@ -58,12 +75,22 @@ def describe_process() -> dict[str, object]:
         "cpu": _cpu_model(),
         "cpu_count": os.cpu_count(),
         "host_name": system.nodename,
-        "command": [argument[:200] for argument in sys.orig_argv[:30]],
+        "command": own_command(),
     }
 
 
-def as_json_value(value: object, around: tuple[int, ...] = ()) -> object:
-    """Keep what JSON can hold, and describe the rest. Never raises."""
+def as_json_value(value: object) -> object:
+    """Keep what JSON can hold, describe the rest, and leave out secrets. Never raises."""
+    try:
+        match plain := _plain(value):
+            case ["metadata", str(key), inner]:  # A note, whose key says what its value is.
+                return ["metadata", mask_text(key), mask_value(inner, key)]
+        return mask_value(plain)
+    except (RecursionError, MemoryError):
+        return "..."
+
+
+def _plain(value: object, around: tuple[int, ...] = ()) -> object:
     try:
         if isinstance(value, str):
             return value.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
@@ -74,13 +101,13 @@ def as_json_value(value: object, around: tuple[int, ...] = ()) -> object:
         if id(value) in around or len(around) == _DEEPEST:
             return "..."
         around += (id(value),)
-        if isinstance(value, dict):
-            return {as_json_value(str(k)): as_json_value(v, around) for k, v in value.items()}
+        if isinstance(value, dict) or value is os.environ:
+            return {_plain(str(k)): _plain(v, around) for k, v in value.items()}
         if isinstance(value, list | tuple):
-            return [as_json_value(item, around) for item in value]
+            return [_plain(item, around) for item in value]
         if type(value).__module__ == "numpy" and hasattr(value, "tolist"):
-            return as_json_value(value.tolist(), around)
-        return as_json_value(os.fspath(value) if isinstance(value, os.PathLike) else repr(value))
+            return _plain(value.tolist(), around)
+        return _plain(os.fspath(value) if isinstance(value, os.PathLike) else repr(value))
     except BaseException as error:
         pass_on_interruption(error)
         return f"<{type(value).__name__} whose repr failed>"

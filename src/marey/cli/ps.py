@@ -18,6 +18,7 @@ def ps(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON instead.")] = False,
 ) -> None:
     """List the processes that `marey attach` can record."""
+    from marey.capture.metadata_masking import mask_value
     from marey.control import client
 
     rows: list[dict[str, Any]] = [
@@ -26,7 +27,10 @@ def ps(
             "rank": target.status.get("rank"),
             "step": target.status.get("step"),
             "state": target.status.get("state") or target.why_silent(),
-            "command": target.status.get("command") or client.command_of(target.pid),
+            # A job that an earlier marey started answers with its secrets.
+            "command": mask_value(
+                target.status.get("command") or client.command_of(target.pid), "command"
+            ),
         }
         for target in client.ask_status(client.find_listeners(), _PATIENCE_SECONDS)
     ]

@@ -5,12 +5,11 @@ from __future__ import annotations
 import _socket
 import contextlib
 import os
-import sys
 import time
 
 from marey import _native
 from marey.capture import job as launcher
-from marey.capture import lifecycle, process_group, process_steps
+from marey.capture import lifecycle, metadata, process_group, process_steps
 from marey.control import loop, places, request
 from marey.control.channel import PROTOCOL_VERSION, Channel, Message
 from marey.control.machine import RefusedError, State
@@ -36,7 +35,7 @@ def _status(on_demand: OnDemand) -> Message:
         "job": launcher.find_job(),
         "step": process_steps.current(),
         "state": state if (job := on_demand.job) is None else str(job.machine.state),
-        "command": [argument[:200] for argument in sys.orig_argv[:30]],
+        "command": metadata.own_command(),
     }
 
 

@@ -18,6 +18,7 @@ from marey import _native
 from marey._decoder import Decoder
 from marey.capture import layout
 from marey.capture.layout import ClockPair, Header
+from marey.capture.metadata_masking import mask_metadata, mask_value
 from marey.capture.staging import staged_copy_of
 from marey.trace.errors import TraceError
 from marey.trace.flops import FlopCounter
@@ -104,7 +105,8 @@ class RecordingFile:
         self.threads_of: dict[str, set[int]] = {"aten::empty": set(), "[memory]": set()}
         with self._open(lambda header: _LATEST_MS) as (descriptor, self.header, _):
             listed = chunks.list_chunks(descriptor, self.header)
-            self.notes = chunks.parse_notes(chunks.read_kept(descriptor, listed))
+            notes = chunks.parse_notes(chunks.read_kept(descriptor, listed))
+        self.notes = {section: _masked(section, each) for section, each in notes.items()}
 
     def facts(self, key: str) -> dict[str, Any]:
         found = self.notes.get("process", {}).get(key)
@@ -242,6 +244,13 @@ class RecordingFile:
                 self.fact("start", "steps", list)[:1] == [0] and bool(marks) and marks[0][1] == 1
             )
         return Steps(marks, known_from_ns, has_lead_in=has_lead_in)
+
+
+def _masked(section: str, notes: dict[str, Any]) -> dict[str, Any]:
+    """Early recordings were written unmasked. Only in the metadata does a key name its value."""
+    if section == "metadata":
+        return mask_metadata(notes)
+    return {key: mask_value(value) for key, value in notes.items()}
 
 
 def _clock_pairs(

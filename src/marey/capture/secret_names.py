@@ -1,0 +1,70 @@
+"""Tells by its name whether a flag, a variable or a key holds a secret."""
+
+from __future__ import annotations
+
+import functools
+import re
+
+# Every secret name has one of these, so most text is passed without compiling a pattern.
+_STEMS = (
+    *("pass", "pw", "secret", "token", "key", "cred", "auth", "cookie", "bearer", "jwt"),
+    *("webhook", "_pat", "-pat"),
+)
+_WORD = r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+"
+
+# These make a name secret wherever they stand. Some are run into the word before, as in PGPASSWORD.
+_SECRET_ENDINGS = ("password", "passwd", "passphrase", "secret", "credential", "authorization")
+_SECRET_WORDS = frozenset({"creds", "cookie", "cookies", "bearer", "jwt"})
+# So do these before "key" or "token".
+_PURPOSES = frozenset(
+    """access account admin api app auth bot client deploy encryption gh github gitlab hf hub
+    huggingface license master oauth openai private refresh security service session signing slack
+    subscription vault wandb""".split()  # noqa: SIM905
+)
+# These have other meanings too, so they count only at the end of a name.
+_AMBIGUOUS = frozenset({"token", "key", "pass", "pw", "pwd", "auth", "pat", "webhook"})
+# What gives them those other meanings, as in eos_token, sort_key and forward_pass.
+_QUALIFIERS = frozenset(
+    """answer audio backward batch begin blank bos by cache chosen class cls column completion content
+    context data dict dispatch end eod eoi eos eot field first foreign forward group high image
+    index initializer input instance instruction json label last latent length lookup low mask max
+    messages metric middle min modality multi new next num object one output pad padding partition
+    per placeholder prefix primary prng prompt public query question random rejected response
+    reward rng row second sentinel sep seq shard single sort sos special split start state stop
+    suffix target task text think trigger two unk video vision""".split()  # noqa: SIM905
+)
+# A name that ends so says something about a secret, and is not the secret.
+_DESCRIPTIONS = frozenset(
+    """backend count dir directory enabled endpoint expiry file filename folder format ids len
+    length limit method mode name path prefix provider py size stdin timeout ttl type
+    var""".split()  # noqa: SIM905
+)
+_FILLERS = frozenset({"value", "val", "str", "string", "raw", "header", "url", "b", "base", "hex"})
+_NEGATIONS = frozenset({"no", "disable", "skip", "without"})
+
+
+def may_name_a_secret(text: str) -> bool:
+    """A quick test. False means that no name in the text is secret."""
+    lowered = text.lower()
+    return any(stem in lowered for stem in _STEMS)
+
+
+@functools.lru_cache(maxsize=1024)
+def is_secret_name(name: str) -> bool:
+    """True for --token, db.password and apiKey. False for --max-tokens and eos_token_id."""
+    if not may_name_a_secret(name) or name == "PWD":
+        return False
+    words = [word.lower() for word in re.findall(_WORD, name)]
+    if not words or words[0] in _NEGATIONS or words[-1] in _DESCRIPTIONS:
+        return False
+    for before, word in zip(["", *words], words, strict=False):
+        singular = word.removesuffix("s")
+        if word in _SECRET_WORDS or singular.endswith(_SECRET_ENDINGS):
+            return True
+        for noun in ("key", "token"):
+            if singular.endswith(noun) and (singular.removesuffix(noun) or before) in _PURPOSES:
+                return True
+    while len(words) > 1 and words[-1] in _FILLERS:
+        words.pop()
+    before, last = ["", *words][-2:]
+    return last in _AMBIGUOUS and before not in _QUALIFIERS
