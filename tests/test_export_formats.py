@@ -165,7 +165,7 @@ def test_parquet_loads_back_whole(monkeypatch):
     with record_spans() as capture:
         capture.add_metadata("lr", 0.1)
         marey.span("open").start()
-    ranks = [write_training(f"{name}.json", distributedInfo={"rank": 4}) for name in "ab"]
+    ranks = [write_training(f"{it}.json", distributedInfo={"rank": 4}, run=it) for it in "ab"]
     before = Table(open_trace([Path(each) for each in (capture.path, *ranks)]))
     export.export(before, "[all].parquet", force=False, as_trace=str)
     after = Table(parquet.ParquetTrace(Path("[all].parquet")))
@@ -258,7 +258,7 @@ def test_the_command_cuts_several_files_and_says_what_it_left_out():
 
 
 def test_two_files_that_claim_one_rank_are_both_written():
-    paths = [write_training(f"{name}.json", distributedInfo={"rank": 4}) for name in "ab"]
+    paths = [write_training(f"{it}.json", distributedInfo={"rank": 4}, run=it) for it in "ab"]
     marey.load(*paths).export("ranks/")
     assert sorted(os.listdir("ranks")) == ["rank-4-2.json", "rank-4.json"]
 

@@ -272,6 +272,7 @@ def test_operators_are_not_kept_for_findings():
 
 def test_two_files_of_one_rank_are_told_apart():
     paths = [loop(lambda *_: None, rank=3).write(name) for name in ("a.json", "b.json")]
+    Path("b.json").write_text(Path("b.json").read_text().replace("ProfilerStep#", "ProfilerStep#1"))
     ranks = json.loads(run_marey("summary", *paths, "--json").stdout)["ranks"]
     assert ranks == [{"rank": 3, "source": path, "gpu": None} for path in paths]
 

@@ -7,6 +7,8 @@ from collections import Counter
 import polars as pl
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from support import only, rows
+from support.perfetto import import_cleanly
 from support.spans import on_thread, record_spans
 
 import marey
@@ -60,11 +62,11 @@ def described(trace, *columns):
     """Each event's values and arguments, without the markers and the arguments that marey adds."""
     is_marker = (pl.col("name") == "Record Window End") | (pl.col("category") == "span_end")
     events = trace.events.filter(~is_marker).select(*columns, "args")
-    rows = [(*values, json.loads(args)) for *values, args in events.rows()]
-    for *_, args in rows:
+    found = [(*values, json.loads(args)) for *values, args in events.rows()]
+    for *_, args in found:
         for key in ("External id", "end_tid", "finished"):
             args.pop(key, None)
-    return Counter(map(repr, rows))
+    return Counter(map(repr, found))
 
 
 @settings(max_examples=30, deadline=None, database=None, derandomize=True)
@@ -87,3 +89,36 @@ def test_events_survive_recording_and_each_export(actions):
     columns = ["name", "category", "pid", "start_ns", "duration_ns", "finished", "step"]
     assert described(from_json, *columns) == described(recorded, *columns)
     assert from_json.health == recorded.health
+
+
+def test_arguments_named_like_those_that_exports_add_survive():
+    own = {"External id": 1, "external id": 2, "correlation": 3, "step_num": 4, "stream": 5}
+    with record_spans() as capture:
+        for value in (False, True, "soon", {"finished": False}):
+            with marey.span("ended", finished=value, **own):
+                marey.mark("mark", finished=value)
+            marey.span("open", finished=value).start()
+        marey.span("plain").start()
+    recorded = capture.trace()
+
+    def facts(trace):
+        found = (row for name in ("ended", "mark", "open") for row in rows(trace, name))
+        return [(it["name"], it["finished"], it["args"]["finished"]) for it in found]
+
+    for number, output in enumerate(("out.json", "out.json.gz", "out/", "out.parquet")):
+        recorded.export(output)
+        again = marey.load(output)
+        assert facts(again) == facts(recorded) and again.health == recorded.health
+        assert all(own.items() <= row["args"].items() for row in rows(again, "ended"))
+        assert not only(again, "plain")["finished"]
+        again.export(f"{number}.json")
+        assert facts(marey.load(f"{number}.json")) == facts(recorded)
+
+    recorded.export("out.pftrace")
+    query = """select name, extract_arg(arg_set_id, 'debug.finished'),
+        extract_arg(arg_set_id, 'debug.marey_finished') as mark from slice
+        where extract_arg(arg_set_id, 'debug.finished') = 'soon' order by name"""
+    health = "select str_value from metadata where name like '%marey_health'"
+    found, [(text,)] = import_cleanly("out.pftrace", query, health, slices=13)
+    assert found == [("ended", "soon", None), ("mark", "soon", None), ("open", "soon", 0)]
+    assert json.loads(text) == recorded.health

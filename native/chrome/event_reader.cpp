@@ -12,6 +12,8 @@ using namespace std::string_view_literals;
 constexpr size_t kLongestName = 1 << 20;
 constexpr size_t kBlockEvents = 1 << 17, kBlockBytes = 32 << 20;
 constexpr size_t kMostEvents = kNone - 1;
+constexpr size_t kMostCounts = 200;
+constexpr int64_t kStillOpen = -1;
 
 constexpr std::pair<std::string_view, std::string_view> kRenamed[] = {
     {"Operator", "cpu_op"},         {"Runtime", "cuda_runtime"},
@@ -76,7 +78,7 @@ void EventReader::note_argument(std::string_view key, std::string_view json) {
   } else if (key == "step_num") {
     step_ = number_in(json);
   } else if (key == "finished") {
-    is_finished_ = json != "false";
+    says_unfinished_ = json == "false";
   }
 }
 
@@ -120,19 +122,32 @@ EventReader::Field EventReader::field_of(std::string_view key) {
   if (key == "ts") return kTime;
   if (key == "dur") return kDuration;
   if (key == "id" || key == "id2") return kId;
-  return key == "bp" ? kBinding : kFields;
+  if (key == "bp") return kBinding;
+  if (key == "bind_id") return kFlowId;
+  if (key == "flow_in") return kFlowIn;
+  if (key == "flow_out") return kFlowOut;
+  return key == "finished" ? kFinished : kFields;
 }
 
-bool EventReader::parse(Cursor& cursor) {
+void EventReader::clear() {
   std::fill(std::begin(fields_), std::end(fields_), ""sv);
   seen_ = 0;
   args_ = "";
   correlation_ = device_ = stream_ = external_ = step_ = kNoNumber;
-  is_finished_ = true;
+  says_unfinished_ = false;
+  unknown_fields_.clear();
+}
+
+bool EventReader::parse(Cursor& cursor) {
+  clear();
   return cursor.for_each_member([&](std::string_view key) {
     if (key == "args" || (key == "attr" && args_.empty())) return parse_args(cursor);
     const Field field = field_of(key);
-    if (field == kFields) return skipped_.clear(), cursor.copy_value(skipped_, Cursor::kMember, 2);
+    if (field == kFields) {
+      const bool is_for_drawing = is_among(key, "s", "cname", "scope", "use_async_tts");
+      if (!is_for_drawing) unknown_fields_.emplace_back(key);
+      return skipped_.clear(), cursor.copy_value(skipped_, Cursor::kMember, 2);
+    }
     // A string that never ended has swallowed the start of the next event.
     if (cursor.is_lenient() && seen_ >> field & 1) return false;
     seen_ |= 1 << field;
@@ -144,10 +159,13 @@ bool EventReader::parse(Cursor& cursor) {
 }
 
 uint32_t EventReader::find_label(char phase) {
-  const std::string_view name = fields_[kName];
+  std::string_view name = fields_[kName];
   std::string_view category = fields_[kCategory];
   if (name.size() > kLongestName) throw Refusal("it has a name of more than 1 MiB");
   if (phase == 'C') category = "counter";
+  // Counters of one name and different ids are different counters.
+  if (phase == 'C' && !fields_[kId].empty())
+    name = skipped_.assign(name).append("[").append(fields_[kId]).append("]");
   if (category.empty() && (phase | 32) == 'i') category = "cpu_instant_event";
   key_.assign(category).append(1, '\0').append(name);
   const auto [entry, is_new] = labels_.try_emplace(key_, index_.labels.size());
@@ -182,7 +200,14 @@ uint64_t EventReader::pairing_key(bool is_async) const {
   return hash_of({fields_[kPid], fields_[kCategory], fields_[kId], fields_[kName]});
 }
 
-void EventReader::add_event(char phase, int64_t time_ns) {
+// Kineto and marey mark an event that never ended by an argument, which in other tools' events is
+// the program's. Where the program has such an argument, marey says it beside the arguments.
+bool EventReader::is_finished(const Label& label) const {
+  if (!fields_[kFinished].empty()) return fields_[kFinished] != "false";
+  return !says_unfinished_ || !(index_.is_our_export || label.role != Role::kOther);
+}
+
+void EventReader::add_written_event(char phase, int64_t time_ns) {
   const bool is_async = phase == 'b' || phase == 'S';
   int64_t duration_ns = 0;
   const bool is_open = phase == 'B' || is_async || (phase == 'X' && fields_[kDuration].empty());
@@ -191,9 +216,27 @@ void EventReader::add_event(char phase, int64_t time_ns) {
     ++index_.counts["bad_duration"];
     duration_ns = 0;
   }
+  add_event(phase, time_ns, is_open ? kStillOpen : duration_ns,
+            is_async ? TrackKind::kAsync : TrackKind::kThread);
+  if (!fields_[kFlowId].empty()) add_own_flow_point(time_ns);
+}
+
+void EventReader::add_sampled_frame(std::string_view pid, std::string_view tid,
+                                    std::string_view name, std::string_view args, int64_t start_ns,
+                                    int64_t duration_ns) {
+  clear();
+  fields_[kPid] = pid;
+  fields_[kTid] = tid;
+  fields_[kName] = name;
+  fields_[kCategory] = "python_sample";
+  args_ = args;
+  add_event('X', start_ns, duration_ns, TrackKind::kSamples);
+}
+
+void EventReader::add_event(char phase, int64_t time_ns, int64_t duration_ns, TrackKind kind) {
+  const bool is_async = kind == TrackKind::kAsync, is_open = duration_ns == kStillOpen;
   const uint32_t number = find_label(phase);
   const Label& label = index_.labels[number];
-  TrackKind kind = is_async ? TrackKind::kAsync : TrackKind::kThread;
   if (label.role == Role::kWork || label.role == Role::kOnDevice) kind = TrackKind::kDevice;
   if (label.role == Role::kWait) kind = TrackKind::kWaits;
   int64_t step = kNoNumber;
@@ -224,10 +267,10 @@ void EventReader::add_event(char phase, int64_t time_ns) {
                             : external_ == kNoNumber ? 0
                                                      : external_;
   const bool is_instant = phase != 'X' && !is_open;
-  index_.events.push_back(
-      {time_ns, is_open ? -1 : duration_ns, 0, correlation_, number, track, kNone,
-       static_cast<uint32_t>(external), static_cast<uint32_t>(args_.size()), 0,
-       is_instant || (is_finished_ && !is_open), false, false, is_instant, false, false});
+  index_.events.push_back({time_ns, duration_ns, 0, correlation_, number, track, kNone,
+                           static_cast<uint32_t>(external), static_cast<uint32_t>(args_.size()), 0,
+                           is_instant || (!is_open && is_finished(label)), false, false, is_instant,
+                           false, false});
   index_.new_args += args_;
   index_.args_size += args_.size();
 }
@@ -260,15 +303,40 @@ void EventReader::add_flow_point(char phase, int64_t time_ns) {
                                 phase == 'f' && fields_[kBinding] != "e"});
 }
 
+// For the event that was added last.
+void EventReader::add_own_flow_point(int64_t time_ns) {
+  const bool is_in = fields_[kFlowIn] == "true", is_out = fields_[kFlowOut] == "true";
+  if (!is_in && !is_out) return;
+  const auto event = static_cast<uint32_t>(index_.events.size() - 1);
+  index_.flow_points.push_back({hash_of({fields_[kFlowId]}), time_ns, index_.events[event].track,
+                                event, !is_in, false, is_out});
+}
+
+void EventReader::add_metadata_event() {
+  const std::string_view kind = fields_[kName];
+  // These only say how a viewer should lay out its rows.
+  if (is_among(kind, "process_sort_index", "thread_sort_index", "process_labels")) return;
+  const bool is_name = is_among(kind, "process_name", "thread_name");
+  if (!is_name && ++index_.other_metadata_events > kMostMetadata) {
+    ++index_.counts["much_metadata"];
+    return;
+  }
+  // Some tools name a row again with each of its events, so only the last name is kept.
+  key_.assign(kind).append(1, '\0').append(fields_[kPid]).append(1, '\0').append(fields_[kTid]);
+  auto& events = index_.metadata_events;
+  const size_t place =
+      is_name ? names_.try_emplace(key_, events.size()).first->second : events.size();
+  if (place == events.size()) events.emplace_back();
+  events[place] = {std::string(kind), std::string(fields_[kPid]), std::string(fields_[kTid]),
+                   std::string(args_)};
+}
+
 void EventReader::commit() {
-  if (seen_ == 0) return;
+  if (seen_ == 0 && args_.empty() && unknown_fields_.empty()) return;
   const char phase = fields_[kPhase].size() == 1 ? fields_[kPhase][0] : '?';
   int64_t time_ns;
   if (phase == 'M') {
-    const bool is_thread = fields_[kName] == "thread_name";
-    if (!is_thread && fields_[kName] != "process_name") return;
-    index_.labels_of_tracks[{std::string(fields_[kName]), std::string(fields_[kPid]),
-                             std::string(is_thread ? fields_[kTid] : "")}] = args_;
+    add_metadata_event();
   } else if ("XBEiIRCbenSTpFstf"sv.find(phase) == std::string_view::npos) {
     ++index_.counts[std::string("phase ") + (phase > ' ' && phase < 127 ? phase : '?')];
   } else if (!parse_scaled(fields_[kTime], 3, time_ns) ||
@@ -279,7 +347,11 @@ void EventReader::commit() {
   } else if (phase == 's' || phase == 't' || phase == 'f') {
     add_flow_point(phase, time_ns);
   } else {
-    add_event(phase, time_ns);
+    add_written_event(phase, time_ns);
+    for (const std::string& field : unknown_fields_) {
+      key_.assign("field ").append(field.c_str());
+      if (index_.counts.size() < kMostCounts || index_.counts.count(key_)) ++index_.counts[key_];
+    }
   }
 }
 

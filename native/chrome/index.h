@@ -12,6 +12,7 @@ namespace marey::chrome {
 
 constexpr uint32_t kNone = UINT32_MAX;
 constexpr int64_t kNoNumber = INT64_MIN;
+constexpr size_t kMostMetadata = 10'000;
 
 // What a category means for linking.
 enum class Role : uint8_t { kOther, kRange, kFunction, kCall, kWork, kWait, kOnDevice };
@@ -22,7 +23,7 @@ struct Label {
 };
 
 // chrome/tracks.py has the same numbers.
-enum class TrackKind : uint8_t { kThread, kAsync, kSteps, kDevice, kWaits, kProfiler };
+enum class TrackKind : uint8_t { kThread, kAsync, kSteps, kDevice, kWaits, kProfiler, kSamples };
 
 struct Track {
   std::string pid, tid;
@@ -60,8 +61,13 @@ struct FlowPoint {
   uint64_t key;
   int64_t time_ns;
   uint32_t track;
-  uint32_t event;  // Once linked.
+  uint32_t event;  // Once linked, unless the event itself carried the point.
   bool is_start, binds_to_next;
+  bool may_start = false;  // It passes a flow on, or starts it if none came before.
+};
+
+struct MetadataEvent {
+  std::string name, pid, tid, args;
 };
 
 struct Block {
@@ -81,9 +87,11 @@ struct Index {
   std::unordered_map<uint32_t, uint32_t> late_args_of;  // By event.
   std::vector<std::pair<uint32_t, uint32_t>> flows;  // The events at the end and the start, sorted.
 
+  bool is_our_export = false;
   std::string new_args;  // Until Python takes them.
   uint64_t args_size = 0;
-  std::map<std::tuple<std::string, std::string, std::string>, std::string> labels_of_tracks;
+  std::vector<MetadataEvent> metadata_events;
+  size_t other_metadata_events = 0;  // Those that name no process or thread.
   std::vector<std::pair<std::string, std::string>> metadata;  // JSON, or empty if too large.
   std::map<std::string, uint64_t> counts;                     // Of what health tells of.
 };

@@ -252,19 +252,26 @@ uint32_t bind(const Index& index, const Order& order, const FlowPoint& point) {
 void link_flows(Index& index, const std::vector<Order>& groups) {
   auto& points = index.flow_points;
   // In the file's order, one search finds what the last has left in the cache.
-  for (FlowPoint& point : points)
-    point.event = bind(index, groups[index.tracks[point.track].group], point);
+  for (FlowPoint& point : points) {
+    if (point.event == kNone)
+      point.event = bind(index, groups[index.tracks[point.track].group], point);
+  }
   std::stable_sort(points.begin(), points.end(), [](const FlowPoint& left, const FlowPoint& right) {
     return std::tuple(left.key, left.time_ns, !left.is_start) <
            std::tuple(right.key, right.time_ns, !right.is_start);
   });
   uint32_t source = kNone;
+  bool has_start = false;
   for (size_t at = 0; at < points.size(); ++at) {
     const FlowPoint& point = points[at];
     const uint32_t event = point.event;
-    if (point.is_start || (at > 0 && points[at - 1].key != point.key)) {
-      source = point.is_start ? event : kNone;
-    } else if (source != kNone && event != kNone && event != source) {
+    if (point.is_start || at == 0 || points[at - 1].key != point.key) {
+      has_start = point.is_start || point.may_start;
+      source = has_start ? event : kNone;
+    } else if (source == kNone || event == kNone) {
+      // A flow that began before the trace has nothing to draw.
+      if (has_start) ++index.counts["unbound_flow"];
+    } else if (event != source) {
       // An event has room for one flow.
       Event &from = index.events[source], &to = index.events[event];
       if (!from.ends_flow && !to.begins_flow && !to.ends_flow) {
@@ -289,7 +296,8 @@ void link(Index& index) {
       if (order.empty()) continue;
       const Track& track = index.tracks[index.events[order[0]].track];
       const bool is_async = track.kind == TrackKind::kAsync;
-      const bool has_parents = is_async || track.kind == TrackKind::kThread;
+      const bool has_parents =
+          is_async || track.kind == TrackKind::kThread || track.kind == TrackKind::kSamples;
       if (has_parents && !track.is_on_device) find_parents(index, order, is_async);
       find_lanes(index, order, track.is_on_device);
     }

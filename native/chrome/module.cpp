@@ -52,6 +52,33 @@ PyObject* feed(PyObject* self, PyObject* args) {
   return PyBytes_FromStringAndSize(state.index.new_args.data(), state.index.new_args.size());
 }
 
+// Like `feed`, returns the arguments that Python is to keep.
+PyObject* add_sampled_frames(PyObject* self, PyObject* frames) {
+  State& state = state_of(self);
+  state.index.new_args.clear();
+  const Py_ssize_t count = PyList_Size(frames);
+  if (count < 0) return nullptr;
+  for (Py_ssize_t number = 0; number < count; ++number) {
+    const char *pid, *tid, *name, *args;
+    Py_ssize_t sizes[3];
+    long long start_ns, duration_ns;
+    if (!PyArg_ParseTuple(PyList_GET_ITEM(frames, number), "s#s#s#sLL", &pid, &sizes[0], &tid,
+                          &sizes[1], &name, &sizes[2], &args, &start_ns, &duration_ns)) {
+      return nullptr;
+    }
+    try {
+      state.scanner.reader().add_sampled_frame(
+          std::string_view(pid, sizes[0]), std::string_view(tid, sizes[1]),
+          std::string_view(name, sizes[2]), args, start_ns, duration_ns);
+    } catch (const Refusal& refusal) {
+      return PyErr_Format(PyExc_ValueError, "%s", refusal.what());
+    } catch (const std::bad_alloc&) {
+      return PyErr_NoMemory();
+    }
+  }
+  return PyBytes_FromStringAndSize(state.index.new_args.data(), state.index.new_args.size());
+}
+
 PyObject* number_or_none(int64_t number) {
   return number == kNoNumber ? Py_NewRef(Py_None) : PyLong_FromLongLong(number);
 }
@@ -65,13 +92,13 @@ PyObject* outline(PyObject* self, PyObject*) {
                          track.tid.size(), static_cast<int>(track.kind),
                          number_or_none(track.device), number_or_none(track.stream), track.events));
   }
-  for (const auto& [key, json] : state.index.labels_of_tracks) {
-    const auto& [kind, pid, tid] = key;
+  for (const auto& [kind, pid, tid, json] : state.index.metadata_events) {
     append(labels, Py_BuildValue("(ss#s#s)", kind.c_str(), pid.data(), pid.size(), tid.data(),
                                  tid.size(), json.c_str()));
   }
   for (const auto& [key, json] : state.index.metadata) {
-    append(metadata, Py_BuildValue("(s#s)", key.data(), key.size(), json.c_str()));
+    append(metadata, Py_BuildValue("(s#N)", key.data(), key.size(),
+                                   PyUnicode_DecodeUTF8(json.data(), json.size(), "replace")));
   }
   return Py_BuildValue("(iiNNN)", state.scanner.has_events(), state.scanner.is_cut_off(), tracks,
                        labels, metadata);
@@ -148,6 +175,7 @@ PyObject* rows(PyObject* self, PyObject* args) {
 }
 
 PyMethodDef methods[] = {{"feed", feed, METH_VARARGS, nullptr},
+                         {"add_sampled_frames", add_sampled_frames, METH_O, nullptr},
                          {"outline", outline, METH_NOARGS, nullptr},
                          {"link", link_events, METH_O, nullptr},
                          {"blocks", blocks, METH_NOARGS, nullptr},

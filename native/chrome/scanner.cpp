@@ -8,7 +8,7 @@ namespace {
 
 constexpr size_t kLargestEvent = 64 << 20;
 constexpr size_t kLargestMetadata = 1 << 20;
-constexpr size_t kMostMetadata = 10'000;
+constexpr size_t kLargestSamples = 256 << 20;
 constexpr size_t kLookAhead = 4096;
 
 void advance(std::string_view& text, const Cursor& cursor) {
@@ -108,8 +108,11 @@ bool Scanner::read_value(std::string_view& text) {
     has_run_out |= cursor.ran_out();
     if (!is_large && !(is_value && (next == ',' || next == '}' || next < 0))) continue;
     if (!is_large && cursor.has_repaired()) ++index_.counts["repaired_metadata"];
-    if (index_.metadata.size() < kMostMetadata)
-      index_.metadata.emplace_back(key_, is_large ? "" : json);
+    const bool has_room = index_.metadata.size() < kMostMetadata;
+    if (has_room) index_.metadata.emplace_back(key_, is_large ? "" : json);
+    if (!has_room) ++index_.counts["much_metadata"];
+    is_keeping_samples_ = has_room && (key_ == "samples" || key_ == "stackFrames");
+    index_.is_our_export |= key_ == "marey_version";
     state_ = is_large ? kLargeValue : kKey;
     if (!is_large) advance(text, cursor);
     return true;
@@ -120,6 +123,18 @@ bool Scanner::read_value(std::string_view& text) {
   return true;
 }
 
+// Samples are events in all but their place, so they may be larger than metadata.
+void Scanner::keep_samples(std::string_view text) {
+  if (!is_keeping_samples_) return;
+  std::string& json = index_.metadata.back().second;
+  is_keeping_samples_ = json.size() + text.size() <= kLargestSamples;
+  if (is_keeping_samples_) {
+    json += text;
+  } else {
+    std::string().swap(json);
+  }
+}
+
 bool Scanner::skip_large_value(std::string_view& text) {
   for (size_t index = 0; index < text.size(); ++index) {
     const char byte = text[index];
@@ -127,6 +142,7 @@ bool Scanner::skip_large_value(std::string_view& text) {
       is_in_string_ = is_after_backslash_ || byte != '"';
       is_after_backslash_ = !is_after_backslash_ && byte == '\\';
     } else if (depth_ == 0 && (byte == ',' || byte == '}')) {
+      keep_samples(text.substr(0, index));
       text.remove_prefix(index);
       state_ = kKey;
       return true;
@@ -136,6 +152,7 @@ bool Scanner::skip_large_value(std::string_view& text) {
       if (depth_ > kDeepest) throw Refusal("its JSON is nested more than 256 deep");
     }
   }
+  keep_samples(text);
   text = {};
   return false;
 }

@@ -11,6 +11,7 @@ class Scanner {
 
   // Throws Refusal.
   void feed(std::string_view bytes, bool is_last);
+  EventReader& reader() { return reader_; }
   bool has_events() const { return has_events_; }
   bool is_cut_off() const {
     return state_ != kDone && !(is_bare_ && state_ == kEvents && !was_cut_);
@@ -24,6 +25,7 @@ class Scanner {
   bool read_key(std::string_view& text);
   bool read_value(std::string_view& text);
   bool skip_large_value(std::string_view& text);
+  void keep_samples(std::string_view text);
   bool read_event(std::string_view& text);
   bool end_events(std::string_view& text);
   bool find_event(std::string_view& text);
@@ -35,7 +37,7 @@ class Scanner {
   std::string unread_, key_;
   size_t wanted_size_ = 0;
   bool is_last_ = false, is_bare_ = false, has_events_ = false, was_cut_ = false;
-  bool was_lost_ = false;
+  bool was_lost_ = false, is_keeping_samples_ = false;
   char last_skipped_ = 0;  // The search for the next event may go on in the next piece.
   int depth_ = 0;
   bool is_in_string_ = false, is_after_backslash_ = false;

@@ -1,11 +1,15 @@
+from collections.abc import Sequence
 from typing import TypeAlias, final
 
 # The pid, the tid, the kind, the device and stream in its events' arguments, and how many it has.
 _Track: TypeAlias = tuple[str, str, int, int | None, int | None, int]
+# The pid, the tid, the name, the arguments, the start and the duration.
+_Frame: TypeAlias = tuple[str, str, str, str, int, int]
 
 @final
 class Indexer:
     def feed(self, text: bytes, is_last: bool, /) -> bytes: ...
+    def add_sampled_frames(self, frames: Sequence[_Frame], /) -> bytes: ...
     def outline(
         self,
     ) -> tuple[

@@ -98,13 +98,23 @@ _CELL = re.compile(r"<(\w+):(\w)>")
 _NAMED = '{"name":<name:s>,"cat":<category:s>,'
 _PLACE = '"pid":<pid:i>,"tid":<track:i>,"ts":<since_base:u>'
 _SLICE = _NAMED + '"ph":"X",' + _PLACE + ',"dur":<duration_ns:u>'
-_FINISHED = _SLICE + ',"args":{"External id":<number:i><args:m>}}'
-_UNFINISHED = _SLICE + ',"args":{"External id":<number:i>,"finished":false<args:m>}}'
-_UNLINKED = _SLICE + ',"args":<args:r>}'
+_LINKED = _SLICE + '<state:r>,"args":{"External id":<number:i><args:m>}}'
+_UNLINKED = _SLICE + '<state:r>,"args":<args:r>}'
 _COUNTER = _NAMED + '"ph":"C",' + _PLACE + ',"args":<args:r>}'
 _INSTANT = _NAMED + '"ph":"i","s":"t",' + _PLACE + ',"args":<args:r>}'
 
 _HAS_ID = pl.col("args").str.contains('"External id":', literal=True)
+
+
+def _with_state(batch: pl.DataFrame) -> pl.DataFrame:
+    """An event that has its own argument `finished` says beside its arguments whether it ended."""
+    has_own = batch.select(shared.has_finished_argument(pl.col("args"))).to_series()
+    state: pl.Expr = pl.lit("")
+    if has_own.any():
+        state = pl.when(has_own).then(pl.format(',"finished":{}', "finished")).otherwise(state)
+    if batch["finished"].all():
+        return batch.with_columns(state=state)
+    return batch.with_columns(state=state, args=shared.args_with_unfinished())
 
 
 def _flow(kind: str, phase: str) -> str:
@@ -131,7 +141,8 @@ class _EventWriter:
         tracks: dict[tuple[int, int], int] = {}
         devices: dict[int, _Device] = {}
         for batch in stream.batches(process):
-            batch = batch.with_columns(since_base=(pl.col("start_ns") - self._base_ns).clip(0))
+            since_base = (pl.col("start_ns") - self._base_ns).clip(0)
+            batch = _with_state(batch).with_columns(since_base=since_base)
             if batch["device"].null_count() < batch.height:
                 is_on_device = pl.col("device").is_not_null() & (pl.col("category") != "counter")
                 self._write_device_rows(batch.filter(is_on_device), devices, process)
@@ -180,6 +191,7 @@ class _EventWriter:
             pid, tracks = devices[number]
             placed = self._place(part, "stream", tracks).with_columns(pid=pl.lit(pid, pl.Int64))
             self._write_gpu_events(placed, "f")
+            self._write_flows(placed)
 
     def _write_gpu_events(self, rows: pl.DataFrame, phase: str) -> None:
         """Calls, or rows on a GPU. Both carry the id of the operator or span behind them."""
@@ -187,7 +199,7 @@ class _EventWriter:
         events = rows.lazy().with_columns(pl.lit(None, pl.Int64).alias(name) for name in absent)
         numbered = events.with_columns(number=pl.col("external_id") + 1)
         is_linked = pl.col("number").is_not_null() & self._is_recorded & ~_HAS_ID
-        self._write(_FINISHED, numbered.filter(is_linked))
+        self._write(_LINKED, numbered.filter(is_linked))
         self._write(_UNLINKED, numbered.filter(~is_linked))
         # Each process counts its correlations from 1.
         flow_id = pl.col("correlation") + (self._gpu_process_count << 40)
@@ -196,11 +208,10 @@ class _EventWriter:
 
     def _write_batch(self, batch: pl.DataFrame, pid: int) -> None:
         category = pl.col("category")
-        events = batch.with_columns(pid=pl.lit(pid, pl.Int64), number=pl.col("id") + 1)
+        events = batch = batch.with_columns(pid=pl.lit(pid, pl.Int64), number=pl.col("id") + 1)
         if events["correlation"].null_count() < events.height:
             is_call = pl.col("correlation").is_not_null()
-            calls = events.filter(is_call).with_columns(args=shared.args_with_unfinished())
-            self._write_gpu_events(calls, "s")
+            self._write_gpu_events(events.filter(is_call), "s")
             events = events.filter(~is_call)
         has_counters = (events["category"] == "counter").any()
         is_counter = shared.is_drawable_counter() if has_counters else pl.lit(False)
@@ -210,23 +221,17 @@ class _EventWriter:
         own = events.lazy()
         if not self._is_recorded or events.select(_HAS_ID.any()).item():
             stays = ~is_instant & (_HAS_ID | (not self._is_recorded))
-            marked = own.filter(stays).with_columns(args=shared.args_with_unfinished())
-            self._write(_UNLINKED, marked.sort("id"))
+            self._write(_UNLINKED, own.filter(stays).sort("id"))
             own = own.filter(~stays)
-        self._write(_UNFINISHED, own.filter(~pl.col("finished")).sort("id"))
+        self._write(_LINKED, own.filter(~pl.col("finished")).sort("id"))
         finished = own.filter("finished")
-        self._write(_FINISHED, finished.filter(~is_instant, ~is_sample))
+        self._write(_LINKED, finished.filter(~is_instant, ~is_sample))
         # Sampled frames share their times, so only their order says which is outermost.
-        self._write(_FINISHED, finished.filter(is_sample).sort("id"))
+        self._write(_LINKED, finished.filter(is_sample).sort("id"))
         self._write(_COUNTER, finished.filter(is_counter))
         self._write(_INSTANT, finished.filter(is_instant, ~is_counter))
 
-        linked = (
-            events.lazy()
-            .filter(pl.col("flow_id").is_not_null())
-            .with_columns(number=pl.col("flow_id") + 1)
-        )
-        self._write_flows(linked)
+        self._write_flows(batch)
 
         # An arrow needs a slice to land on, so the ending thread gets one of no length.
         crossed = events.lazy().filter(pl.col("end_tid").is_not_null())
@@ -241,7 +246,10 @@ class _EventWriter:
         self._write(_SLICE + "}", landings)
         self._write(_flow("cross_thread", "f"), landings)
 
-    def _write_flows(self, linked: pl.LazyFrame) -> None:
+    def _write_flows(self, events: pl.DataFrame) -> None:
+        if not events["flow_id"].count():
+            return
+        linked = events.lazy().drop_nulls("flow_id").with_columns(number=pl.col("flow_id") + 1)
         is_origin = pl.col("flow_id") == pl.col("id")
         is_autograd = pl.col("category").is_in(["cpu_op", "user_annotation"])
         kinds = {"fwdbwd": is_autograd, "flow": ~is_autograd}

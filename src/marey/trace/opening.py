@@ -14,6 +14,7 @@ import polars as pl
 from marey.capture import layout
 from marey.trace.combined import Combined, number_ranks
 from marey.trace.errors import NotATraceError, TraceError
+from marey.trace.missing_ranks import ranks_absent_from, world_size_of
 from marey.trace.recording import Recording
 from marey.trace.stream import EventStream, HealthEntry, Process
 
@@ -33,9 +34,9 @@ class Part:
         if self.stream is not None:
             return self.stream
         path = Path(self.folder, self.source)
-        if _is_parquet(path):
-            from marey.trace.parquet import ParquetTrace
+        from marey.trace.parquet import ParquetTrace, is_parquet
 
+        if is_parquet(path):
             return ParquetTrace(path)
         from marey.trace.chrome import ChromeTrace
 
@@ -51,10 +52,12 @@ class Job:
     health: list[HealthEntry] = field(default_factory=list)
     passed_over: list[str] = field(default_factory=list)
     copies: list[str] = field(default_factory=list)
+    repeats: dict[str, list[str]] = field(default_factory=dict)  # By the part that is read.
     _first_passed_over: str = ""
     _failures: list[Exception] = field(default_factory=list)
 
     def note_failure(self, part: Part, error: TraceError | OSError) -> None:
+        self.repeats.pop(part.source, None)
         if isinstance(error, NotATraceError) and not part.is_named:
             self.passed_over.append(os.path.basename(part.source))
             self._first_passed_over = self._first_passed_over or str(error)
@@ -74,19 +77,25 @@ class Job:
             raise TraceError(f"{message} If they are in a folder such as {folder}, give that.")
         raise TraceError(f"{message} {self._first_passed_over}".strip())
 
+    def health_of_files(self, ranks: Iterable[int | None], world_size: int) -> list[HealthEntry]:
+        """What shows only in all the trace files together. A recording speaks for itself."""
+        if all(part.stream is not None for part in self.parts):
+            return []
+        health = ranks_absent_from(ranks, world_size)
+        for first, (second, *_) in itertools.islice(self.repeats.items(), 1):
+            count = sum(map(len, self.repeats.values()))
+            names = [os.path.relpath(it, os.path.dirname(first) or ".") for it in (second, first)]
+            others = f" So it is with {count - 1:,} more." if count > 1 else ""
+            message = f"{names[0]} holds the same trace as {names[1]}, which counts once.{others}"
+            health.append({"code": "file_repeated", "message": message, "count": count})
+        return health
+
     def notes(self) -> list[str]:
         notes = [f"passed over {name}, a copy of the trace beside it." for name in self.copies[:1]]
         if not (names := self.passed_over):
             return notes
         more = f" and {len(names) - 5:,} more" if len(names) > 5 else ""
         return [*notes, f"passed over what is no trace: {', '.join(names[:5])}{more}"]
-
-
-def _is_parquet(path: Path) -> bool:
-    if not path.is_file():  # A pipe can be read only once.
-        return False
-    with path.open("rb") as file:
-        return file.read(4) == b"PAR1"
 
 
 def _is_recording(path: Path) -> bool:
@@ -162,7 +171,19 @@ def find_job(paths: Sequence[Path], *, splits_recordings: bool = True) -> Job:
         if not path.exists():
             raise FileNotFoundError(f"{path} does not exist. Give a recording, trace or folder.")
         add(path, is_named=True)
+    _drop_repeats(job)
     return job
+
+
+def _drop_repeats(job: Job) -> None:
+    # A pipe can be read only once.
+    files = [it.source for it in job.parts if it.stream is None and os.path.isfile(it.source)]
+    if len(files) > 1:
+        from marey.trace.repeats import find_repeats
+
+        job.repeats = find_repeats(files)
+        dropped = set(itertools.chain.from_iterable(job.repeats.values()))
+        job.parts = [part for part in job.parts if part.source not in dropped]
 
 
 class _Unwanted:
@@ -212,4 +233,5 @@ def open_job(
         tell(note)
     processes = list(itertools.chain.from_iterable(each.processes for each in streams))
     health = job.health + number_ranks(processes)
+    health += job.health_of_files((each.rank for each in processes), world_size_of(processes))
     return streams[0] if len(streams) == 1 and not health else Combined(streams, health)

@@ -11,7 +11,12 @@ from typing import Any, BinaryIO, cast
 import polars as pl
 from polars.io.plugins import register_io_source
 
+from marey.capture.masking import MASK, mask_text
+from marey.capture.metadata_masking import mask_metadata
+from marey.trace.argument_masking import mask_arguments
 from marey.trace.errors import NotATraceError, TraceError
+from marey.trace.missing_ranks import without_missing_ranks
+from marey.trace.missing_work import MissingWork
 from marey.trace.stream import (
     BATCH_COLUMNS,
     DETAIL_COLUMNS,
@@ -20,6 +25,7 @@ from marey.trace.stream import (
     Process,
     merge_metadata,
 )
+from marey.trace.tracks import is_recorded
 
 FORMAT_VERSION = 1
 
@@ -41,6 +47,13 @@ _PROCESS_FIELDS: dict[str, Any] = {
     "recorded_ns": int,
 }
 _POLARS_ERRORS = (pl.exceptions.PolarsError, pl.exceptions.PanicException)
+
+
+def is_parquet(path: Path) -> bool:
+    if not path.is_file():  # A pipe can be read only once.
+        return False
+    with path.open("rb") as file:
+        return file.read(len(_MAGIC)) == _MAGIC
 
 
 class _Watched(io.RawIOBase):
@@ -118,8 +131,15 @@ def _describe(stream: EventStream, rows: dict[Process, int]) -> str:
     )
 
 
+def _masked_program(described: dict[str, Any], masked: dict[str, Any]) -> str:
+    """A program's name is a piece of its command, and only the whole shows if that is secret."""
+    program: str = described["program"]
+    before, after = (str(each.get("command")) for each in (described["metadata"], masked))
+    return MASK if program in before and program not in after else mask_text(program)
+
+
 class ParquetTrace:
-    """Opening reads only the footer."""
+    """Opening reads only the footer. What it says is masked, since early exports were not."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -165,26 +185,30 @@ class ParquetTrace:
                 f"{self._path} has format {facts['format_version']}, and this marey reads up to "
                 f"{FORMAT_VERSION}. Upgrade marey."
             )
-        self.metadata = dict(facts["metadata"])
-        self._health: list[HealthEntry] = [
+        self._health = without_missing_ranks(
             {
                 "code": str(each["code"]),
-                "message": str(each["message"]),
+                "message": mask_text(str(each["message"])),
                 "count": int(each["count"]),
             }
             for each in facts["health"]
-        ]
+        )
+        self._missing_work = MissingWork(self._health)
         is_one_source = len({each["source"] for each in facts["processes"]}) == 1
         first = 0
         for each in facts["processes"]:
             if not all(isinstance(each[name], kind) for name, kind in _PROCESS_FIELDS.items()):
                 raise ValueError("a process is described wrongly")
             process = Process(**{name: each[name] for name in _PROCESS_FIELDS})
-            process.thread_names = dict(each["thread_names"])
+            process.metadata = mask_metadata(process.metadata)
+            process.program = _masked_program(each, process.metadata)
+            process.thread_names = {tid: mask_text(name) for tid, name in each["thread_names"]}
             # Two files that claimed one rank stay apart.
             process.source = str(self._path) + ("" if is_one_source else f":{process.source}")
             self._ranges[process] = range(first, first := first + each["rows"])
         self.processes = list(self._ranges)
+        self.metadata = mask_metadata({**facts["metadata"], "processes": None})
+        self.metadata["processes"] = [process.metadata for process in self.processes]
         for process, each in zip(self.processes, facts["processes"], strict=True):
             process.parent = None if each["parent"] is None else self.processes[each["parent"]]
         schema = self._scan().collect_schema()
@@ -194,6 +218,10 @@ class ParquetTrace:
             raise ValueError("rows were added or taken away")
 
     def batches(self, process: Process) -> Iterator[pl.DataFrame]:
+        batches = self._missing_work.watch(process, self._read)
+        return batches if is_recorded(process) else map(mask_arguments, batches)
+
+    def _read(self, process: Process) -> Iterator[pl.DataFrame]:
         rows = self._ranges[process]
         for first in rows[::_BATCH_ROWS]:
             try:
@@ -206,4 +234,4 @@ class ParquetTrace:
             )
 
     def health(self) -> list[HealthEntry]:
-        return self._health
+        return self._health + self._missing_work.health()

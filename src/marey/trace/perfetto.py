@@ -39,6 +39,7 @@ def write_perfetto(stream: EventStream, processes: Sequence[Process], file: Bina
         _write_slices(_with_tracks(slices, described), file)
     if not processes:
         described.describe_nothing()
+    described.describe_trace({"marey_metadata": stream.metadata, "marey_health": stream.health()})
 
 
 def _with_landings(slices: pl.DataFrame) -> pl.DataFrame:
@@ -100,9 +101,16 @@ def _write_slices(slices: pl.DataFrame, file: BinaryIO) -> None:
         *("track", "name", "category", "flows", "id", "duration_ns"),
         time="start_ns",
         type=pl.when(lasts).then(_BEGIN).otherwise(_INSTANT),
-        args=tracks.args_with_unfinished(),
+        args=_marked_args(),
     )
     _write(begins.sort("time", "duration_ns", "id", descending=[False, True, False]), file)
+
+
+def _marked_args() -> pl.Expr:
+    """An event that never ended says so under another name if it has its own `finished`."""
+    has_own = tracks.has_finished_argument(pl.when(~pl.col("finished")).then("args"))
+    apart = tracks.with_false_argument("marey_finished", has_own)
+    return pl.when(has_own).then(apart).otherwise(tracks.args_with_unfinished())
 
 
 def _write_counters(

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import json
+from collections.abc import Mapping
 from typing import BinaryIO
 
 from marey.trace import tracks
 from marey.trace.stream import Process
 
 _PACKET = 1
-_SEQUENCE, _TRACK_DESCRIPTOR = 10, 60
+_CHROME_EVENTS, _SEQUENCE, _TRACK_DESCRIPTOR = 5, 10, 60
+_METADATA, _METADATA_NAME, _METADATA_TEXT = 2, 1, 2
 _UUID, _NAME, _PROCESS, _THREAD, _PARENT, _COUNTER = 1, 2, 3, 4, 5, 8
 _PID, _TID, _THREAD_NAME, _PROCESS_NAME = 1, 2, 5, 6
 
@@ -50,6 +53,13 @@ class Tracks:
     def describe_nothing(self) -> None:
         """Perfetto refuses an empty file."""
         self._describe({_NAME: "no events"})
+
+    def describe_trace(self, facts: Mapping[str, object]) -> None:
+        """As JSON in Perfetto's table `metadata`, which it fills only from Chrome's messages."""
+        for name, value in facts.items():
+            entry = _message({_METADATA_NAME: name, _METADATA_TEXT: json.dumps(value)})
+            packet = _message({_SEQUENCE: 1, _CHROME_EVENTS: _message({_METADATA: entry})})
+            self._file.write(_message({_PACKET: packet}))
 
     def begin_process(self, process: Process) -> None:
         self._process = process

@@ -13,6 +13,7 @@ STEP_LANE = -2
 WAIT_LANE = -3  # And below, on a GPU's stream.
 
 DEVICE_WORK = ("kernel", "gpu_memcpy", "gpu_memset")
+GPU_CALLS = ("cuda_runtime", "cuda_driver", "xpu_runtime", "xpu_driver")
 
 EVENT_COLUMNS: dict[str, type[pl.DataType]] = {
     "id": pl.Int64,

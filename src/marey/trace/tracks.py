@@ -101,8 +101,17 @@ def stream_title(device: int, stream: int, lane: int) -> str:
     return f"stream {stream} {kind}" if stream >= 0 else f"Device {device}"
 
 
+def has_finished_argument(args: pl.Expr) -> pl.Expr:
+    return args.str.contains('"finished":', literal=True)
+
+
 def args_with_unfinished() -> pl.Expr:
+    """Marks the events that never ended, as Kineto does, unless they have an argument so named."""
     unfinished = pl.when(~pl.col("finished")).then("args")
-    lacking = pl.when(~unfinished.str.contains('"finished":', literal=True)).then("args")
-    marked = lacking.str.replace("{", '{"finished":false,', literal=True).str.replace(r",\}$", "}")
+    return with_false_argument("finished", ~has_finished_argument(unfinished))
+
+
+def with_false_argument(key: str, is_wanted: pl.Expr) -> pl.Expr:
+    chosen = pl.when(is_wanted).then("args")
+    marked = chosen.str.replace("{", f'{{"{key}":false,', literal=True).str.replace(r",\}$", "}")
     return pl.coalesce(marked, "args")

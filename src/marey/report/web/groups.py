@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from marey.analysis.timeline import Timeline
 from marey.report.web import timeline_data
 from marey.report.web.plain import Data
+from marey.trace.missing_ranks import without_missing_ranks
 from marey.trace.opening import Job, Part, open_job
 
 _PARTS = 16
@@ -61,6 +62,8 @@ def open_timeline(job: Job, group: list[Part]) -> tuple[Timeline, Data]:
         )
     )
     layout = timeline_data.layout(timeline, knows_ranks=not is_guess)
+    if len(group) < len(job.parts):  # The ranks that it lacks may be in the other groups.
+        health = without_missing_ranks(health)
     return timeline, layout | {"health": list(dict.fromkeys(entry["code"] for entry in health))}
 
 

@@ -6,10 +6,11 @@ import functools
 import re
 
 from marey.analysis import kinds
+from marey.trace.stream import GPU_CALLS
 
 _KIND_OF_CATEGORY = {
     **dict.fromkeys(("gpu_memcpy", "gpu_memset"), "copy"),
-    **dict.fromkeys(kinds.CALLS, "call"),
+    **dict.fromkeys(GPU_CALLS, "call"),
     **dict.fromkeys(("python_function", "python_sample"), "python"),
     **dict.fromkeys(("cuda_sync", "Trace", "overhead"), "idle"),
     "cpu_op": "operator",

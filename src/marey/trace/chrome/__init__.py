@@ -9,7 +9,7 @@ import re
 import tempfile
 import threading
 import weakref
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from decimal import Decimal
 from pathlib import Path
 from typing import Any
@@ -17,16 +17,24 @@ from typing import Any
 import polars as pl
 
 from marey._chrome import Indexer
+from marey.capture.metadata_masking import mask_metadata
+from marey.trace.argument_masking import mask_arguments
 from marey.trace.chrome.batches import BatchMaker
 from marey.trace.chrome.health import health_of
+from marey.trace.chrome.samples import Samples
 from marey.trace.chrome.text import Text
-from marey.trace.chrome.tracks import Layout, Track
+from marey.trace.chrome.tracks import Kind, Layout, Track
 from marey.trace.errors import NotATraceError, TraceError
+from marey.trace.missing_work import MissingWork
 from marey.trace.stream import HealthEntry, Process, merge_metadata
+from marey.trace.tracks import is_recorded
 
 _ARGUMENTS_IN_MEMORY = 16 << 20
 _FEED_SIZE = 1 << 20
 _BASE_KEYS = ("baseTimeNanoseconds", "beginningOfTime")
+# The indexer gives these at any size.
+_SAMPLE_KEYS = ("samples", "stackFrames")
+_LARGEST_METADATA = 1 << 20
 _OTHER_JSON = {
     "rocprofiler-sdk-tool": "rocprofv3's own JSON. Convert it, or record with marey",
     "$schema": "JSON with a schema of its own, as speedscope's is",
@@ -48,17 +56,28 @@ class ChromeTrace:
         damage = self._index(path, source)
 
         has_events, is_cut_off, tracks, labels, members = self._indexer.outline()
-        facts = _parse_members(members)
         if not has_events:
             raise _no_trace(source, [key for key, _ in members], is_cut_off or bool(damage))
+        texts, unreadable_samples = dict(members), 0
+        may_have_samples = "samples" in texts and "marey_version" not in texts
+        if may_have_samples and (samples := _samples_in(texts, tracks)).are_samples:
+            self._arguments.write(self._indexer.add_sampled_frames(list(samples.frames())))
+            tracks, unreadable_samples = self._indexer.outline()[2], samples.unreadable
+            texts = {
+                key: text for key, text in texts.items() if key not in _SAMPLE_KEYS or not text
+            }
+        facts = _parse_members(texts)
         layout = Layout([Track(*each) for each in tracks], labels)
         counts = dict(self._indexer.link(layout.groups()))
         if not tracks and not labels and counts:
             raise NotATraceError(f"{source} is a JSON list, but of no trace events.")
         counts["empty"] = not any(track[-1] for track in tracks)
+        counts["bad_sample"] = unreadable_samples
+        counts["system_trace"] = bool(facts.get("systemTraceEvents"))
         cut = damage or ("it is cut off" if is_cut_off else "")
-        too_large = [key for key, text in members if not text]
-        self._health = health_of(counts, cut, too_large, facts.pop("marey_health", None))
+        left_out = [key for key in texts if key not in facts]
+        self._health = health_of(counts, cut, left_out, facts.pop("marey_health", None))
+        self._missing_work = MissingWork(self._health)
 
         base_ns = _base_ns(facts)
         self.processes = _describe(layout, facts, source)
@@ -96,6 +115,10 @@ class ChromeTrace:
             process.recorded_ns = process.end_ns - process.start_ns
 
     def batches(self, process: Process) -> Iterator[pl.DataFrame]:
+        batches = self._missing_work.watch(process, self._read)
+        return batches if is_recorded(process) else map(mask_arguments, batches)
+
+    def _read(self, process: Process) -> Iterator[pl.DataFrame]:
         number = self._numbers[process]
         blocks = self._blocks[number]
         # Fresh memory for each block would cost more than reading it.
@@ -109,7 +132,7 @@ class ChromeTrace:
                 yield self._maker.make(columns, process, number)
 
     def health(self) -> list[HealthEntry]:
-        return self._health
+        return self._health + self._missing_work.health()
 
 
 def _read_ahead(pieces: Iterable[bytes]) -> Generator[bytes, None, None]:
@@ -144,9 +167,16 @@ def _read_ahead(pieces: Iterable[bytes]) -> Generator[bytes, None, None]:
             ready.get()
 
 
-def _parse_members(members: list[tuple[str, str]]) -> dict[str, Any]:
+def _samples_in(texts: dict[str, str], tracks: Iterable[Sequence[Any]]) -> Samples:
+    pids = {tid: pid for pid, tid, kind, *_ in tracks if kind == Kind.THREAD}
+    return Samples(texts["samples"], texts.get("stackFrames", ""), pids)
+
+
+def _parse_members(texts: dict[str, str]) -> dict[str, Any]:
     facts = {}
-    for key, text in members:
+    for key, text in texts.items():
+        if len(text) > _LARGEST_METADATA:
+            continue
         # A double cannot hold such a time to the nanosecond.
         parse_float = str if key in _BASE_KEYS else _finite_or_text
         with contextlib.suppress(ValueError, RecursionError):
@@ -182,10 +212,16 @@ def _base_ns(facts: dict[str, Any]) -> int:
 
 
 def _describe(layout: Layout, facts: dict[str, Any], source: str) -> list[Process]:
-    distributed = facts.pop("distributedInfo", None)
-    distributed = distributed if isinstance(distributed, dict) else {}
-    for key in ("schemaVersion", "displayTimeUnit", "traceName", "processes"):
+    has_ranks = isinstance(facts.get("distributedInfo"), dict)
+    distributed = mask_metadata(facts.pop("distributedInfo")) if has_ranks else {}
+    for key in ("schemaVersion", "displayTimeUnit", "traceName"):
         facts.pop(key, None)
+    # A trace's metadata has a `processes` of its own, which our exports repeat.
+    if (own := facts.pop("processes", None)) is not None and "marey_version" not in facts:
+        facts["user_processes"] = own
+    if layout.other_labels:
+        facts.setdefault("metadata_events", layout.other_labels)
+    facts = mask_metadata(facts)
     processes = []
     for number, pid in enumerate(layout.host_pids):
         name, rank = layout.name_of(pid), _whole_number(distributed.get("rank"))

@@ -9,8 +9,9 @@ import json
 import re
 from collections import Counter
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from marey.capture.masking import mask_text
 from marey.trace.stream import SAMPLE_LANE, STEP_LANE, WAIT_LANE
 from marey.trace.tracks import ASYNC_LANES, FIRST_INVENTED_ID, IDS_FOR_NAMES
 
@@ -28,6 +29,11 @@ class Kind(enum.IntEnum):
     DEVICE = 3
     WAITS = 4
     PROFILER = 5
+    SAMPLES = 6
+
+
+_HOST_KINDS = (Kind.THREAD, Kind.ASYNC, Kind.STEPS, Kind.SAMPLES)
+_LANES = {Kind.STEPS: STEP_LANE, Kind.ASYNC: ASYNC_LANES, Kind.SAMPLES: SAMPLE_LANE}
 
 
 class Track(NamedTuple):
@@ -77,17 +83,23 @@ def _search(pattern: str, text: str) -> int | None:
 class Layout:
     def __init__(self, tracks: list[Track], labels: list[tuple[str, str, str, str]]) -> None:
         self._names: dict[tuple[str, str | None], str] = {}
-        for kind, pid, tid, args in labels:
-            with contextlib.suppress(ValueError, KeyError):
-                key = (pid, tid if kind == "thread_name" else None)
-                self._names[key] = str(json.loads(args)["name"] or "")
+        self.other_labels: dict[str, list[Any]] = {}  # Metadata events that name no row.
+        for kind, pid, tid, text in labels:
+            with contextlib.suppress(ValueError, KeyError, RecursionError):
+                args = json.loads(text)
+                if kind in ("process_name", "thread_name"):
+                    key = (pid, tid if kind == "thread_name" else None)
+                    self._names[key] = mask_text(str(args["name"] or ""))
+                elif not kind.isupper():  # Such a name is an environment variable's.
+                    place = {"pid": _number(pid), "tid": _number(tid)}
+                    self.other_labels.setdefault(kind, []).append(place | args)
         self._pids = _Ids([track.pid for track in tracks])
         self._tids = _Ids([track.tid for track in tracks])
 
         sizes: Counter[str] = Counter()
         device_pids = {track.pid for track in tracks if self._is_on_device(track)}
         for track in tracks:
-            is_host = track.kind in (Kind.THREAD, Kind.ASYNC, Kind.STEPS) and track.events > 0
+            is_host = track.kind in _HOST_KINDS and track.events > 0
             if is_host and not self._is_on_device(track):
                 sizes[track.pid] += track.events
         # The largest is a process even if its pid is a device's number too, as in a container.
@@ -104,7 +116,7 @@ class Layout:
         self.places = [self._place(track) for track in tracks]
 
     def name_of(self, pid: str) -> str:
-        return self._names.get((pid, None), "" if _number(pid) is not None else pid)
+        return self._names.get((pid, None), "" if _number(pid) is not None else mask_text(pid))
 
     def pid_of(self, pid: str) -> int:
         return self._pids[pid]
@@ -123,7 +135,7 @@ class Layout:
         process = self._process_of.get(track.pid, self.main)
         is_own = track.pid in self._process_of or _number(track.tid) is not None
         tid = self._tids[track.tid if is_own else f"{track.pid}/{track.tid}"]
-        lane = {Kind.STEPS: STEP_LANE, Kind.ASYNC: ASYNC_LANES}.get(Kind(track.kind), 0)
+        lane = _LANES.get(Kind(track.kind), 0)
         if exported := re.fullmatch(
             r"thread (-?\d{1,18})(?: \((.*)\))?( samples| steps| lane \d{1,9})?", name
         ):
@@ -133,7 +145,7 @@ class Layout:
                 tid = int(exported[1])
             if extra:
                 lane = {"samples": SAMPLE_LANE, "steps": STEP_LANE}.get(extra[0]) or int(extra[1])
-        if name := name or ("" if _number(track.tid) is not None else track.tid):
+        if name := name or ("" if _number(track.tid) is not None else mask_text(track.tid)):
             self.thread_names[process].setdefault(tid, name)
         return Place(process, tid, lane=lane, lane_step=int(lane >= 0))
 

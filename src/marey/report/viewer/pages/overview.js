@@ -131,7 +131,7 @@ export async function overviewPage(source, about) {
         device.count > 0 && card("Most time on the GPU", table(device, DEVICE, short)),
         host.count > 0 && card("Most time on the host", table(host, HOST, short)),
         sampled.count > 0 &&
-          card(`Python, sampled in pid ${sampled.pid}`, table(sampled, SAMPLED, short)),
+          card(`Sampled in pid ${sampled.pid}`, table(sampled, SAMPLED, short)),
         processes.count > 0 && card("Processes", table(processes, PROCESSES, short)),
       ),
       el(

@@ -1,0 +1,45 @@
+"""Names the ranks that a job says it has, and its trace lacks."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+
+from marey.trace.stream import HealthEntry, Process
+
+_CODE = "ranks_missing"
+_MOST_RANGES_NAMED = 8
+
+
+def missing_ranks(processes: Sequence[Process]) -> list[HealthEntry]:
+    """Empty unless a process states a `world_size` in its metadata, and a rank of it is absent."""
+    return ranks_absent_from((process.rank for process in processes), world_size_of(processes))
+
+
+def world_size_of(processes: Iterable[Process]) -> int:
+    """The largest that any of them states, or 0."""
+    stated = (str(process.metadata.get("world_size")).removesuffix(".0") for process in processes)
+    return max((int(text) for text in stated if text.isdecimal() and len(text) < 10), default=0)
+
+
+def ranks_absent_from(ranks: Iterable[int | None], world_size: int) -> list[HealthEntry]:
+    """`missing_ranks`, for those who no longer hold the processes."""
+    present = sorted({rank for rank in ranks if rank is not None and 0 <= rank < world_size})
+    if not (count := world_size - len(present)):
+        return []
+    gaps = [
+        str(before + 1) if after - before == 2 else f"{before + 1}-{after - 1}"
+        for before, after in zip([-1, *present], [*present, world_size], strict=True)
+        if after - before > 1
+    ]
+    listed = ", ".join(gaps[:_MOST_RANGES_NAMED]) + ", ..." * (len(gaps) > _MOST_RANGES_NAMED)
+    lacked = f"rank {listed}" if count == 1 else f"ranks {listed}"
+    message = (
+        f"The job has {world_size:,} ranks, and the trace lacks {lacked}. Results cover only the "
+        "ranks that were read. For the whole job, give the files of all its ranks."
+    )
+    return [{"code": _CODE, "message": message, "count": count}]
+
+
+def without_missing_ranks(health: Iterable[HealthEntry]) -> list[HealthEntry]:
+    """For a part of a job, such as an export: the other parts may have the ranks that it lacks."""
+    return [entry for entry in health if entry["code"] != _CODE]
