@@ -5,7 +5,7 @@ from __future__ import annotations
 import polars as pl
 
 from marey.analysis import arguments
-from marey.analysis.kernels import HOW_TO_RECORD
+from marey.analysis.gpu import how_to_record
 from marey.analysis.question import NoDataError, Question
 from marey.analysis.rank import Rank
 
@@ -13,7 +13,7 @@ from marey.analysis.rank import Rank
 def copies(rank: Rank) -> pl.DataFrame:
     transfers = rank.events.filter(pl.col("category").is_in(("gpu_memcpy", "gpu_memset")))
     if transfers.is_empty():
-        reason = "Its GPU ran only kernels." if rank.work.height else HOW_TO_RECORD
+        reason = "Its GPU ran only kernels." if rank.work.height else how_to_record(rank)
         raise NoDataError(f"the trace has no copies or sets. {reason}")
     size, duration = pl.col("bytes"), pl.col("duration_ns")
     is_measured = size.is_not_null() & (duration > 0)

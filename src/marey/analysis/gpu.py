@@ -14,10 +14,22 @@ from marey.analysis import intervals, kinds
 from marey.analysis.question import NoDataError, Question
 from marey.analysis.rank import Rank
 
-NO_WORK = (
-    "the trace has no kernels, copies or sets. Record on a GPU with the cuda or rocm source "
-    "(`marey doctor` checks them), or with torch.profiler's CUDA activity."
-)
+
+def how_to_record(rank: Rank) -> str:
+    """Advice for a rank that has no device work."""
+    if kinds.has_launches(rank.events):
+        return (
+            "It has launches, so a GPU was in use, but its work was not traced. `marey doctor` "
+            "checks whether it can be."
+        )
+    return (
+        "Record on a GPU with `marey run` and the cuda or rocm source (`marey doctor` checks "
+        "them), or with torch.profiler's CUDA activity."
+    )
+
+
+def no_work(rank: Rank) -> NoDataError:
+    return NoDataError(f"the trace has no kernels, copies or sets. {how_to_record(rank)}")
 
 
 def totals(work: pl.DataFrame) -> dict[str, int] | None:
@@ -41,7 +53,7 @@ def totals(work: pl.DataFrame) -> dict[str, int] | None:
 def _reduce(rank: Rank) -> pl.DataFrame:
     work = rank.work.select("name", "category", "device", "stream", *intervals.TIMES)
     if work.is_empty():
-        raise NoDataError(NO_WORK)
+        raise no_work(rank)
     rows = []
     for keys in ((), ("device",), ("device", "stream")):
         for own in work.drop_nulls(keys).partition_by(keys) if keys else [work]:

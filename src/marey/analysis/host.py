@@ -9,7 +9,7 @@ import polars as pl
 from marey.analysis import intervals, kinds
 from marey.analysis.rank import Rank
 from marey.analysis.step_ranges import busiest
-from marey.trace.stream import DEVICE_WORK, SAMPLE_LANE, STEP_LANE
+from marey.trace.stream import DEVICE_WORK, GPU_CALLS, SAMPLE_LANE, STEP_LANE
 
 _COLUMNS = ("id", "name", "category", "tid", "lane", "start_ns", "end_ns")
 _LABELLED = ("start_ns", "end_ns", "kind", "name", "tid")
@@ -54,6 +54,11 @@ class Host:
     @cached_property
     def work(self) -> pl.DataFrame:
         return self.device_rows(DEVICE_WORK)
+
+    @cached_property
+    def is_work_unknown(self) -> bool:
+        """Whether it launched kernels, and the trace has none. It is then no CPU job."""
+        return self.work.is_empty() and kinds.has_launches(self.events)
 
     @cached_property
     def launching_threads(self) -> list[int]:
@@ -156,13 +161,11 @@ class Host:
         return timeline
 
     def _operators(self, tids: list[int]) -> pl.DataFrame:
-        own = self.events.filter(_TID.is_in(tids), _CATEGORY.is_in(["cpu_op", *kinds.CALLS]))
+        own = self.events.filter(_TID.is_in(tids), _CATEGORY.is_in(["cpu_op", *GPU_CALLS]))
         return _cover(own, "operator")
 
     def _frames(self, tid: int, lane: int = 0) -> pl.DataFrame:
-        own = self.events.filter(
-            ~_CATEGORY.is_in(["cpu_op", "gc", *kinds.CALLS]), tid=tid, lane=lane
-        )
+        own = self.events.filter(~_CATEGORY.is_in(["cpu_op", "gc", *GPU_CALLS]), tid=tid, lane=lane)
         return intervals.innermost(own).with_columns(kind=pl.lit("host")).select(_LABELLED)
 
     def _awaited_collectives(self, operators: pl.DataFrame) -> pl.DataFrame:

@@ -16,9 +16,9 @@ from __future__ import annotations
 import polars as pl
 
 from marey.analysis import intervals
-from marey.analysis.gpu import NO_WORK
+from marey.analysis.gpu import no_work
 from marey.analysis.host import Host
-from marey.analysis.question import NoDataError, Question
+from marey.analysis.question import Question
 from marey.analysis.rank import Rank
 from marey.trace.stream import DEVICE_WORK
 
@@ -93,7 +93,7 @@ def each_gap(rank: Rank) -> pl.DataFrame:
     """One row for each gap."""
     pids = rank.events.filter(pl.col("category").is_in(_ON_STREAMS))["pid"].unique().sort()
     if pids.is_empty():
-        raise NoDataError(NO_WORK)
+        raise no_work(rank)
     tables = []
     for host in (Host(rank, pid) for pid in pids):
         found = []

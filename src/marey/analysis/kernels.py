@@ -5,20 +5,16 @@ from __future__ import annotations
 import polars as pl
 
 from marey.analysis import arguments
+from marey.analysis.gpu import how_to_record
 from marey.analysis.question import NoDataError, Question
 from marey.analysis.rank import Rank
-
-HOW_TO_RECORD = (
-    "Record on a GPU with `marey run` (`marey doctor` checks that it can be traced), "
-    "or with torch.profiler's CUDA activity."
-)
 
 
 def runs_of(rank: Rank) -> pl.DataFrame:
     """The kernels, each with the name of its `operator`."""
     runs = rank.events.filter(pl.col("category") == "kernel")
     if runs.is_empty():
-        raise NoDataError(f"the trace has no kernels. {HOW_TO_RECORD}")
+        raise NoDataError(f"the trace has no kernels. {how_to_record(rank)}")
     return runs.with_columns(operator=pl.when(pl.col("launcher") != "").then("launcher"))
 
 

@@ -6,7 +6,9 @@ import re
 
 import polars as pl
 
-CALLS = ("cuda_runtime", "cuda_driver", "xpu_runtime", "xpu_driver")
+from marey.trace.missing_work import LAUNCH_CALL
+from marey.trace.stream import GPU_CALLS
+
 OWN_WORK = ("cpu_op", "user_annotation")
 
 # Serving frameworks write their own kernels for these. Case does not matter.
@@ -68,6 +70,11 @@ def is_named(events: pl.DataFrame, pattern: str) -> pl.Expr:
 
 def named(events: pl.DataFrame, pattern: str) -> pl.DataFrame:
     return events.filter(is_named(events, pattern)) if events.height else events
+
+
+def has_launches(events: pl.DataFrame) -> bool:
+    calls = events.select("name", "category").filter(pl.col("category").is_in(GPU_CALLS))
+    return not named(calls, LAUNCH_CALL).is_empty()
 
 
 def is_collective_kernel(name: str) -> bool:

@@ -12,7 +12,7 @@ from __future__ import annotations
 import polars as pl
 
 from marey.analysis import intervals
-from marey.analysis.gpu import NO_WORK
+from marey.analysis.gpu import no_work
 from marey.analysis.host import Host
 from marey.analysis.question import NoDataError, Question
 from marey.analysis.rank import Rank
@@ -36,7 +36,7 @@ def _with_depth(stream: pl.DataFrame) -> pl.DataFrame:
 
 def _reduce(rank: Rank) -> pl.DataFrame:
     if rank.work.is_empty():
-        raise NoDataError(NO_WORK)
+        raise no_work(rank)
     if not rank.work["launch_ns"].count():
         raise NoDataError(
             "the trace has device work, but none of the calls that launched it. "

@@ -4,8 +4,9 @@ Each moment goes to the first part that fits. With device work in the trace, tha
 (a kernel ran), `communication_ns` (only a collective's kernel ran), `copy_ns` (only a copy or set
 ran), `data_loading_ns` (the step's thread was fetching a batch), `host_ns` (it, or an operator on
 another thread, was running) and `idle_ns` (it waited, or nothing was recorded). Without device
-work, data loading comes first, and operators take the place of kernels. With neither, the first
-three parts are null. `data_loading_ns` is null if no fetch of a batch was recognised.
+work, data loading comes first, and operators take the place of kernels. With neither, or with
+launches whose work the trace lacks, the first three parts are null. `data_loading_ns` is null if no
+fetch of a batch was recognised.
 
 `is_outlier` marks a step that is slower than its process's median by over 20%, and by over five
 times the median deviation.
@@ -38,7 +39,8 @@ def _device_parts(host: Host) -> dict[str, pl.DataFrame]:
 
 
 def _host_parts(host: Host) -> dict[str, pl.DataFrame]:
-    if host.collectives.is_empty() and not (host.events["category"] == "cpu_op").any():
+    has_operators = host.collectives.height or (host.events["category"] == "cpu_op").any()
+    if host.is_work_unknown or not has_operators:
         return {"data_loading_ns": host.loading}
     computing = intervals.union(kinds.computing_operators(host.events))
     return {

@@ -6,7 +6,8 @@ import polars as pl
 
 from marey.analysis import intervals, kinds
 from marey.analysis.rank import Rank
-from marey.trace.stream import DEVICE_WORK, STEP_LANE, Process
+from marey.trace.missing_work import LAUNCH_CALL
+from marey.trace.stream import DEVICE_WORK, GPU_CALLS, STEP_LANE, Process
 
 _NAMES = "|".join(
     (
@@ -52,6 +53,9 @@ class Evidence:
         if "launch_ns" in batch.columns:  # One launch is enough to tell that a thread launches.
             launching = pl.when(pl.col("launch_ns").is_not_null()).then("tid")
             is_kept |= launching.is_first_distinct() & launching.is_not_null()
+        elif not categories.isdisjoint(GPU_CALLS):  # And one to tell that it is no CPU job.
+            is_launch = is_named(LAUNCH_CALL) & pl.col("category").is_in(GPU_CALLS)
+            is_kept |= is_launch & (is_launch.cum_sum() == 1)
         if categories & set(kinds.OWN_WORK):  # The first ends the start-up.
             own_start = pl.when(pl.col("category").is_in(kinds.OWN_WORK)).then("start_ns")
             is_kept |= own_start == own_start.min()

@@ -22,6 +22,9 @@ from marey.analysis.rank import Rank
 from marey.analysis.scale import Reduced
 
 _MOST_FINDINGS = 5
+# On a GPU, the others cost only the time that the device's work does not hide.
+_JUDGED_WITHOUT_WORK = frozenset({"garbage_collection", "recompilation", "straggler"})
+_WORK_OF_LAUNCHES = "the GPU work that was launched"
 
 
 class _Wording(NamedTuple):
@@ -93,6 +96,7 @@ class Clues(NamedTuple):
     problems: list[Problem]
     checked: set[str]
     arrivals: Arrivals | None
+    is_work_unknown: bool = False
 
 
 def clues_of(rank: Rank, evidence: Evidence, names: dict[int, pl.DataFrame]) -> Clues:
@@ -102,7 +106,11 @@ def clues_of(rank: Rank, evidence: Evidence, names: dict[int, pl.DataFrame]) -> 
     period, pid = steady_period(host), host.process.pid
     checked = checkable(host, period)
     arrivals = arrivals_of(rank, period, names[pid]) if "exposed_communication" in checked else None
-    return Clues(problems_of(host, period, evidence.computing(pid)), checked, arrivals)
+    problems = problems_of(host, period, evidence.computing(pid))
+    if host.is_work_unknown:
+        problems = [problem for problem in problems if problem.code in _JUDGED_WITHOUT_WORK]
+        checked &= _JUDGED_WITHOUT_WORK
+    return Clues(problems, checked, arrivals, host.is_work_unknown)
 
 
 def _finding(rank: int | None, problem: Problem, where: str = "") -> dict[str, Any]:
@@ -158,11 +166,12 @@ def findings_of(ranks: list[Reduced[Clues]]) -> dict[str, list[dict[str, Any]]]:
         if others:
             where += f", the worst of {len(others) + 1:,} ranks that have it"
         findings.append(_finding(rank, worst, where))
+    needs = {code: wording.needs for code, wording in _WORDING.items()}
+    if any(each.value.is_work_unknown for each in ranks):
+        needs |= dict.fromkeys(needs.keys() - _JUDGED_WITHOUT_WORK, _WORK_OF_LAUNCHES)
     return {
         "findings": findings[:_MOST_FINDINGS],
         "unchecked": [
-            {"code": code, "needs": wording.needs}
-            for code, wording in _WORDING.items()
-            if code not in checked
+            {"code": code, "needs": needs[code]} for code in needs if code not in checked
         ],
     }
