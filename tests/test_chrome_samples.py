@@ -34,7 +34,7 @@ def sampled(trace):
 
 
 def test_samples_become_frames_that_last_until_the_next_sample():
-    points = samples((10, 2), (0, 2), (20, "3"), (30, 1), (90, 2))
+    points = samples((10, 2), (0, 2), (20, "3"), (30, 1.0), (90, 2))
     trace = load(event(), samples=points, stackFrames=FRAMES)
     assert sampled(trace) == [
         ("main", 0, 40_000, 10_000),

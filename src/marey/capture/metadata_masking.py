@@ -14,7 +14,7 @@ from marey.capture.masking import (
     mask_option_values,
     mask_text,
 )
-from marey.capture.secret_names import is_secret_name
+from marey.capture.secret_names import is_key_of_unknown_kind, is_secret_name
 
 TYPE_CHECKING = False  # Importing typing would cost each recorded process 3 ms.
 if TYPE_CHECKING:
@@ -45,7 +45,7 @@ _VARIABLE_IN_TEXT = (
 )
 _VALUE_KEYS = ("value", "Value")
 _MANY_VARIABLES = 8
-_SHORTEST_KEY = 16
+_SHORTEST_KEY = 12
 _DEEPEST = 100
 
 LONGEST_COMMAND_WORD = 200
@@ -75,9 +75,9 @@ def mask_value(value: Any, key: str = "", depth: int = 1) -> Any:
 
 
 def _may_be_secret(value: Any, key: str) -> bool:
-    if key.lower() == "key":  # On its own it can name anything, so the value must look the part.
+    if is_key_of_unknown_kind(key):  # Then the value must look the part.
         is_word = isinstance(value, str) and len(value) >= _SHORTEST_KEY and " " not in value
-        return is_word and any(map(str.isdigit, value)) and any(map(str.isalpha, value))
+        return is_word and not value.isdecimal() and not (value.isalpha() and value.islower())
     return not is_harmless_value(str(value)) if isinstance(value, str | int) else bool(value)
 
 

@@ -25,13 +25,13 @@ _PURPOSES = frozenset(
 _AMBIGUOUS = frozenset({"token", "key", "pass", "pw", "pwd", "auth", "pat", "webhook"})
 # What gives them those other meanings, as in eos_token, sort_key and forward_pass.
 _QUALIFIERS = frozenset(
-    """answer audio backward batch begin blank bos by cache chosen class cls column completion content
-    context data dict dispatch end eod eoi eos eot field first foreign forward group high image
-    index initializer input instance instruction json label last latent length lookup low mask max
-    messages metric middle min modality multi new next num object one output pad padding partition
-    per placeholder prefix primary prng prompt public query question random rejected response
-    reward rng row second sentinel sep seq shard single sort sos special split start state stop
-    suffix target task text think trigger two unk video vision""".split()  # noqa: SIM905
+    """answer audio backward batch begin blank bos by cache chosen class cls column completion
+    content context data dict dispatch end eod eoi eos eot field first foreign forward group high
+    image index initializer input instance instruction json label last latent length lookup low
+    mask max messages metric middle min modality multi new next num object one output pad padding
+    partition per placeholder prefix primary prng prompt public query question random rejected
+    response reward rng row second sentinel sep seq shard single sort sos special split start
+    state stop suffix target task text think trigger two unk video vision""".split()  # noqa: SIM905
 )
 # A name that ends so says something about a secret, and is not the secret.
 _DESCRIPTIONS = frozenset(
@@ -54,9 +54,28 @@ def is_secret_name(name: str) -> bool:
     """True for --token, db.password and apiKey. False for --max-tokens and eos_token_id."""
     if not may_name_a_secret(name) or name == "PWD":
         return False
-    words = [word.lower() for word in re.findall(_WORD, name)]
+    words = _words_of(name)
     if not words or words[0] in _NEGATIONS or words[-1] in _DESCRIPTIONS:
         return False
+    if _are_plainly_secret(words):
+        return True
+    while len(words) > 1 and words[-1] in _FILLERS:
+        words.pop()
+    before, last = ["", *words][-2:]
+    return last in _AMBIGUOUS and before not in _QUALIFIERS
+
+
+def is_key_of_unknown_kind(name: str) -> bool:
+    """As `key` and `run_key` are, which in a dictionary are seldom secret. `api_key` is not."""
+    words = _words_of(name)
+    return words[-1:] == ["key"] and not _are_plainly_secret(words)
+
+
+def _words_of(name: str) -> list[str]:
+    return [word.lower() for word in re.findall(_WORD, name)]
+
+
+def _are_plainly_secret(words: list[str]) -> bool:
     for before, word in zip(["", *words], words, strict=False):
         singular = word.removesuffix("s")
         if word in _SECRET_WORDS or singular.endswith(_SECRET_ENDINGS):
@@ -64,7 +83,4 @@ def is_secret_name(name: str) -> bool:
         for noun in ("key", "token"):
             if singular.endswith(noun) and (singular.removesuffix(noun) or before) in _PURPOSES:
                 return True
-    while len(words) > 1 and words[-1] in _FILLERS:
-        words.pop()
-    before, last = ["", *words][-2:]
-    return last in _AMBIGUOUS and before not in _QUALIFIERS
+    return False

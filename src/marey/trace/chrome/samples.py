@@ -53,10 +53,11 @@ class Samples:
         self._frames = frames if isinstance(frames, dict) else {}
         self._stacks: dict[str, _Stack] = {}
         self._threads: dict[tuple[str, str], list[tuple[int, _Stack]]] = {}
+        pid_of_thread = {_id(tid): pid for tid, pid in pid_of_thread.items()}
         first_pid = next(iter(pid_of_thread.values()), "0")
         for sample in samples if self.are_samples else ():
             try:
-                tid = _text(sample.get("tid", 0))
+                tid = _id(sample.get("tid", 0))
                 pid = _text(sample.get("pid", pid_of_thread.get(tid, first_pid)))
                 point = _time_ns(sample["ts"]), self._stack_of(sample)
             except (AttributeError, LookupError, TypeError, ValueError, DecimalException):
@@ -66,7 +67,7 @@ class Samples:
 
     def _stack_of(self, sample: dict[str, Any]) -> _Stack:
         if "sf" in sample:
-            return self._stack_from(str(sample["sf"]))
+            return self._stack_from(_id(sample["sf"]))
         names = sample["stack"] if isinstance(sample.get("stack"), list) else [sample["name"]]
         return tuple((_text(name), "") for name in names[-_DEEPEST:])
 
@@ -74,12 +75,12 @@ class Samples:
         """A frame that the file does not describe goes by its id."""
         if leaf not in self._stacks:
             chain: dict[str, tuple[str, str]] = {}
-            key: object = leaf
-            while key is not None and str(key) not in chain and len(chain) < _DEEPEST:
-                frame = self._frames.get(str(key), {})
-                name = frame.get("name", f"frame {key}")
-                chain[str(key)] = _text(name), _text(frame.get("category") or "")
-                key = frame.get("parent")
+            key: str | None = leaf
+            while key is not None and key not in chain and len(chain) < _DEEPEST:
+                frame = self._frames.get(key, {})
+                name = frame.get("name") or f"frame {key}"
+                chain[key] = _text(name), _text(frame.get("category") or "")
+                key = None if frame.get("parent") is None else _id(frame["parent"])
             self._stacks[leaf] = tuple(reversed(chain.values()))
         return self._stacks[leaf]
 
@@ -132,6 +133,11 @@ def _parse(text: str) -> Any:
 def _text(value: object) -> str:
     """JSON can spell a lone surrogate, which UTF-8 cannot."""
     return str(value)[:_LONGEST_NAME].encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+
+
+def _id(value: object) -> str:
+    """1, 1.0 and "1" are the same id."""
+    return _text(value).removesuffix(".0")
 
 
 def _time_ns(microseconds: object) -> int:
