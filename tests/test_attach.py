@@ -39,9 +39,9 @@ from support.processes import (
 
 import marey
 from marey.capture.options import Options
+from marey.capture.processes import process_facts
 from marey.cli import attachment, targets
 from marey.cli.attach_window import Window
-from marey.control import places
 from marey.control.request import Request
 
 
@@ -219,7 +219,7 @@ def test_a_busy_process_refuses_and_goes_on_with_the_first_request():
 def test_a_stopped_process_is_named_at_once():
     with running(IDLE) as job:
         job.send_signal(signal.SIGSTOP)
-        wait_until(lambda: places.process_facts(job.pid)[0] == "T")
+        wait_until(lambda: process_facts(job.pid)[0] == "T")
         assert f"Continue it with `kill -CONT {job.pid}`" in attach(job.pid, status=1)
 
 
@@ -246,7 +246,7 @@ def test_a_process_that_holds_its_gil_is_given_up_on_and_starts_nothing_later(mo
 def test_a_process_that_falls_silent_meanwhile_is_given_up_on(monkeypatch):
     def stop_it_and_wait(self, seconds):
         job.send_signal(signal.SIGSTOP)
-        wait_until(lambda: places.process_facts(job.pid)[0] == "T")
+        wait_until(lambda: process_facts(job.pid)[0] == "T")
         self._wait(lambda target: False, 0.05)
 
     monkeypatch.setattr(attachment.Attachment, "wait", stop_it_and_wait)

@@ -165,3 +165,9 @@ def test_ps_and_attach_show_no_secret(monkeypatch):
         [silent] = json.loads(invoke("ps", "--json").stdout)
     assert leaks(said, *SECRETS) == [] and "--token" in said
     assert listed["command"][-len(MASKED) :] == silent["command"][-len(MASKED) :] == MASKED
+
+
+def test_an_error_that_repeats_the_command_shows_no_secret():
+    for words in (["env", *ARGUMENTS], [f"HF_TOKEN={FLAG}", "x"], ["--", f"HF_TOKEN={FLAG}", "x"]):
+        said = run_marey("run", *words, status=1).stderr
+        assert leaks(said, *SECRETS) == [] and "***" in said

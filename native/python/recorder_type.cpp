@@ -53,13 +53,15 @@ PyObject* new_recorder(PyTypeObject* type, PyObject* args, PyObject* keywords) {
   static const char* names[] = {"path",         "copy_to",      "owner_path", "leader_path",
                                 "window_ns",    "max_size",     "disk_share", "counter_clock",
                                 "thread_scope", "is_scheduled", nullptr};
-  const char *path, *copy_to, *owner_path, *leader_path, *share_path;
-  long long from_ns, until_ns, share_limit;
+  const char *path, *copy_to, *owner_path, *leader_path;
+  DiskShare::Setting share;
+  long long from_ns, until_ns;
   Py_ssize_t max_size;
   int counter_clock, thread_scope, is_scheduled;
-  if (!PyArg_ParseTupleAndKeywords(args, keywords, "yyyy(LL)n(yL)ppp", const_cast<char**>(names),
+  if (!PyArg_ParseTupleAndKeywords(args, keywords, "yyyy(LL)n(yllp)ppp", const_cast<char**>(names),
                                    &path, &copy_to, &owner_path, &leader_path, &from_ns, &until_ns,
-                                   &max_size, &share_path, &share_limit, &counter_clock,
+                                   &max_size, &share.path, &share.opening.limit,
+                                   &share.opening.used, &share.is_temporary, &counter_clock,
                                    &thread_scope, &is_scheduled)) {
     return nullptr;
   }
@@ -69,7 +71,7 @@ PyObject* new_recorder(PyTypeObject* type, PyObject* args, PyObject* keywords) {
                                leader_path,
                                from_ns,
                                until_ns,
-                               {static_cast<size_t>(max_size), share_path, share_limit},
+                               {static_cast<size_t>(max_size), share},
                                counter_clock ? ClockKind::kCounter : ClockKind::kSystem,
                                thread_scope != 0,
                                tell_python_of_end};
@@ -271,16 +273,21 @@ PyObject* call_on_main_thread(PyObject*, PyObject* function) {
 }
 
 PyObject* give_back_disk_share(PyObject*, PyObject* args) {
-  const char* path;
-  long long limit, count;
-  if (!PyArg_ParseTuple(args, "(yL)L", &path, &limit, &count)) return nullptr;
+  DiskShare::Setting setting;
+  long long count;
+  int is_leaving;
+  if (!PyArg_ParseTuple(args, "(yllp)Lp", &setting.path, &setting.opening.limit,
+                        &setting.opening.used, &setting.is_temporary, &count, &is_leaving)) {
+    return nullptr;
+  }
   DiskShare::Account account;
   const int error = run_without_gil([&] {
-    DiskShare share(path, limit);
+    DiskShare share(setting);
     if (count > 0) share.give_back(count);
+    if (is_leaving) share.leave();
     account = share.account();
   });
-  return error ? raise_os_error(error) : Py_BuildValue("LL", account.limit, account.used);
+  return error ? raise_os_error(error) : Py_BuildValue("ll", account.limit, account.used);
 }
 
 PyMethodDef recorder_functions[] = {

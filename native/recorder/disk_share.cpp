@@ -15,17 +15,30 @@ constexpr int64_t kMostTimesTheRoomLeft = 8;
 constexpr int kLockAttempts = 2000;
 constexpr int kLockPauseUs = 200;
 
-bool set_lock(int descriptor, short type) {
+// One byte's lock orders the changes, and every user of the file shares the other's.
+enum LockedByte { kChanging, kUsing };
+
+bool set_lock(int descriptor, LockedByte byte, short type) {
   struct flock lock{};
   lock.l_type = type;
+  lock.l_start = byte;
+  lock.l_len = 1;
   return fcntl(descriptor, F_OFD_SETLK, &lock) == 0;
 }
 
 }  // namespace
 
-DiskShare::DiskShare(const std::string& path, int64_t limit)
-    : file_(path, O_RDWR | O_CREAT), account_{limit, 0} {
+DiskShare::DiskShare(const Setting& setting)
+    : file_(setting.path, O_RDWR | O_CREAT),
+      account_(setting.opening),
+      is_temporary_(setting.is_temporary) {
+  set_lock(file_.descriptor(), kUsing, F_RDLCK);
   update([] {});
+}
+
+void DiskShare::leave() {
+  if (is_temporary_ && set_lock(file_.descriptor(), kUsing, F_WRLCK)) unlink(file_.path().c_str());
+  set_lock(file_.descriptor(), kUsing, F_UNLCK);
 }
 
 // If the file cannot be used, this process goes on from the account as it last knew it.
@@ -33,13 +46,13 @@ template <class Change>
 void DiskShare::update(Change change) {
   const int descriptor = file_.descriptor();
   for (int attempt = 0; attempt < kLockAttempts; ++attempt) {
-    if (set_lock(descriptor, F_WRLCK) || errno != EAGAIN) break;
+    if (set_lock(descriptor, kChanging, F_WRLCK) || errno != EAGAIN) break;
     usleep(kLockPauseUs);
   }
   if (Account stored; file_.read_at(&stored, sizeof stored, 0)) account_ = stored;
   change();
   file_.write_at(&account_, sizeof account_, 0);
-  set_lock(descriptor, F_UNLCK);
+  set_lock(descriptor, kChanging, F_UNLCK);
 }
 
 size_t DiskShare::reach() const {

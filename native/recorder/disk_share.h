@@ -13,8 +13,14 @@ class DiskShare {
     int64_t used;
   };
 
-  // The first to open the file sets the limit. Throws std::system_error.
-  DiskShare(const std::string& path, int64_t limit);
+  struct Setting {
+    const char* path = "";  // Empty if there is no limit.
+    Account opening{};      // It holds only for the process that makes the file.
+    int is_temporary = 0;   // Then the last process to leave removes the file.
+  };
+
+  // Throws std::system_error.
+  explicit DiskShare(const Setting& setting);
 
   // As of the last call of any method.
   const Account& account() const { return account_; }
@@ -24,6 +30,7 @@ class DiskShare {
   // Books up to `wanted` more bytes, in whole `grain`s, for a file that has `size`.
   size_t take(size_t size, size_t wanted, size_t grain);
   void give_back(size_t count);
+  void leave();
   void close_in_child() { file_.close(); }
 
  private:
@@ -32,6 +39,7 @@ class DiskShare {
 
   File file_;
   Account account_;
+  const bool is_temporary_;
 };
 
 }  // namespace marey

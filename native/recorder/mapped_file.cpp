@@ -51,7 +51,7 @@ MappedFile::MappedFile(const std::string& path, const SizeLimits& limits)
   };
   file_.mark_live();
   try {
-    if (!limits.share_path.empty()) share_.emplace(limits.share_path, limits.share_limit);
+    if (*limits.share.path != 0) share_.emplace(limits.share);
   } catch (const std::system_error& failure) {
     fail(failure.code().value());
   }
@@ -136,6 +136,7 @@ void MappedFile::trim(size_t size) {
     if (share_) share_->give_back(size_ - size);
     size_ = size;
   }
+  if (share_) share_->leave();
 }
 
 void MappedFile::close_in_child() {

@@ -11,8 +11,7 @@ namespace marey {
 
 struct SizeLimits {
   size_t max_size = 0;
-  std::string share_path;  // Empty, or the file of a DiskShare.
-  int64_t share_limit = 0;
+  DiskShare::Setting share;
 };
 
 // Only `base`, `prefault` and `release_pages` may be called by several threads at once.
@@ -37,6 +36,7 @@ class MappedFile {
   bool is_damaged();
   // Gives a truncated file its size back, zeros in place of what was cut. Returns success.
   bool repair();
+  // At the end.
   void trim(size_t size);
 
   void prefault(char* start, size_t size) const;

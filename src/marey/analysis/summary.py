@@ -17,7 +17,7 @@ from marey.analysis.in_progress import OpenEvents
 from marey.analysis.kinds import WAITING_FRAME
 from marey.analysis.scale import HERE, Reduced, Running, each_rank
 from marey.trace.opening import Job, by_rank, job_of_stream
-from marey.trace.stream import DEVICE_WORK, STEP_LANE, EventStream, Process
+from marey.trace.stream import DEVICE_WORK, IS_OWN_WORK, STEP_LANE, EventStream, Process
 
 DEFAULT_LIMIT = 1000
 
@@ -120,6 +120,7 @@ def _reduce(process: Process, batches: Iterable[pl.DataFrame], evidence: Evidenc
             )
             .collect()
         )
+        names = names.filter(~IS_OWN_WORK)
         evidence.note(process, batch, names)
         tables.append(names)
         if "launcher" in batch.columns:

@@ -201,13 +201,14 @@ class Capture:
             lifecycle.add(self, needs_hooks=not file.is_disabled)
             while self._early_metadata:
                 file.add_metadata(*self._early_metadata.popitem())
+            if not file.is_disabled:
+                self._watch_children(file, is_owner=is_owner)
             file.start(is_waiting=is_leader)
             if self._stepper is not None and invitation.steps is not None and not file.is_disabled:
                 file.hold(self._stepper.count_optimizer_steps())
             if self._stepper is not None and is_leader:
                 self._stepper.begin()
             if not file.is_disabled:
-                self._watch_children(file, is_owner=is_owner)
                 self._on_open(file)
         except BaseException:  # Such as Ctrl-C.
             lifecycle.take(self)

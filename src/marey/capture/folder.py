@@ -15,7 +15,7 @@ from marey.capture.runs import Run
 from marey.capture.shortage import is_shortage
 from marey.capture.staging import staged_copy_of
 
-_OUR_SUFFIXES = (layout.FILE_SUFFIX, layout.SKIPPED_SUFFIX, layout.ROSTER_SUFFIX)
+_OUR_SUFFIXES = (*layout.FILE_SUFFIXES, layout.SKIPPED_SUFFIX, layout.ROSTER_SUFFIX)
 _ATTEMPTS = 20
 _NAMES_REMEMBERED = 64
 

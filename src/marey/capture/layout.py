@@ -13,6 +13,7 @@ from marey.capture.shortage import is_shortage
 FORMAT_VERSION = 1
 FILE_MAGIC = b"MAREYREC"
 FILE_SUFFIX = ".mrec"
+FILE_SUFFIXES = (FILE_SUFFIX, f"{FILE_SUFFIX}.gz")  # People pack them afterwards.
 SKIPPED_SUFFIX = ".skipped"
 ROSTER_SUFFIX = ".processes"
 MANIFEST_NAME = "recording.json"

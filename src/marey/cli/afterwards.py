@@ -12,7 +12,7 @@ import time
 from pathlib import Path
 from typing import NoReturn
 
-from marey.capture import layout, staging
+from marey.capture import disk_share, layout, staging
 from marey.capture.notices import describe, tell
 from marey.cli.supervisor import die_with_parent
 
@@ -74,6 +74,7 @@ def _summarise_and_exit(path: str) -> NoReturn:
         sys.stderr = os.fdopen(os.dup(2), "w", encoding=sys.stderr.encoding, errors="replace")
         os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
         staging.salvage(path)
+        disk_share.tidy_after_kill(path)
         _print_summary(Path(path))
         sys.stderr.flush()
     except BaseException as error:  # A panic in Polars is no Exception.

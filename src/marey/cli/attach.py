@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from marey.capture import folder, options
+from marey.capture import folder, options, runs
 from marey.capture.job import find_job
 from marey.capture.notices import tell
 from marey.cli import recording_options as shared
@@ -100,27 +100,30 @@ def attach(
         request = attach_config.request_from(settings, chosen, python, has_steps)
     with usage_errors():
         request = window.applied_to(request._replace(preempt=preempt))
-    job = job or find_job() or (start_at and f"at-{start_at_ns // 10**6}") or None
+    if start_at and not (job or find_job()):
+        job = f"at-{start_at_ns // 10**6}"
+    run = runs.of_command("attach", job, pids=[each.pid for each in processes])
     attach_config.check_json_files(settings, [each.pid for each in processes], force)
-    request = request._replace(folder=_claim(output, job, force, processes))
+    request = request._replace(folder=_claim(output, run, force, processes))
 
     status, asked = _record(request, processes, lambda: targets.choose(pids or [], rank_ranges, []))
-    if job is not None:
-        folder.mark_finished(request.folder)
     if not folder.remove_if_unused(request.folder):
         attach_config.write_json_files(request.folder, asked, settings, force)
         summarise_and_point_on(request.folder)
     raise typer.Exit(status or (BAD_INPUT if problems else 0))
 
 
-def _claim(output: str | None, job: str | None, force: bool, processes: list[Target]) -> str:
+def _claim(output: str | None, run: runs.Run, force: bool, processes: list[Target]) -> str:
     from marey.control.client import owner_of
 
     with input_errors("find the current folder"):
-        path = os.path.abspath(output) if output else folder.default_path("attach", job)
+        path = os.path.abspath(output or ".")
     try:
-        is_new = not os.path.lexists(path)
-        folder.claim(path, job, force=force, remedy="Choose another output, or use --force.")
+        is_new = not (output and os.path.lexists(path))
+        if output:
+            folder.claim(path, run, force=force, remedy="Choose another output, or use --force.")
+        else:
+            path, _ = folder.claim_default("attach", run)
         owners = {owner_of(each.pid) for each in processes} - {None, os.geteuid()}
         if is_new and len(owners) == 1:  # The processes write their own files.
             os.chown(path, owners.pop() or 0, -1)

@@ -15,6 +15,7 @@ import typer
 from typer.core import TyperCommand
 
 from marey.capture import child_watch, children, folder, knobs, options, roster, runs, staging
+from marey.capture.masking import mask_command, mask_text
 from marey.capture.notices import tell
 from marey.capture.rules import check_rules
 from marey.capture.shortage import is_disk_full
@@ -164,7 +165,7 @@ def _find_program(words: list[str]) -> _Program:
             scripts = [word for word in rest if word.endswith(".py")]
             return _Program((scripts or rest)[0], rest)
         if not rest[0].endswith(".py"):
-            fail(f"cannot run {rest[0]}: it is not an executable file, and not on PATH.")
+            fail(f"cannot run {mask_text(rest[0])}: it is not an executable file, and not on PATH.")
         first, *rest = rest
     elif first.startswith("-m"):
         module = first[2:] or rest[0]
@@ -174,8 +175,9 @@ def _find_program(words: list[str]) -> _Program:
     if first != "-" and not os.access(first, os.R_OK):
         if os.path.exists(first):
             fail(f"cannot run {first}: it may not be read.")
-        hint = f" To run a command: marey run -- {shlex.join(words)}" if shutil.which(first) else ""
-        fail(f"cannot run {first}: there is no such script.{hint}")
+        command = shlex.join(mask_command(words))
+        hint = f" To run a command: marey run -- {command}" if shutil.which(first) else ""
+        fail(f"cannot run {mask_text(first)}: there is no such script.{hint}")
     return _Program(first, [sys.executable, first, *rest])
 
 

@@ -8,6 +8,7 @@ import selectors
 import time
 from collections.abc import Callable, Iterable, Sequence
 
+from marey.capture.processes import process_facts
 from marey.control import places
 from marey.control.channel import Channel, Message
 
@@ -58,7 +59,7 @@ class Target:
         return self._entry.is_alive
 
     def why_silent(self) -> str:
-        facts = places.process_facts(self.pid)
+        facts = process_facts(self.pid)
         return "gone" if not facts else "stopped" if facts[0] in "Tt" else "no answer"
 
 
@@ -128,7 +129,7 @@ def owner_of(pid: int) -> int | None:
             uid = int(file.read().partition("\nUid:")[2].split()[1])
     except (OSError, IndexError):
         return None
-    return uid if places.process_facts(pid) else None
+    return uid if process_facts(pid) else None
 
 
 def command_of(pid: int) -> list[str]:

@@ -14,7 +14,7 @@ import polars as pl
 from marey.capture import layout
 from marey.trace.combined import Combined, number_ranks
 from marey.trace.errors import NotATraceError, TraceError
-from marey.trace.missing_ranks import ranks_absent_from, world_size_of
+from marey.trace.missing_ranks import ranks_absent_from, without_missing_ranks, world_size_of
 from marey.trace.recording import Recording
 from marey.trace.stream import EventStream, HealthEntry, Process
 
@@ -81,6 +81,8 @@ class Job:
         """What shows only in all the trace files together. A recording speaks for itself."""
         if all(part.stream is not None for part in self.parts):
             return []
+        # A recording among them has named the ranks that it lacks, which the files may have.
+        self.health[:] = without_missing_ranks(self.health)
         health = ranks_absent_from(ranks, world_size)
         for first, (second, *_) in itertools.islice(self.repeats.items(), 1):
             count = sum(map(len, self.repeats.values()))
@@ -100,8 +102,8 @@ class Job:
 
 def _is_recording(path: Path) -> bool:
     if not path.is_dir():
-        return path.suffix == layout.FILE_SUFFIX
-    ours = (layout.FILE_SUFFIX, layout.SKIPPED_SUFFIX)
+        return path.name.endswith(layout.FILE_SUFFIXES)
+    ours = (*layout.FILE_SUFFIXES, layout.SKIPPED_SUFFIX)
     return any(name == layout.MANIFEST_NAME or name.endswith(ours) for name in os.listdir(path))
 
 

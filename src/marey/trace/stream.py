@@ -14,6 +14,8 @@ WAIT_LANE = -3  # And below, on a GPU's stream.
 
 DEVICE_WORK = ("kernel", "gpu_memcpy", "gpu_memset")
 GPU_CALLS = ("cuda_runtime", "cuda_driver", "xpu_runtime", "xpu_driver")
+# What marey had to do on one of the program's threads. It is on the timeline, and in no table.
+IS_OWN_WORK = (pl.col("category") == "overhead") & pl.col("name").str.starts_with("marey: ")
 
 EVENT_COLUMNS: dict[str, type[pl.DataType]] = {
     "id": pl.Int64,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import os
 from collections.abc import Iterator
@@ -11,7 +12,9 @@ import polars as pl
 
 from marey.capture import layout
 from marey.capture.folder import read_manifest
+from marey.capture.options import includes_rank
 from marey.trace.errors import TraceError
+from marey.trace.missing_ranks import ranks_absent_from, world_size_of
 from marey.trace.recording import health
 from marey.trace.recording.absences import absences, read_rosters
 from marey.trace.recording.file import (
@@ -22,9 +25,9 @@ from marey.trace.recording.file import (
     check_version,
 )
 from marey.trace.recording.ranks import assign_ranks
-from marey.trace.stream import HealthEntry, Process, complete_batch, merge_metadata
+from marey.trace.stream import IS_OWN_WORK, HealthEntry, Process, complete_batch, merge_metadata
 
-IS_OWN_WORK = (pl.col("category") == "overhead") & pl.col("name").str.starts_with("marey: ")
+_MOST_RANKS = 10**6
 
 
 class Recording:
@@ -42,12 +45,11 @@ class Recording:
         self._absences: list[HealthEntry] = []
         self._next_id = 0
         self._is_shared = self._is_share = False
-        self._has_all_ranks = window_ns is None
         # Read first, since a process lists its file only once that exists.
         rosters = {} if window_ns else read_rosters(path, only_host)
         found = self._find_files(path)
         paths = [each for each in found if only_host in (None, layout.host_of(each.name))]
-        self._has_all_ranks &= len(paths) == len(found)
+        has_all_files = window_ns is None and len(paths) == len(found)
         opened = self._without_repeats([file for each in paths if (file := self._open(each))])
         if path.is_dir() and window_ns is None:
             self._absences += absences(rosters, paths, opened)
@@ -64,6 +66,16 @@ class Recording:
         assign_ranks(self._files)
         self.processes = sorted(self._files, key=lambda each: (each.rank is None, each.rank or 0))
         self.metadata = merge_metadata(self.processes)
+        self._missing_ranks = self._find_missing_ranks() if has_all_files else []
+
+    def _find_missing_ranks(self) -> list[HealthEntry]:
+        """Those that `--ranks` left out are not missed."""
+        present, world_size = [each.rank for each in self.processes], world_size_of(self.processes)
+        if chosen := next((file.fact("start", "ranks", list) for file in self._files.values()), []):
+            with contextlib.suppress(TypeError, ValueError):  # The fact is damaged.
+                every = range(min(world_size, _MOST_RANKS))
+                present += [rank for rank in every if not includes_rank(chosen, rank)]
+        return ranks_absent_from(present, world_size)
 
     def share(self, processes: list[Process]) -> Recording:
         """Only these processes, in a form that is small to send to another machine."""
@@ -72,14 +84,14 @@ class Recording:
         part._by_name = {name: self._by_name[name] for name in owners & self._by_name.keys()}
         part._files = {each: self._files[each] for each in (*processes, *part._by_name.values())}
         part.processes, part.metadata, part._absences = processes, merge_metadata(processes), []
-        part._is_shared, part._is_share = False, True
+        part._is_shared, part._is_share, part._missing_ranks = False, True, []
         return part
 
     def _find_files(self, path: Path) -> list[Path]:
         if not path.exists():
             raise FileNotFoundError(f"{path} does not exist. Give the folder of a recording.")
         if not path.is_dir():
-            if path.suffix != layout.FILE_SUFFIX:
+            if not path.name.endswith(layout.FILE_SUFFIXES):
                 raise TraceError(f"{path} is not a marey recording. Give a NAME.marey folder.")
             return [path]
         manifest = read_manifest(str(path))
@@ -89,7 +101,7 @@ class Recording:
         for skipped in (each for each in entries if each.suffix == layout.SKIPPED_SUFFIX):
             reason = skipped.read_text(errors="replace")[:1000] or "the disk was full."
             self._note_absence("process_not_recorded", f"A process was not recorded: {reason}")
-        files = [each for each in entries if each.suffix == layout.FILE_SUFFIX]
+        files = [each for each in entries if each.name.endswith(layout.FILE_SUFFIXES)]
         return files
 
     def _note_if_empty(self, path: Path, files: list[Path]) -> None:
@@ -109,7 +121,7 @@ class Recording:
         for file in sorted(files, key=lambda each: (-each.header.latest.ticks, len(each.name))):
             original = kept.setdefault((file.header.pid, file.header.started), file)
             if original is not file:
-                message = f"{file.name} is a copy of {original.name}, and is counted once."
+                message = f"The file {original.name} is there twice, and is counted once."
                 self._note_absence("file_repeated", message)
         return list(kept.values())
 
@@ -169,7 +181,13 @@ class Recording:
             health.health_of_reruns(files) if self._is_shared else []
         )
         sampling = health.health_of_sampling([self._files[each] for each in self.processes])
-        return [*self._absences, *windows, *health.merge(by_process), *sampling]
+        return [
+            *self._absences,
+            *self._missing_ranks,
+            *windows,
+            *health.merge(by_process),
+            *sampling,
+        ]
 
 
 def _is_in_window(file: RecordingFile, own_prefix: str, from_ns: int) -> bool:

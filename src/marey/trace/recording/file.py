@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import gzip
 import os
 import tempfile
 import time
+import zlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple, TypeVar
+from typing import IO, Any, BinaryIO, NamedTuple, TypeVar
 
 import polars as pl
 
@@ -99,7 +101,7 @@ def check_version(path: Path, version: object) -> None:
 
 class RecordingFile:
     def __init__(self, path: Path) -> None:
-        self.name = path.name
+        self.name = path.name.removesuffix(".gz")
         self._path = path.absolute()  # It may be read in another process.
         self.outcome: Outcome | None = None
         self.threads_of: dict[str, set[int]] = {"aten::empty": set(), "[memory]": set()}
@@ -124,6 +126,10 @@ class RecordingFile:
     @contextlib.contextmanager
     def _open(self, sealed_from_ms: Callable[[Header], int]) -> Iterator[tuple[int, Header, bool]]:
         """A descriptor, the header, and whether it is live. A live file is copied first."""
+        if self._path.suffix == ".gz":
+            with self._open_original() as packed, _unpacked(packed) as file:
+                yield file.fileno(), self._read_header(file.fileno()), False
+            return
         with self._open_original() as file:
             # Asked first: a writer that finishes in between must not look killed.
             is_live = layout.is_live(file.name)
@@ -244,6 +250,23 @@ class RecordingFile:
                 self.fact("start", "steps", list)[:1] == [0] and bool(marks) and marks[0][1] == 1
             )
         return Steps(marks, known_from_ns, has_lead_in=has_lead_in)
+
+
+@contextlib.contextmanager
+def _unpacked(packed: BinaryIO) -> Iterator[IO[bytes]]:
+    """What a damaged or cut-off archive still gives is read like a file that is cut off."""
+    with tempfile.TemporaryFile() as file, gzip.open(packed) as source:
+        try:
+            with contextlib.suppress(EOFError, zlib.error, gzip.BadGzipFile):
+                file.write(source.read(layout.HEADER_SIZE))
+                file.flush()
+                header = layout.read_header(file.fileno())
+                while header and file.tell() < header.max_size and (part := source.read1(1 << 20)):
+                    file.write(part)
+            file.flush()
+        except OSError as error:
+            raise UnreadableFileError(f"it cannot be unpacked ({error.strerror})") from error
+        yield file
 
 
 def _masked(section: str, notes: dict[str, Any]) -> dict[str, Any]:
