@@ -1,6 +1,6 @@
 """Stopping, exporting and tabulating a million operators, each tool in fresh processes.
 
-marey's times include loading the recording and importing Polars.
+marey's times include loading the recording, starting its helper process and importing Polars there.
 """
 
 import statistics

@@ -1,7 +1,7 @@
 """`key_averages().table()` on a million operators, each tool in a fresh process.
 
-marey's time includes loading the recording and importing Polars. Memory is the peak of the whole
-process, torch itself included.
+marey's time includes loading the recording, starting its helper process and importing Polars there.
+Memory is the peak of the whole process, torch itself included, plus the peak of that helper.
 """
 
 import importlib
@@ -11,6 +11,7 @@ import time
 import torch
 
 from benchmarks.harness import Row, in_fresh_process, peak_memory_mb, ratio_row
+from benchmarks.helper_memory import helper_peaks_mb
 
 _COUNT = 1_000_000
 _MEMORY_TARGET = 5
@@ -26,7 +27,9 @@ def measure(module: str) -> dict[str, float]:
     table = profiler.key_averages().table()
     elapsed = time.perf_counter_ns() - start
     assert str(_COUNT) in table.split()
-    return {"ns": elapsed, "mb": peak_memory_mb()}
+    helpers_mb = helper_peaks_mb()
+    assert len(helpers_mb) == (module == "marey.torch_profiler")
+    return {"ns": elapsed, "mb": peak_memory_mb() + sum(helpers_mb)}
 
 
 def rows() -> list[Row]:
@@ -38,7 +41,7 @@ def rows() -> list[Row]:
     return [
         ratio_row(work, ours["ns"], "torch.profiler", theirs["ns"], 50),
         Row(
-            "Peak memory of that process",
+            "Peak memory of that process and its helper",
             f"{ours['mb']:,.0f} MB",
             f"torch.profiler: {theirs['mb']:,.0f} MB",
             f"{saving:.1f}x",

@@ -10,6 +10,7 @@ import time
 from pathlib import Path
 
 from benchmarks.harness import Row, duration, in_fresh_process, peak_memory_mb, ratio_row
+from benchmarks.helper_memory import helper_peaks_mb
 
 _PUBLIC = Path(__file__).parents[2] / "shared" / "traces"
 _SIZE = 300_000_000
@@ -50,6 +51,7 @@ def _repeat(source: Path, target: Path, times: int) -> None:
 def load(tool: str, path: str) -> tuple[float, float]:
     """Without either tool's imports."""
     if tool == "marey":
+        import marey.trace.input_reading  # noqa: F401  Asking for the events would import it.
         from marey import load as marey_load
 
         start = time.perf_counter_ns()
@@ -60,7 +62,7 @@ def load(tool: str, path: str) -> tuple[float, float]:
         logging.disable()
         start = time.perf_counter_ns()
         TraceAnalysis(trace_files={0: path}, trace_dir=str(Path(path).parent))
-    return time.perf_counter_ns() - start, peak_memory_mb()
+    return time.perf_counter_ns() - start, peak_memory_mb() + sum(helper_peaks_mb())
 
 
 def command(*arguments: str) -> tuple[float, float]:

@@ -1,43 +1,63 @@
-"""`marey.load`: a trace, together with the analyses and reports that its table cannot import."""
+"""`marey.load`: a trace, together with the analyses and reports that its table cannot import.
+
+The functions that take a table run where `Subject` puts them, which is mostly a helper process. So
+they import what needs Polars only when they are called.
+"""
 
 from __future__ import annotations
 
+import functools
 import os
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-import marey.trace.workers  # noqa: F401
-
-# isort: split
-import polars as pl
-
-from marey.analysis.clock_offsets import align
-from marey.analysis.summary import summarise
 from marey.capture.notices import tell
-from marey.trace.export import export, is_one_timeline
-from marey.trace.opening import open_trace
-from marey.trace.recording import Recording
-from marey.trace.stream import EventStream, HealthEntry
-from marey.trace.table import Table
+from marey.report.web.notebook import EmbeddedReport, report_page, text_as_html
+from marey.trace import helper
+from marey.trace.helper import Subject
+from marey.trace.input_snapshot import Input, take_snapshot
+
+if TYPE_CHECKING:
+    import polars as pl
+
+    from marey.trace.stream import EventStream, HealthEntry
+    from marey.trace.table import Table
 
 
 class _Summary(dict[str, Any]):
     def __str__(self) -> str:
-        from marey.report.terminal import summary_as_text
-
-        return summary_as_text(self)
+        return helper.call(_summary_as_text, dict(self))
 
     def _repr_html_(self) -> str:
-        from marey.report.web.notebook import summary_as_html
+        return text_as_html(str(self))
 
-        return summary_as_html(self)
+
+class _Outline(NamedTuple):
+    """What a trace tells without its events."""
+
+    metadata: dict[str, Any]
+    health: list[HealthEntry]
+    event_count: int
+    process_count: int
 
 
 class Trace:
-    """A recording or trace file, loaded into memory. `marey.load` makes it."""
+    """A recording or trace file, as it was when `marey.load` made this object.
 
-    def __init__(self, table: Table) -> None:
-        self._table = table
+    Only `events` imports Polars. The other members leave the program safe to fork.
+    """
+
+    def __init__(self, table: Table | Subject[Table]) -> None:
+        self._subject = table if isinstance(table, Subject) else Subject.of(table)
+
+    @property
+    def _table(self) -> Table:
+        return self._subject.here()
+
+    @functools.cached_property
+    def _outline(self) -> _Outline:
+        return self._subject.apply(_outline_of)
 
     @property
     def events(self) -> pl.DataFrame:
@@ -47,43 +67,34 @@ class Trace:
     @property
     def metadata(self) -> dict[str, Any]:
         """Versions, the machine, what the program added, and the same for each process."""
-        return self._table.metadata
+        return self._outline.metadata
 
     @property
     def health(self) -> list[HealthEntry]:
         """What the trace lacks and why. Each entry has a `code`, a `message` and a `count`."""
-        return self._table.health()
+        return self._outline.health
 
     def summary(self) -> dict[str, Any]:
         """What `marey summary --json` gives. Print it for the tables."""
-        return _Summary(summarise(self._table))
+        return _Summary(self._subject.apply(_summarise))
 
     def export(self, path: str | os.PathLike[str], *, force: bool = False) -> None:
         """By suffix: .json, .json.gz, .pftrace, .parquet, .folded, or a plug-in's format.
 
         A folder gets a JSON file for each rank. One timeline of several gets their clocks aligned.
         """
-        output = os.fspath(path)
-        stream: EventStream = self._table
-        if is_one_timeline(output):
-            stream, notes = align(stream, stream.processes)
-            for note in notes:
-                tell(note)
-        export(stream, output, force=force, as_trace=Trace)
+        self._subject.apply(_export, os.fspath(path), force)
 
     def show(self, *, height: int = 720) -> object:
         """The report, for a notebook to show as a cell's result. `height` is in pixels."""
-        from marey.report.web.notebook import EmbeddedReport
-
-        return EmbeddedReport(self._table, height)
+        return EmbeddedReport(self._subject.apply(report_page), height)
 
     def _repr_html_(self) -> str:
         return _Summary(self.summary())._repr_html_()
 
     def __repr__(self) -> str:
-        return (
-            f"<marey.Trace: {self._table.height:,} events, {len(self._table.processes)} processes>"
-        )
+        outline = self._outline
+        return f"<marey.Trace: {outline.event_count:,} events, {outline.process_count} processes>"
 
 
 def load(path: str | os.PathLike[str], *more: str | os.PathLike[str]) -> Trace:
@@ -91,8 +102,85 @@ def load(path: str | os.PathLike[str], *more: str | os.PathLike[str]) -> Trace:
 
     A recording may still be being written, and a file may be cut off or badly escaped.
     """
-    return Trace(Table(open_trace([Path(each) for each in (path, *more)])))
+    inputs = take_snapshot([Path(each) for each in (path, *more)])
+    without_contents = [each._replace(contents=None) for each in inputs]
+    subject = Subject(
+        functools.partial(_read_in_place, without_contents), functools.partial(_read_copies, inputs)
+    )
+    if any(not each.absolute_path for each in inputs):
+        return _read_now(subject)
+    # Reading waits if it can, so that `load(path).events` needs no helper.
+    if helper.is_pool_running() or not all(each.is_surely_a_trace for each in inputs):
+        subject.apply(_outline_of)
+    return Trace(subject)
 
 
 def load_window(path: Path, window_ns: tuple[int, int] | None) -> Trace:
-    return Trace(Table(Recording(path, window_ns=window_ns)))
+    """The part of a recording that this process's capture wrote between two monotonic times."""
+    if window_ns is None:
+        return load(path)
+    return _read_now(Subject(functools.partial(_read_window, path, window_ns, os.getpid())))
+
+
+def _read_now(subject: Subject[Table]) -> Trace:
+    """For files that could not be kept, as those of a live recording. The events are kept."""
+    subject.recipes = (functools.partial(_unpack, subject.apply(_pack)),)
+    return Trace(subject)
+
+
+def _read_in_place(inputs: Sequence[Input]) -> Table:
+    from marey.trace.input_reading import read_in_place
+
+    return read_in_place(inputs)
+
+
+def _read_copies(inputs: Sequence[Input]) -> Table:
+    from marey.trace.input_reading import read_copies
+
+    return read_copies(inputs)
+
+
+def _read_window(path: Path, window_ns: tuple[int, int], owner_pid: int) -> Table:
+    from marey.trace.input_reading import read_window
+
+    return read_window(path, window_ns, owner_pid)
+
+
+def _pack(table: Table) -> bytes:
+    from marey.trace.packed import pack
+
+    return pack(table)
+
+
+def _unpack(packed: bytes) -> Table:
+    from marey.trace.packed import unpack
+
+    return unpack(packed)
+
+
+def _outline_of(table: Table) -> _Outline:
+    return _Outline(table.metadata, table.health(), table.height, len(table.processes))
+
+
+def _summarise(table: Table) -> dict[str, Any]:
+    from marey.analysis.summary import summarise
+
+    return summarise(table)
+
+
+def _summary_as_text(summary: dict[str, Any]) -> str:
+    from marey.report.terminal import summary_as_text
+
+    return summary_as_text(summary)
+
+
+def _export(table: Table, output: str, force: bool) -> None:
+    from marey.analysis.clock_offsets import align
+    from marey.trace.export import export, is_one_timeline
+
+    stream: EventStream = table
+    if is_one_timeline(output):
+        stream, notes = align(stream, stream.processes)
+        for note in notes:
+            tell(note)
+    export(stream, output, force=force, as_trace=Trace)

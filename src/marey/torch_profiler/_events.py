@@ -22,10 +22,18 @@ ADDITIVE = (
 )
 TIME_UNITS = {"s": 1e6, "ms": 1e3, "us": 1.0}
 
+Stack = tuple[str, ...]  # Innermost first.
+
 
 def format_time(microseconds: float, unit: str | None = None) -> str:
     unit = unit or next((name for name, size in TIME_UNITS.items() if microseconds >= size), "us")
     return f"{microseconds / TIME_UNITS[unit]:.3f}{unit}"
+
+
+def side_of(is_on_device: bool, has_gpu: bool) -> dict[str, Any]:
+    """The fields that say where an event ran."""
+    device_type = DeviceType.CUDA if is_on_device else DeviceType.CPU
+    return {"device_type": device_type, "use_device": "cuda" if has_gpu else None}
 
 
 class Interval(NamedTuple):

@@ -1,165 +1,75 @@
-"""Reads one cycle's recording. Only this module and those below it import Polars."""
+"""One cycle's results, as the program gets them. It needs no Polars: `_reading` does that part."""
 
 from __future__ import annotations
 
 import functools
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
-
-import polars as pl
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from marey.capture.notices import warn
-from marey.torch_profiler._activities import DeviceType
 from marey.torch_profiler._cycle import Settings
-from marey.torch_profiler._device import add_device_times, adopt_launching_threads
-from marey.torch_profiler._events import FunctionEvent, FunctionEventAvg, Interval, Kernel
+from marey.torch_profiler._events import (
+    FunctionEvent,
+    FunctionEventAvg,
+    Interval,
+    Kernel,
+    Stack,
+    side_of,
+)
 from marey.torch_profiler._inputs import parse_inputs
-from marey.torch_profiler._stacks import Stack, find_stacks
-from marey.torch_profiler._tree import link_rows, prune
-from marey.trace.export import replacing
-from marey.trace.kineto_json import write_kineto_json
-from marey.trace.recording import Recording
-from marey.trace.stream import STEP_LANE, HealthEntry, Process
+from marey.trace.helper import Subject
+from marey.trace.input_snapshot import names_own_descriptor
+
+if TYPE_CHECKING:
+    from marey.torch_profiler._reading import CycleReader
+    from marey.trace.stream import HealthEntry
+
+_T = TypeVar("_T")
 
 # With these, every event is there and its duration is right.
 _HARMLESS = ("unfinished_events", "wall_clock_stepped", "gpu_before_launch")
-
-# torch's numbers for what opened a range.
-_OPERATOR_SCOPE, _BACKWARD_SCOPE, _USER_SCOPE = 0, 1, 7
-_ENGINE_PREFIX = "autograd::engine::evaluate_function: "  # Of the range around a backward node.
-
-_OUR_QUESTION = "): is_dynamo_compiling"  # A call that record_function makes, not the program.
-
-_IN_ORDER = ("start_ns", "id")  # Which puts every parent before its children.
-_IS_ANNOTATION = pl.col("category").str.ends_with("user_annotation")  # On the host or a device.
-
-# torch's names for marey's columns. The device's times are there only if a GPU was recorded.
-_TIMES = {
-    "cpu_time_total": "cpu_ns",
-    "self_cpu_time_total": "self_ns",
-    "device_time_total": "device_ns",
-    "self_device_time_total": "self_device_ns",
-}
-_BYTES = {
-    "cpu_memory_usage": "memory_bytes",
-    "self_cpu_memory_usage": "self_memory_bytes",
-    "device_memory_usage": "device_memory_bytes",
-    "self_device_memory_usage": "self_device_memory_bytes",
-}
-
-
-class _Stream:
-    """A recording, or none, as the profile's user asked for it."""
-
-    def __init__(self, path: Path | None, categories: frozenset[str] | None = None) -> None:
-        self._recording = None if path is None else Recording(path)
-        self._categories = categories
-        self.processes = self._recording.processes if self._recording else []
-        self.metadata = self._recording.metadata if self._recording else {}
-
-    def batches(self, process: Process) -> Iterator[pl.DataFrame]:
-        is_wanted = pl.col("lane").ne_missing(STEP_LANE)  # marey.step()'s would double our own.
-        is_wanted &= ~pl.col("name").str.ends_with(_OUR_QUESTION)
-        if self._categories is not None:
-            is_wanted &= pl.col("category").is_in(list(self._categories))
-        for batch in self._recording.batches(process) if self._recording else ():
-            yield batch.filter(is_wanted)
-
-    def health(self) -> list[HealthEntry]:
-        return self._recording.health() if self._recording else []
 
 
 class Results:
     def __init__(
         self, path: Path | None, settings: Settings, outer_stacks: Mapping[int, Stack]
     ) -> None:
-        self._path = path
-        self._settings = settings
+        self._reader = Subject(functools.partial(_open, path, settings, outer_stacks))
         self._has_gpu = bool(settings.gpu_sources)
-        self._outer_stacks = outer_stacks
-        self._stacks: dict[int, Stack] = {0: ()}
-        self._start_ns = self._pid = 0
+        # With acc_events, each call asks again for those of all earlier cycles.
+        self._totals: dict[tuple[bool, bool], list[FunctionEventAvg]] = {}
         self._has_warned = False
 
-    def _warn_of_losses(self, stream: _Stream) -> None:
-        for entry in () if self._has_warned else stream.health():
+    def _ask(self, question: Callable[..., _T], *args: object) -> _T:
+        answer, health = self._reader.apply(_with_health, question, *args)
+        for entry in () if self._has_warned else health:
             if entry["code"] not in _HARMLESS:
                 warn(f"The profile is incomplete ({entry['code']}). {entry['message']}")
         self._has_warned = True
+        return answer
 
-    @functools.cached_property
-    def _rows(self) -> pl.DataFrame:
-        stream = _Stream(self._path)
-        batches = (batch for each in stream.processes for batch in stream.batches(each))
-        rows = link_rows(batches, self._has_gpu)
-        if self._has_gpu:
-            rows = adopt_launching_threads(rows)
-        self._warn_of_losses(stream)
-        for process in stream.processes:
-            self._start_ns, self._pid = process.start_ns, process.pid
-        stack: pl.Series | int = 0
-        if self._settings.stack:
-            stack, self._stacks = find_stacks(rows, self._outer_stacks)
-        rows = rows.with_columns(stack=stack, forward_tid=pl.col("tid").gather("forward"))
-        if not self._settings.flops:
-            rows = rows.drop("flops", strict=False)
-        if not self._settings.shapes:
-            rows = rows.with_columns(inputs=pl.lit(""))
-        rows = prune(rows, self._settings.categories)
-        return add_device_times(rows) if self._has_gpu else rows.with_columns(cpu_ns="duration_ns")
-
-    def _measures(self, read: Callable[[str], pl.Expr]) -> list[pl.Expr]:
-        """marey's amounts under torch's names and in its units."""
-        times = {name: column for name, column in _TIMES.items() if column in self._rows}
-        return [
-            *(read(column).alias(name) / 1000 for name, column in times.items()),
-            *(read(column).alias(name) for name, column in _BYTES.items()),
-        ]
-
-    def _side(self, is_on_device: bool) -> dict[str, Any]:
-        device_type = DeviceType.CUDA if is_on_device else DeviceType.CPU
-        return {"device_type": device_type, "use_device": "cuda" if self._has_gpu else None}
-
-    def totals(self, by_inputs: bool, by_stack: bool) -> Iterator[FunctionEventAvg]:
+    def totals(self, by_inputs: bool, by_stack: bool) -> list[FunctionEventAvg]:
         """Finer than torch's groups: by all that is known of the inputs, and by whole stacks."""
-        keys = ["key", *["inputs"] * bool(by_inputs), *["stack"] * by_stack]
-        keys += ["is_on_device"] * self._has_gpu
-        first = pl.col("start_ns").arg_min()
-        groups = (
-            self._rows.lazy()
-            .group_by(*keys, is_user_annotation=_IS_ANNOTATION)
-            .agg(
-                *self._measures(lambda name: pl.col(name).sum()),
-                flops=pl.col("flops").cast(pl.Int128).sum(),
-                count=pl.len(),
-                is_async=pl.col("is_async").get(first),
-                _is_top_level=pl.col("parent").get(first).is_null(),
-                start_ns=pl.col("start_ns").min(),
-                id=pl.col("id").get(first),
-            )
-            .sort(_IN_ORDER)
-            .drop(_IN_ORDER)
-            .collect()
-        )
-        for group in groups.iter_rows(named=True):
-            shapes = parse_inputs(group.pop("inputs", None)).input_shapes
-            stack = self._stacks[group.pop("stack")] if by_stack else ()
-            side = self._side(group.pop("is_on_device", False))
-            yield FunctionEventAvg(**group, **side, input_shapes=shapes, stack=list(stack))
+        if (grouping := (bool(by_inputs), by_stack)) not in self._totals:
+            self._totals[grouping] = self._ask(_totals, *grouping)
+        return self._totals[grouping]
 
     def events(self) -> list[FunctionEvent]:
+        """They are linked here, since pickle would recurse through the whole tree."""
+        columns, stacks = self._ask(_event_columns)
         by_row: dict[int, FunctionEvent] = {}
         inputs_of = functools.cache(lambda members: parse_inputs(members)._asdict())
-        sides = {is_on_device: self._side(is_on_device) for is_on_device in (False, True)}
+        sides = {on_device: side_of(on_device, self._has_gpu) for on_device in (False, True)}
         launched: list[tuple[int, Kernel]] = []
-        for fields in self._event_fields().iter_rows(named=True):
+        for values in zip(*columns.values(), strict=True):
+            fields = dict(zip(columns, values, strict=True))
             row, parent = fields.pop("row"), by_row.get(fields.pop("parent"))
             owner = fields.pop("owner", None)
             by_row[row] = event = FunctionEvent(
                 time_range=Interval(fields.pop("start"), fields.pop("end")),
-                stack=list(self._stacks[fields.pop("stack")]),
+                stack=list(stacks[fields.pop("stack")]),
                 cpu_parent=parent,
                 count=1,
                 _is_top_level=parent is None,
@@ -176,67 +86,46 @@ class Results:
             by_row[owner].kernels.append(kernel)
         return list(by_row.values())
 
-    def _event_fields(self) -> pl.DataFrame:
-        def operator_argument(name: str, default: int) -> pl.Expr:
-            args = pl.when(pl.col("category") == "cpu_op").then("args")
-            return args.str.extract(rf'"{name}":(\d+)').cast(pl.Int64).fill_null(default)
-
-        rows = self._rows.sort(_IN_ORDER)
-        rows = rows.with_columns(fwd_thread=operator_argument("Fwd thread id", 0))
-        has_forward = pl.col("fwd_thread") != 0
-        parents = rows.select("parent").join(
-            rows.select(parent="row", name="name"), "parent", "left", maintain_order="left"
-        )
-        is_node = pl.lit(parents["name"]) == _ENGINE_PREFIX + pl.col("name")
-        # Autograd has its own numbers for threads. Any linked node shows which thread one means.
-        forward_tid = pl.col("forward_tid").max().over("fwd_thread")
-        start_ns = pl.col("start_ns") - self._start_ns
-        fields = rows.select(
-            *("row", "parent", "key", "inputs", "stack", "is_async", "flops"),
-            *self._measures(pl.col),
-            id=pl.col("id") + 1,  # The exported file's "External id".
-            trace_name="name",
-            start=start_ns / 1000,
-            end=(start_ns + pl.col("duration_ns")) / 1000,
-            thread="tid",
-            device_index=pl.lit(self._pid, pl.Int64),
-            device_resource_id="tid",
-            fwd_thread=pl.coalesce(pl.when(has_forward).then(forward_tid), "fwd_thread"),
-            sequence_nr=operator_argument("Sequence number", -1),
-            scope=pl.when(_IS_ANNOTATION)
-            .then(_USER_SCOPE)
-            .when(is_node)
-            .then(_BACKWARD_SCOPE)
-            .otherwise(_OPERATOR_SCOPE),
-            is_user_annotation=_IS_ANNOTATION,
-            is_python_function=pl.col("category") == "python_function",
-        )
-        if not self._has_gpu:
-            return fields
-        is_on_device = rows["is_on_device"]
-        return fields.with_columns(
-            is_on_device,
-            rows["owner"],
-            id=rows["correlation"].fill_null(fields["id"]),  # A launch shares it with its work.
-            device_index=rows["device"].zip_with(is_on_device, fields["device_index"]),
-            device_resource_id=rows["stream"].fill_null(-1).zip_with(is_on_device, rows["tid"]),
-        )
-
-    def stacks(self, on_device: bool) -> Iterator[tuple[Stack, float]]:
+    def stacks(self, on_device: bool) -> list[tuple[Stack, float]]:
         """Each event's stack and self time. Device work counts once, under its launch's stack."""
-        if not on_device:
-            times = self._rows.select("stack", "self_ns")
-        elif self._has_gpu:
-            times = self._rows.filter("is_on_device", ~_IS_ANNOTATION).select("stack", "device_ns")
-        else:
-            return
-        for fingerprint, time_ns in times.iter_rows():
-            yield self._stacks[fingerprint], time_ns / 1000
+        return self._ask(_stacks, on_device)
 
     def export(self, path: str, metadata: dict[str, Any]) -> None:
-        stream = _Stream(self._path, self._settings.categories)
-        stream.metadata = stream.metadata | metadata
         is_special = os.path.exists(path) and not os.path.isfile(path)  # Such as /dev/null.
-        with open(path, "wb") if is_special else replacing(Path(path)) as file:
-            write_kineto_json(stream, stream.processes, file, trace_name=path)
-        self._warn_of_losses(stream)
+        if not (is_special or names_own_descriptor(path)):
+            self._ask(_export, path, metadata, None)
+            return
+        # Opened here, since /dev/stdout, say, is another file in a helper.
+        with open(path, "wb") as file:
+            pid = os.readlink("/proc/self")
+            self._ask(_export, path, metadata, f"/proc/{pid}/fd/{file.fileno()}")
+
+
+def _open(path: Path | None, settings: Settings, outer_stacks: Mapping[int, Stack]) -> CycleReader:
+    from marey.torch_profiler._reading import CycleReader
+
+    return CycleReader(path, settings, outer_stacks)
+
+
+def _with_health(
+    reader: CycleReader, question: Callable[..., _T], *args: object
+) -> tuple[_T, list[HealthEntry]]:
+    return question(reader, *args), reader.health
+
+
+def _totals(reader: CycleReader, by_inputs: bool, by_stack: bool) -> list[FunctionEventAvg]:
+    return list(reader.totals(by_inputs, by_stack))
+
+
+def _event_columns(reader: CycleReader) -> tuple[dict[str, list[Any]], dict[int, Stack]]:
+    return reader.event_fields().to_dict(as_series=False), reader.stack_of
+
+
+def _stacks(reader: CycleReader, on_device: bool) -> list[tuple[Stack, float]]:
+    return list(reader.stacks(on_device))
+
+
+def _export(
+    reader: CycleReader, path: str, metadata: dict[str, Any], special_file: str | None
+) -> None:
+    reader.export(path, metadata, special_file)

@@ -6,9 +6,8 @@ from collections.abc import Mapping
 
 import polars as pl
 
+from marey.torch_profiler._events import Stack
 from marey.torch_profiler._tree import nearest
-
-Stack = tuple[str, ...]  # Innermost first.
 
 
 def find_stacks(

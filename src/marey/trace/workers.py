@@ -1,6 +1,6 @@
 """Threads for reading and writing traces, which programs also do from `atexit`.
 
-Import this before Polars, which cannot otherwise be imported at that time.
+Import this before Polars. Neither can be first imported at that time, and this module says why.
 """
 
 from __future__ import annotations
@@ -12,13 +12,11 @@ from typing import ParamSpec, TypeVar
 
 try:
     from concurrent.futures import ThreadPoolExecutor
-except RuntimeError:  # Its import registers an exit hook, and those have already run.
-    _register = vars(threading)["_register_atexit"]
-    vars(threading)["_register_atexit"] = lambda hook: None
-    try:
-        from concurrent.futures import ThreadPoolExecutor
-    finally:
-        vars(threading)["_register_atexit"] = _register
+except RuntimeError as error:  # Its import registers an exit hook, and those have already run.
+    raise RuntimeError(
+        "a DataFrame needs Polars, which cannot be imported while Python exits. Put `import "
+        "polars` at the top of the program. Summaries and exports need no such import."
+    ) from error
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")

@@ -1,28 +1,32 @@
-"""What a trace shows in a notebook."""
+"""What a trace shows in a notebook. Only `report_page` needs Polars."""
 
 from __future__ import annotations
 
 import html
+from typing import TYPE_CHECKING
 
-from marey.report.terminal import summary_as_text
-from marey.report.web.plain import Data
-from marey.report.web.report import report
-from marey.trace.opening import job_of_stream
-from marey.trace.stream import EventStream
+if TYPE_CHECKING:
+    from marey.trace.stream import EventStream
 
 _BUDGET_BYTES = 5_000_000  # It is saved with the notebook, once for each cell.
 
 
-def summary_as_html(summary: Data) -> str:
+def text_as_html(text: str) -> str:
     style = "font-size:12px;line-height:1.35;white-space:pre;overflow-x:auto"
-    return f'<pre style="{style}">{html.escape(summary_as_text(summary).strip(chr(10)))}</pre>'
+    return f'<pre style="{style}">{html.escape(text.strip(chr(10)))}</pre>'
+
+
+def report_page(stream: EventStream) -> str:
+    from marey.report.web.report import report
+    from marey.trace.opening import job_of_stream
+
+    return report(lambda: job_of_stream(stream), budget_bytes=_BUDGET_BYTES).html.decode()
 
 
 class EmbeddedReport:
     """The frame's sandbox keeps the report and the notebook out of each other's reach."""
 
-    def __init__(self, stream: EventStream, height: int) -> None:
-        page = report(lambda: job_of_stream(stream), budget_bytes=_BUDGET_BYTES).html.decode()
+    def __init__(self, page: str, height: int) -> None:
         style = f"width:100%;height:{height:d}px;border:1px solid #8884;border-radius:6px"
         self._frame = (
             f'<iframe title="marey report" sandbox="allow-scripts" style="{style}" '
