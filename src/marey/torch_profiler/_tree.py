@@ -47,11 +47,13 @@ def link_rows(batches: Iterable[pl.DataFrame], has_gpu: bool) -> pl.DataFrame:
     wanted = [*schema, *_AMOUNTS]
     parts = (batch.select(name for name in wanted if name in batch.columns) for batch in batches)
     rows = pl.concat([pl.DataFrame(schema=schema), *parts], how="diagonal", rechunk=False)
+    # Left to itself, Polars would join the batches' pieces of all columns at once, as a whole copy.
+    rows = pl.DataFrame([rows.drop_in_place(name).rechunk() for name in rows.columns])
 
     # Ids are dense, so an array does the work of a join, and far more cheaply.
     largest_id = max(rows.select("id", "parent_id", "flow_id").max().fill_null(0).row(0))
     numbers = pl.int_range(rows.height, dtype=pl.UInt32, eager=True)
-    row_of_id = pl.lit(numbers.clear(largest_id + 1).scatter(rows["id"].rechunk(), numbers))
+    row_of_id = pl.lit(numbers.clear(largest_id + 1).scatter(rows["id"], numbers))
     is_backward = pl.col("flow_id") != pl.col("id")
     return rows.with_columns(
         parent=row_of_id.gather("parent_id"),
