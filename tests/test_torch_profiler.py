@@ -1,6 +1,8 @@
 """marey.torch_profiler on spans alone, which needs no torch."""
 
+import os
 import pickle
+import time
 
 import pytest
 from support import drop_in, run_python
@@ -48,6 +50,28 @@ def test_only_the_newest_cycle_keeps_a_folder(temporary):
     assert len(list(temporary.iterdir())) == 1
     del running
     assert not list(temporary.iterdir())
+
+
+def test_the_folder_of_a_killed_process_is_kept_for_a_day(temporary):
+    source = """
+        import os, sys
+        sys.modules["torch"] = None
+        from marey.torch_profiler import profile
+        with profile():
+            sys.argv[1:] and os.kill(os.getpid(), 9)
+    """
+    run_python(source, "killed", status=-9)
+    [old] = temporary.iterdir()
+    with profile() as alive:
+        work("a")
+    for each in temporary.rglob("*"):
+        os.utime(each, (time.time() - 25 * 3600,) * 2)
+    [of_this_process] = set(temporary.iterdir()) - {old}
+    run_python(source, "killed", status=-9)
+    [recent] = set(temporary.iterdir()) - {of_this_process}
+    run_python(source)
+    assert set(temporary.iterdir()) == {of_this_process, recent} != {of_this_process, old}
+    assert counts(alive) == {"a": 1}
 
 
 def test_a_forked_child_leaves_the_folder_to_its_parent(temporary):

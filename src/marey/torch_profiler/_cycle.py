@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import sys
-import tempfile
 import threading
 from collections.abc import Iterable
 from types import CodeType, FrameType
@@ -16,7 +15,7 @@ from marey.capture.options import Options
 from marey.capture.process_file import SPANS
 from marey.sources import find_sources
 from marey.torch_profiler._activities import ProfilerActivity
-from marey.torch_profiler._cleanup import delete_with
+from marey.torch_profiler._cleanup import delete_with, make_folder
 
 if TYPE_CHECKING:
     from marey.torch_profiler._results import Results
@@ -77,7 +76,7 @@ class Cycle:
         )
         self._tid = threading.get_native_id()
         self._outer_frames = _open_frames() if settings.stack else []
-        folder = tempfile.mkdtemp(prefix="marey-profile-")
+        folder = make_folder()
         capture = Capture(folder, options, find_sources(), invites_children=False)
         delete_with(self, capture, folder)
         self._capture = capture.start()
