@@ -47,6 +47,9 @@ MODULE = """
     def write_names(trace, file):
         file.write("\\n".join(trace.events["name"]).encode())
 
+    def write_aloud(trace, file):
+        print(trace.summary()["top"][0]["name"], os.environ["GREETING"])
+
     def write_half(trace, file):
         file.write(b"half")
         raise KeyError("no such column")
@@ -59,6 +62,7 @@ ENTRY_POINTS = """
 
     [marey.exporters]
     names = tiny_plugin:write_names
+    aloud = tiny_plugin:write_aloud
     half = tiny_plugin:write_half
     absent = no_such_module:write
 """
@@ -199,6 +203,27 @@ def test_an_exporter_is_chosen_by_its_suffix_and_does_not_overwrite():
     assert "exists" in run_marey("export", OUTPUT, "-o", "cli.names", status=1).stderr
     run_python("import marey; marey.load('out.marey').export('code.names')")
     assert Path("cli.names").read_text() == Path("code.names").read_text() == "ran"
+
+
+def test_an_exporter_leaves_polars_out_of_the_program_and_shares_its_output_and_environment():
+    profile_program(options="sources=[]")
+    result = run_python("""
+        import os, sys, marey
+        trace = marey.load("out.marey")
+        trace.export("out.names")
+        os.environ["GREETING"] = "hello"
+        trace.export("out.aloud")
+        try:
+            trace.export("out.half")
+        except marey.TraceError as error:
+            print(error)
+        assert "polars" not in sys.modules
+    """)
+    assert result.stdout.splitlines() == [
+        "ran hello",
+        "the plug-in tiny_plugin:write_half failed: KeyError: 'no such column'",
+    ]
+    assert (Path("out.names").read_text(), Path("out.half").exists()) == ("ran", False)
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ import pytest
 
 import marey
 from marey.torch_profiler import record_function
+from marey.trace import helper
 
 
 @pytest.fixture(autouse=True)
@@ -16,6 +17,8 @@ def temporary(tmp_path, monkeypatch):
     folder.mkdir()
     monkeypatch.setattr(tempfile, "tempdir", str(folder))
     monkeypatch.setenv("TMPDIR", str(folder))
+    # As in most programs, though this one has used Polars.
+    monkeypatch.setattr(helper, "is_pool_running", lambda: False)
     yield folder
     assert marey.captures.get() is None
 

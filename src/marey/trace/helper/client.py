@@ -16,7 +16,6 @@ import sys
 from collections.abc import Callable
 from typing import NamedTuple, ParamSpec, TypeVar, cast
 
-import marey
 from marey.trace.helper import server
 
 _P = ParamSpec("_P")
@@ -107,7 +106,7 @@ def _surroundings() -> server.Surroundings:
         "environment": _environment(),
         "search_path": [entry for entry in sys.path if isinstance(entry, str)],
         "temporary_folder": getattr(sys.modules.get("tempfile"), "tempdir", None),
-        "marey_file": marey.__file__,
+        "marey_file": str(sys.modules["marey"].__file__),
     }
 
 

@@ -7,6 +7,7 @@ request and gets an answer. It then sends STAY, or hangs up. A hang-up at any ti
 from __future__ import annotations
 
 import contextlib
+import gc
 import importlib
 import io
 import os
@@ -121,22 +122,27 @@ def _answer(surroundings: Surroundings, work: bytes, standard_library: list[str]
     return output.getvalue(), errors.getvalue(), failure, result
 
 
-def _end_on_hang_up(connection: socket.socket) -> None:
+def _interrupt_on_hang_up(connection: socket.socket, is_done: threading.Event) -> None:
     with contextlib.suppress(OSError):
-        if connection.recv(1) == STAY:
-            return
-    signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
-    time.sleep(TIDYING_SECONDS)
-    os._exit(1)
+        connection.recv(1, socket.MSG_PEEK)
+    if not is_done.is_set():
+        signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
+        time.sleep(TIDYING_SECONDS)
+        os._exit(1)
 
 
-def _serve(connection: socket.socket, standard_library: list[str]) -> None:
+def _serve(connection: socket.socket, standard_library: list[str]) -> bool:
+    """Whether the program wants the helper to stay."""
     with connection:
         surroundings, work = receive(connection)
-        watcher = threading.Thread(target=_end_on_hang_up, args=[connection], daemon=True)
+        is_done = threading.Event()
+        watcher = threading.Thread(target=_interrupt_on_hang_up, args=[connection, is_done])
         watcher.start()
-        send(connection, _answer(surroundings, work, standard_library))
+        answer = _answer(surroundings, work, standard_library)
+        is_done.set()
+        send(connection, answer)
         watcher.join()
+        return connection.recv(1) == STAY
 
 
 def _next_call(listener: socket.socket, password: bytes, program: int) -> socket.socket | None:
@@ -154,7 +160,7 @@ def _next_call(listener: socket.socket, password: bytes, program: int) -> socket
 
 
 def _main(program: int, uses_site: bool) -> None:
-    connection: socket.socket | None = socket.socket(fileno=os.dup(0))
+    connection = socket.socket(fileno=os.dup(0))
     os.dup2(1, 0)  # Standard output is /dev/null.
     os.dup2(1, 2)
     # The program may ignore or block these, which its children inherit.
@@ -166,16 +172,17 @@ def _main(program: int, uses_site: bool) -> None:
     listener.bind(b"\0marey-helper-" + os.urandom(12).hex().encode())  # Abstract: it has no file.
     listener.listen()
     call_password, reply_password = os.urandom(16), os.urandom(16)
-    assert connection is not None
     send(connection, (os.getpid(), listener.getsockname(), call_password, reply_password))
 
+    gc.set_threshold(50_000)  # Collecting would take a tenth of the time to import Polars.
     standard_library = list(sys.path)
     if uses_site:  # For the import hooks of editable installs.
         importlib.import_module("site").main()
-    while connection is not None:
-        _serve(connection, standard_library)
-        if (connection := _next_call(listener, call_password, program)) is not None:
-            connection.sendall(reply_password)
+    while _serve(connection, standard_library):
+        if (following := _next_call(listener, call_password, program)) is None:
+            return
+        connection = following
+        connection.sendall(reply_password)
 
 
 if __name__ == "__main__":
