@@ -178,6 +178,18 @@ def test_results_do_not_depend_on_how_the_program_has_set_up_its_process(before)
     run_python(program(f"import signal, socket\n{before}\nuse_everything()\nos._exit(7)"), status=7)
 
 
+def test_a_program_with_no_interpreter_to_start_reads_in_its_own_process():
+    source = program("sys.frozen = True; check(record(), '.'); print(helper_pids())")
+    assert run_python(source).stdout == "[]\n"
+
+
+def test_a_helper_that_cannot_start_says_why():
+    source = program("client.server.__file__ = 'missing.py'; record().summary()")
+    last_line = run_python(source, status=1).stderr.splitlines()[-1]
+    assert last_line.startswith("ChildProcessError: marey could not start the helper process")
+    assert "missing.py" in last_line
+
+
 def test_a_program_that_adopts_orphans_is_left_with_no_child():
     source = program("""
         import ctypes

@@ -42,13 +42,13 @@ _idle: dict[tuple[int, int, int], list[_Helper]] = {}
 
 
 def find_python() -> str | None:
-    """None in a frozen program, or one that embeds Python and has no interpreter beside it."""
+    """None if there is none that the program can run, as in a frozen one."""
     if getattr(sys, "frozen", False):
         return None
-    if "python" in os.path.basename(sys.executable or ""):
-        return sys.executable
-    beside = "{}/bin/python{}.{}".format(sys.exec_prefix, *sys.version_info[:2])
-    return beside if os.access(beside, os.X_OK) else None
+    python = sys.executable or ""
+    if "python" not in os.path.basename(python):  # A program that embeds Python may name itself.
+        python = "{}/bin/python{}.{}".format(sys.exec_prefix, *sys.version_info[:2])
+    return python if os.access(python, os.X_OK) else None
 
 
 def call(function: Callable[_P, _T], *args: _P.args, **keywords: _P.kwargs) -> _T:
