@@ -91,7 +91,8 @@ def test_no_result_but_a_dataframe_imports_polars_or_leaves_anything_behind(temp
 
         seen = []
         def on_trace_ready(capture):
-            top = capture.trace().summary()["top"]
+            top = (cycle := capture.trace()).summary()["top"]
+            assert not {"file_missing", "nothing_recorded"} & {it["code"] for it in cycle.health}
             seen.append([row["name"] for row in top if row["category"] == "user_annotation"])
         schedule = marey.schedule(active=1, repeat=2)
         with marey.profile("cycles.marey", schedule=schedule, on_trace_ready=on_trace_ready):
