@@ -281,12 +281,10 @@ def test_bad_input_gets_one_message(recording, arguments, status, culprit):
     assert os.listdir() == ["out.marey"]
 
 
-@pytest.mark.parametrize("before", ["", "import concurrent.futures.thread"])
-def test_several_traces_can_be_analysed_at_exit(before):
+def test_several_traces_can_be_analysed_at_exit():
     result = run_python(
-        f"""
-        import atexit, marey
-        {before}
+        """
+        import atexit, marey, polars
         for name in "ab":
             with marey.profile(name + ".marey"), marey.span("load"):
                 marey.step()

@@ -122,13 +122,14 @@ def test_processes_that_claim_a_folder_at_the_same_instant_all_keep_their_files(
     source = f"""
         import multiprocessing, os, pathlib
         from marey.capture.folder import claim
+        from marey.capture.runs import Run
         def launch(rank):
             for trial in range(100):
                 barrier.wait(60)
-                claim(str(trial), "new", force={force}, remedy="")
+                claim(str(trial), Run("new", "new", str(rank), str(rank)), force={force}, remedy="")
                 pathlib.Path(f"{{trial}}/{{rank}}.mrec").touch()
         for trial in range(100 * {force}):
-            claim(str(trial), "old", force=False, remedy="")
+            claim(str(trial), Run("old", "old", "0", "old"), force=False, remedy="")
             pathlib.Path(f"{{trial}}/old.mrec").touch()
         multiprocessing.set_start_method("fork")
         barrier = multiprocessing.Barrier(4)
@@ -224,21 +225,3 @@ def test_force_spares_a_suspended_process_and_replaces_a_killed_one():
     run_marey("run", "-o", OUTPUT, "--force", "--", "true")
 
     assert process_files() == []
-
-
-@pytest.mark.parametrize(
-    ("flags", "processes", "health"),
-    [
-        ([], [1, 1], {}),
-        (["-o", "out.marey", "--force"], [1], {}),
-        (["-o", "out.marey"], [2], {"several_runs": 1}),
-    ],
-    ids=["default name", "force", "neither"],
-)
-def test_a_second_run_in_one_allocation_is_never_merged_silently(flags, processes, health):
-    for _ in range(2):
-        run_marey("run", *flags, write_script("pass"), env={"SLURM_JOB_ID": "7"})
-
-    traces = [marey.load(folder) for folder in Path().glob("*.marey")]
-    assert [len(trace.metadata["processes"]) for trace in traces] == processes
-    assert health_counts(traces[0]) == health

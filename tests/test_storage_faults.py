@@ -15,6 +15,7 @@ from support.processes import (
     hear,
     in_namespace,
     numbers_in,
+    on_small_disk,
     process_files,
     record_itself,
     say,
@@ -53,17 +54,11 @@ def do(process, statement):
     hear(process)
 
 
-def on_small_disk(*command, options="size=2m", **keywords):
-    """Mounts it at disk/, and copies the recording out before the mount goes."""
-    Path("disk").mkdir()
-    mounted = in_namespace("mount", f"mount -t tmpfs -o {options} tmpfs disk")
-    then_copy = f'"$@"; status=$?; cp -r disk/{OUTPUT} .; exit $status'
-    return run(*mounted, "sh", "-c", then_copy, "sh", *command, **keywords)
-
-
 def run_on_small_disk(body, **keywords):
     script = write_script(PRELUDE + body)
-    return on_small_disk(MAREY, "run", "-o", f"disk/{OUTPUT}", "--sources=", script, **keywords)
+    return on_small_disk(
+        MAREY, "run", "-o", f"disk/{OUTPUT}", "--sources=", "--max-size=1GB", script, **keywords
+    )
 
 
 @pytest.mark.parametrize(

@@ -1,9 +1,20 @@
 import importlib.util
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
-from support import BRIDGE_CACHE, health_counts, only, rows, run_marey, run_python, write_script
+from support import (
+    BRIDGE_CACHE,
+    health_counts,
+    only,
+    rows,
+    run,
+    run_marey,
+    run_python,
+    write_script,
+)
+from support.processes import OUTPUT, in_namespace, record
 
 import marey
 
@@ -117,3 +128,90 @@ def test_doctor_says_why_torch_is_unavailable(flags, status):
     assert states.pop("torch").startswith("unavailable")
     assert reason in result.stdout
     assert all(state.startswith("works") for state in map(states.get, ("clock", "python", "gc")))
+
+
+@pytest.fixture
+def slow_compiler(prebuilt):
+    """The environment of a first run, in which building takes two seconds and is counted."""
+    script = REPLAYING_COMPILER.replace(
+        "exec", f"echo run >> {Path('runs').resolve()}\nsleep 2\nexec"
+    )
+    compiler = Path(write_script(script, "compiler")).resolve()
+    compiler.chmod(0o755)
+    return {"MAREY_CACHE_DIR": "cache", "SHARED_CACHE": str(BRIDGE_CACHE), "CXX": str(compiler)}
+
+
+@pytest.mark.torch
+def test_marey_run_builds_the_bridge_before_a_program_that_will_import_torch(slow_compiler):
+    write_script("def train():\n    import torch\n    torch.ones(2).sinh()", "model.py")
+    script = write_script("import os, model\nprint(os.path.exists('runs'))\nmodel.train()")
+
+    result = run_marey("run", "-o", OUTPUT, script, env=slow_compiler)
+
+    assert result.stdout == "True\n"
+    assert result.stderr.count("compiling") == 1
+    assert only(marey.load(OUTPUT), "aten::sinh")
+    assert rows(marey.load(OUTPUT), category="overhead") == []
+
+
+@pytest.mark.torch
+def test_a_program_without_torch_builds_nothing(slow_compiler):
+    record("import json, numpy, polars", env=slow_compiler)
+
+    assert not Path("runs").exists()
+
+
+@pytest.mark.torch
+def test_a_build_that_was_not_foreseen_is_in_no_table(slow_compiler):
+    source = """
+        import importlib
+        torch = importlib.import_module("torch")
+        torch.ones(2).sinh()
+    """
+    trace = record(source, env=slow_compiler)
+
+    build = only(trace, category="overhead")
+    assert build["duration_ns"] > 2e9
+    events = trace.events.filter(category="python_sample")
+    middle_ns = build["start_ns"] + build["duration_ns"] // 2
+    during = events.filter(events["start_ns"] < middle_ns)
+    during = during.filter(during["start_ns"] + during["duration_ns"] > middle_ns)
+    assert during.is_empty()
+    [process] = trace.summary()["processes"]
+    assert not any("bridge" in row["name"] for row in process["top"])
+    ends = trace.events["start_ns"] + trace.events["duration_ns"]
+    assert process["duration_ns"] < ends.max() - trace.events["start_ns"].min() - 1.5e9
+
+
+@pytest.mark.torch
+@pytest.mark.parametrize("can_run_elsewhere", [True, False])
+def test_a_cache_that_forbids_running_code_costs_one_build(slow_compiler, can_run_elsewhere):
+    Path("cache").mkdir()
+    Path("spare").mkdir()
+    spare = "cache" if not can_run_elsewhere else "spare"
+    mounted = in_namespace("mount", "mount -t tmpfs -o noexec tmpfs cache")
+    twice = '"$@" && rm -r out.marey && "$@"'
+    environment = {**slow_compiler, "TMPDIR": str(Path(spare).resolve())}
+
+    run(*mounted, "sh", "-c", twice, "sh", sys.executable, write_script(PROGRAM), env=environment)
+
+    assert Path("runs").read_text() == "run\n"
+    trace = marey.load("out.marey")
+    assert len(rows(trace, "aten::sinh")) == can_run_elsewhere
+    assert can_run_elsewhere or "noexec" in trace.health[0]["message"]
+
+
+@pytest.mark.torch
+def test_a_failed_build_is_tried_again_only_by_doctor_or_another_compiler():
+    compiler = Path(write_script("#!/bin/sh\necho run >> runs\nexit 1\n", "compiler")).resolve()
+    compiler.chmod(0o755)
+    environment = {"MAREY_CACHE_DIR": "cache", "CXX": str(compiler)}
+
+    trace = record("import torch", env=environment)
+    assert Path("runs").read_text() == "run\n"
+    assert health_counts(trace) == {"torch_unavailable": 1}
+
+    run_marey("doctor", "--build", env=environment, status=1)
+    assert Path("runs").read_text() == "run\n" * 2
+    run_marey("run", "program.py", env={**environment, "CXX": f"{compiler} -g"})
+    assert Path("runs").read_text() == "run\n" * 3

@@ -15,6 +15,9 @@ BRIDGE_CACHE = REPOSITORY / "build" / "test-cache"
 PUBLIC = REPOSITORY.parent / "shared" / "traces"  # See docs/architecture.md.
 MAREY = str(Path(sys.executable).with_name("marey"))
 
+# Starts Polars' pool, so that tests read in this process and their patches apply.
+pl.DataFrame({"a": [2, 1]}).sort("a")
+
 needs_public_traces = pytest.mark.skipif(not PUBLIC.is_dir(), reason="needs the public traces")
 
 

@@ -131,6 +131,14 @@ def in_namespace(kind, setup):
     return [*prefix, f'{setup}; exec "$@"', "sh"]
 
 
+def on_small_disk(*command, options="size=2m", **keywords):
+    """Mounts it at disk/, and copies the recording out before the mount goes."""
+    Path("disk").mkdir()
+    mounted = in_namespace("mount", f"mount -t tmpfs -o {options} tmpfs disk")
+    then_copy = f'"$@"; status=$?; cp -r disk/{OUTPUT} .; exit $status'
+    return run(*mounted, "sh", "-c", then_copy, "sh", *command, **keywords)
+
+
 def numbers_in(trace, name):
     """The `number` argument of each event of a name, in order of start."""
     arguments = trace.events.filter(name=name)["args"]

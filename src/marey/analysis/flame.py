@@ -13,7 +13,7 @@ from marey.analysis.operators import DEVICE_NS
 from marey.analysis.question import NoDataError, Question
 from marey.analysis.rank import Rank
 from marey.analysis.tree import Tree
-from marey.trace.stream import DEVICE_WORK, SAMPLE_LANE, STEP_LANE
+from marey.trace.stream import DEVICE_WORK, IS_OWN_WORK, SAMPLE_LANE, STEP_LANE
 
 MEASURES = ("measured", "sampled", "device")
 
@@ -35,7 +35,7 @@ def _stack_keys(tree: Tree) -> pl.Series:
 
 
 def _reduce(rank: Rank) -> pl.DataFrame:
-    is_on_host = pl.col("device").is_null() & (pl.col("category") != "Trace")
+    is_on_host = pl.col("device").is_null() & (pl.col("category") != "Trace") & ~IS_OWN_WORK
     events = rank.events.select(
         *("id", "parent_id", "external_id", "name", "category", "lane", "tid", "pid"),
         *("device", "duration_ns", "self_ns"),

@@ -11,6 +11,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 from marey.trace.combined import merge_health, number_ranks
 from marey.trace.errors import TraceError
+from marey.trace.missing_ranks import world_size_of
 from marey.trace.opening import Job, Part, by_rank
 from marey.trace.stream import EventStream, HealthEntry, Process
 from marey.trace.workers import Workers
@@ -45,6 +46,7 @@ class Reduced(Generic[_T]):
 class _Outcome(Generic[_T]):
     ranks: list[Reduced[_T]] = field(default_factory=list)
     health: list[HealthEntry] = field(default_factory=list)
+    world_size: int = 0
     error: TraceError | OSError | None = None
 
 
@@ -53,7 +55,7 @@ def _reduce_part(part: Part, reduce: Reducer[_T]) -> _Outcome[_T]:
         stream = part.open()
         groups = by_rank(stream.processes)
         ranks = [Reduced(each[0].rank, each[0].source, reduce(stream, each)) for each in groups]
-        return _Outcome(ranks, stream.health())
+        return _Outcome(ranks, stream.health(), world_size_of(stream.processes))
     except (TraceError, OSError) as error:
         return _Outcome(error=error)
 
@@ -122,7 +124,7 @@ def each_rank(job: Job, reduce: Reducer[_T], running: Running = HERE) -> Iterato
         else _on_cluster(job.parts, reduce, running.cluster)
     )
     ranks: list[Reduced[_T]] = []
-    health = []
+    health, world_size = [], 0
     for done, (outcome, part) in enumerate(zip(outcomes, job.parts, strict=True), 1):
         running.on_progress(done, len(job.parts))
         if outcome.error is not None:
@@ -133,9 +135,12 @@ def each_rank(job: Job, reduce: Reducer[_T], running: Running = HERE) -> Iterato
             name = "launcher" if (rank := outcome.ranks[0].rank) is None else f"rank {rank}"
         health.append((name, outcome.health))
         ranks += outcome.ranks
+        world_size = max(world_size, outcome.world_size)
         yield from outcome.ranks
     job.check_any_read(bool(health))
     of_parts = merge_health(health)
     # A loaded trace or a Parquet file has been told of its ranks already.
     told = {entry["code"] for entry in of_parts}
-    job.health += [each for each in number_ranks(ranks) if each["code"] not in told] + of_parts
+    job.health += [each for each in number_ranks(ranks) if each["code"] not in told]
+    of_files = job.health_of_files((each.rank for each in ranks), world_size)
+    job.health += of_files + of_parts

@@ -213,7 +213,9 @@ def _process_parts(process: Row, rows: int, width: int) -> Iterator[RenderableTy
     sampled = [_without_waits(row) for row in process["top"] if row["category"] == "python_sample"]
     sampled = sorted((row for row in sampled if row["self_ns"]), key=lambda row: -row["self_ns"])
     if sampled:
-        table = _table("Self", "%", "Total", last="Python, sampled at 100 Hz")
+        is_ours = any("): " in row["name"] for row in sampled)  # Other tools name frames otherwise.
+        title = "Python, sampled at 100 Hz" if is_ours else "Sampled frames"
+        table = _table("Self", "%", "Total", last=title)
         for row in sampled[:rows]:
             table.add_row(*_times(row, process), _name(row, width - 26))
         if timed:

@@ -17,8 +17,9 @@ from marey.torch_profiler._stacks import find_stacks
 from marey.torch_profiler._tree import link_rows, prune
 from marey.trace.export import replacing
 from marey.trace.kineto_json import write_kineto_json
+from marey.trace.missing_ranks import without_missing_ranks
 from marey.trace.recording import Recording
-from marey.trace.stream import STEP_LANE, HealthEntry, Process
+from marey.trace.stream import IS_OWN_WORK, STEP_LANE, HealthEntry, Process
 
 # torch's numbers for what opened a range.
 _OPERATOR_SCOPE, _BACKWARD_SCOPE, _USER_SCOPE = 0, 1, 7
@@ -55,14 +56,15 @@ class _Stream:
 
     def batches(self, process: Process) -> Iterator[pl.DataFrame]:
         is_wanted = pl.col("lane").ne_missing(STEP_LANE)  # marey.step()'s would double our own.
-        is_wanted &= ~pl.col("name").str.ends_with(_OUR_QUESTION)
+        is_wanted &= ~pl.col("name").str.ends_with(_OUR_QUESTION) & ~IS_OWN_WORK
         if self._categories is not None:
             is_wanted &= pl.col("category").is_in(list(self._categories))
         for batch in self._recording.batches(process) if self._recording else ():
             yield batch.filter(is_wanted)
 
     def health(self) -> list[HealthEntry]:
-        return self._recording.health() if self._recording else []
+        # A profile is of one rank.
+        return without_missing_ranks(self._recording.health()) if self._recording else []
 
 
 class CycleReader:

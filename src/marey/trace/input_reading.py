@@ -7,13 +7,11 @@ import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from marey.capture import layout
 from marey.trace.errors import TraceError
 from marey.trace.helper import OutdatedRecipeError
 from marey.trace.input_snapshot import HeldFile, Input
 from marey.trace.opening import open_trace
-from marey.trace.recording import Recording, _is_in_window
-from marey.trace.recording.file import RecordingFile
+from marey.trace.recording import Recording
 from marey.trace.table import Table
 
 
@@ -55,20 +53,7 @@ def read_copies(inputs: Sequence[Input]) -> Table:
 
 
 def read_window(path: Path, window_ns: tuple[int, int], owner_pid: int) -> Table:
-    return Table(_CaptureWindow(path, window_ns, owner_pid))
-
-
-class _CaptureWindow(Recording):
-    """`Recording` takes a window to be of its own process's capture, which a helper's is not."""
-
-    def __init__(self, path: Path, window_ns: tuple[int, int], owner_pid: int) -> None:
-        self._wanted = (f"{layout.host_name()}-{owner_pid}-", window_ns[0])
-        super().__init__(path)
-        self._window_ns = window_ns
-
-    def _open(self, path: Path) -> RecordingFile | None:
-        file = super()._open(path)
-        return file if file is not None and _is_in_window(file, *self._wanted) else None
+    return Table(Recording(path, window_ns=window_ns, owner_pid=owner_pid))
 
 
 def _restore(kept: Input, root: str) -> Path:

@@ -234,6 +234,7 @@ def open_job(
     for note in job.notes():
         tell(note)
     processes = list(itertools.chain.from_iterable(each.processes for each in streams))
-    health = job.health + number_ranks(processes)
+    health = number_ranks(processes)
     health += job.health_of_files((each.rank for each in processes), world_size_of(processes))
+    health = job.health + health
     return streams[0] if len(streams) == 1 and not health else Combined(streams, health)

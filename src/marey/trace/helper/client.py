@@ -16,6 +16,7 @@ import sys
 from collections.abc import Callable
 from typing import NamedTuple, ParamSpec, TypeVar, cast
 
+from marey.capture.child_watch import HELPER_FLAG
 from marey.trace.helper import server
 
 _P = ParamSpec("_P")
@@ -115,7 +116,7 @@ def _start() -> socket.socket:
     flags["-B"] = sys.dont_write_bytecode
     command = [
         str(find_python()),
-        "-Xmarey_helper",  # Python ignores it. It tells marey's process from the program's own.
+        HELPER_FLAG,  # Python ignores it. It tells marey's process from the program's own.
         *("-S", "-P", f"-Xutf8={sys.flags.utf8_mode}"),
         *(flag for flag, is_set in flags.items() if is_set),
         server.__file__,

@@ -147,7 +147,7 @@ def _serve(connection: socket.socket, standard_library: list[str]) -> bool:
 
 def _next_call(listener: socket.socket, password: bytes, program: int) -> socket.socket | None:
     """None once the program has ended, or has made no call for a while."""
-    from marey.control.places import start_time
+    from marey.capture.processes import start_time
 
     deadline = time.monotonic() + _IDLE_SECONDS
     while time.monotonic() < deadline and start_time(program) is not None:

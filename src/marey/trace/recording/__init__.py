@@ -39,8 +39,9 @@ class Recording:
         *,
         only_host: str | None = None,
         window_ns: tuple[int, int] | None = None,
+        owner_pid: int = 0,
     ) -> None:
-        """`window_ns` is on the monotonic clock, so it also keeps to this process's capture."""
+        """`window_ns` is on the monotonic clock, and keeps to the capture of `owner_pid`."""
         self._window_ns = window_ns
         self._absences: list[HealthEntry] = []
         self._next_id = 0
@@ -55,7 +56,7 @@ class Recording:
             self._absences += absences(rosters, paths, opened)
             self._note_if_empty(path, found)
         if window_ns is not None:
-            own = f"{layout.host_name()}-{os.getpid()}-"
+            own = f"{layout.host_name()}-{owner_pid}-"
             opened = [file for file in opened if _is_in_window(file, own, window_ns[0])]
         opened.sort(key=lambda file: file.header.started.realtime_ns)
         self._files = {_describe(file): file for file in opened}

@@ -1,0 +1,188 @@
+"""A job's id can outlive a run. The launchers of one run share a folder, and the next never joins."""
+
+import sys
+from pathlib import Path
+
+import pytest
+from support import MAREY, health_counts, only, rows, run, run_marey, run_python, write_script
+from support.processes import (
+    OUTPUT,
+    TORCHRUN_ON_LOOPBACK,
+    finish,
+    hear,
+    process_files,
+    say,
+    started,
+    started_under_marey,
+)
+
+import marey
+
+ALLOCATION = {"SLURM_JOB_ID": "7"}
+SHELLS = {
+    "salloc": ALLOCATION,
+    "sbatch": {**ALLOCATION, "SLURM_PROCID": "0", "SLURM_NTASKS": "4"},
+    "srun --pty": {**ALLOCATION, "SLURM_STEP_ID": "0", "SLURM_PROCID": "0", "SLURM_NTASKS": "1"},
+    "a fixed torchrun id": {"TORCHELASTIC_RUN_ID": "abc", "RANK": "0"},
+}
+WAITS = "import marey\nprint()\ninput()\nmarey.mark('first')"
+RECORDS_ITSELF = "import marey, sys\nwith marey.profile(*sys.argv[2:]): marey.mark(sys.argv[1])"
+
+
+def marking(name):
+    return write_script(f"import marey\nmarey.mark({name!r})", f"{name}.py")
+
+
+def marks(path=OUTPUT):
+    found = rows(marey.load(path), category="cpu_instant_event")
+    return sorted((mark["name"], mark["rank"]) for mark in found)
+
+
+def launch(name, ranks, *flags, status=0):
+    for rank in range(ranks):
+        place = {"OMPI_COMM_WORLD_RANK": str(rank), "OMPI_COMM_WORLD_SIZE": str(ranks)}
+        run_marey("run", *flags, marking(name), env=ALLOCATION | place, status=status)
+
+
+@pytest.mark.parametrize("shell", SHELLS)
+def test_a_second_run_is_refused_or_replaces_the_first(shell):
+    run_marey("run", "-o", OUTPUT, marking("first"), env=SHELLS[shell])
+
+    for script in (marking("first"), marking("second")):
+        refused = run_marey("run", "-o", OUTPUT, script, env=SHELLS[shell], status=1)
+        assert "already holds a recording" in refused.stderr
+    assert marks() == [("first", 0)]
+
+    run_marey("run", "-o", OUTPUT, "--force", marking("second"), env=SHELLS[shell])
+    assert marks() == [("second", 0)]
+
+
+def test_a_job_id_that_was_given_by_hand_is_for_one_run_too():
+    run_marey("run", "-o", OUTPUT, "--job", "nightly", marking("first"))
+    run_marey("run", "-o", OUTPUT, "--job", "nightly", marking("first"), status=1)
+
+
+def test_launchers_with_a_job_id_and_no_ranks_join_while_the_first_runs():
+    with started_under_marey(WAITS, "--job", "pair") as first:
+        hear(first)
+        run_marey("run", "-o", OUTPUT, "--job", "pair", marking("second"))
+        say(first)
+        finish(first)
+
+    assert [name for name, _ in marks()] == ["first", "second"]
+
+
+@pytest.mark.parametrize("flags", [[], ["--force"]])
+def test_two_programs_at_once_in_one_allocation_stay_apart(flags):
+    with started_under_marey(WAITS, env=ALLOCATION) as first:
+        hear(first)
+        run_marey("run", "-o", OUTPUT, *flags, marking("second"), env=ALLOCATION, status=1)
+        say(first)
+        finish(first)
+
+    assert marks() == [("first", 0)]
+
+
+def test_each_run_gets_a_default_name_of_its_own_which_its_ranks_share():
+    for ranks in (2, 2, 3):
+        launch("train", ranks)
+
+    found = [marks(f"train-slurm-7{suffix}.marey") for suffix in ("", "-2", "-3")]
+    assert [[rank for _, rank in each] for each in found] == [[0, 1], [0, 1], [0, 1, 2]]
+
+
+def test_the_further_ranks_of_a_larger_run_do_not_join_the_smaller():
+    launch("first", 1, "-o", OUTPUT)
+    launch("second", 2, "-o", OUTPUT, status=1)
+
+    assert marks() == [("first", 0)]
+
+
+def test_forced_ranks_replace_the_last_run_and_spare_one_another():
+    for name in ("first", "second", "third"):
+        launch(name, 2, "-o", OUTPUT, "--force")
+        assert marks() == [(name, 0), (name, 1)]
+    assert health_counts(marey.load(OUTPUT)) == {}
+
+
+def test_a_program_that_records_itself_does_not_join_its_last_run():
+    run_python(RECORDS_ITSELF, "first", OUTPUT, env=ALLOCATION)
+    refused = run_python(RECORDS_ITSELF, "second", OUTPUT, env=ALLOCATION, status=1)
+    for name in ("third", "fourth"):
+        run_python(RECORDS_ITSELF, name, env=ALLOCATION)
+
+    assert "FileExistsError" in refused.stderr
+    assert marks() == [("first", 0)]
+    assert marks("program-slurm-7.marey") == [("third", 0)]
+    assert marks("program-slurm-7-2.marey") == [("fourth", 0)]
+
+
+def test_ranks_that_multiprocessing_starts_share_a_folder():
+    source = """
+        import multiprocessing, marey
+        def train():
+            with marey.profile("out.marey"):
+                marey.mark("ran")
+        for _ in range(2):
+            multiprocessing.get_context("fork").Process(target=train).start()
+    """
+
+    assert run_python(source, env=ALLOCATION).stderr == ""
+    assert len(marks()) == 2
+
+
+@pytest.mark.torch
+def test_an_elastic_restart_joins_its_run_and_the_next_torchrun_does_not():
+    worker = write_script(
+        """
+        import os, pathlib, time, marey
+        attempt = os.environ["TORCHELASTIC_RESTART_COUNT"]
+        with marey.profile("out.marey"):
+            marey.mark(f"attempt {attempt}")
+        pathlib.Path(f"done-{os.environ['RANK']}").touch()
+        while len(list(pathlib.Path().glob("done-*"))) < 2:
+            time.sleep(0.01)
+        raise SystemExit(attempt == "0")
+        """,
+        "worker.py",
+    )
+    launcher = write_script(TORCHRUN_ON_LOOPBACK, "launcher.py")
+    command = [sys.executable, launcher, "--rdzv-id=abc", "--nproc-per-node=2", "--max-restarts=1"]
+    expected = [(f"attempt {attempt}", rank) for attempt in (0, 1) for rank in (0, 1)]
+
+    run(*command, worker, env=ALLOCATION)
+    assert marks() == expected
+
+    assert "already holds" in run(*command, worker, env=ALLOCATION, status=1).stderr
+    assert marks() == expected
+
+
+@pytest.mark.parametrize("environment", [{}, ALLOCATION], ids=["alone", "in a job"])
+def test_a_dump_never_replaces_a_live_recording(environment):
+    source = """
+        import marey
+        with marey.profile("out.marey", ring="1MB"):
+            try:
+                marey.dump("out.marey", force=True)
+            except OSError as error:
+                print(error)
+            marey.mark("after")
+    """
+
+    assert "still being recorded" in run_python(source, env=environment).stdout
+    assert only(marey.load(OUTPUT), "after")
+    assert health_counts(marey.load(OUTPUT)) == {}
+
+
+def test_a_dump_does_not_join_or_replace_another_recording_of_its_job():
+    between_programs = ["-o", "other.marey", "--job=j", "--", "sh", "-c", "echo; read line"]
+    with (
+        started_under_marey(WAITS, "--ring", "1MB") as ring,
+        started(MAREY, "run", *between_programs) as other,
+    ):
+        hear(ring), hear(other)
+        for flags in ([], ["--force"]):
+            run_marey("dump", ring.pid, "-o", "other.marey", "--job=j", *flags, status=1)
+
+    assert process_files("other.marey") == []
+    assert Path("other.marey").is_dir()
