@@ -10,7 +10,7 @@ import time
 from pathlib import Path
 
 import pytest
-from support import run, run_python, write_script
+from support import cuda, run, run_python, write_script
 from support.dynolog import (
     HEADER,
     TRACE_ID,
@@ -23,7 +23,10 @@ from support.dynolog import (
 )
 from support.processes import finish, hear, say, started_python, wait_until
 
+import marey
+from marey.cli import convert
 from marey.control.kineto import is_confined
+from marey.sources.gpu import present_sources
 
 MODES = ["abstract", "files"]
 BUSY = """
@@ -58,6 +61,8 @@ BOTH = """
 
 @pytest.fixture
 def env(tmp_path):
+    if present_sources():
+        pytest.skip("beside a GPU, a program polls only once it uses that or takes a step")
     Path("allowed").mkdir()
     Path("base.conf").write_text("ON_DEMAND_CONFIG_UPDATE_INTERVAL_SECS=1")
     return {
@@ -239,8 +244,14 @@ def test_a_path_that_leaves_the_allowed_folder_gives_way_to_the_default(env, tmp
 def test_only_new_files_and_traces_inside_the_allowed_folder_are_confined(tmp_path):
     for name in ("allowed/inner", "allowed-too", "outside"):
         Path(name).mkdir(parents=True)
-    for name in ("allowed/old.json", "allowed/notes.txt", "outside/old.json"):
-        Path(name).touch()
+    with marey.profile("r.marey"):
+        marey.mark("any")
+    for name in ("allowed/old.json", "allowed/old.json.bak", "outside/old.json"):
+        convert.write_json("r.marey", "ours.json", None)
+        os.rename("ours.json", name)
+    Path("allowed/notes.txt").touch()
+    Path("allowed/settings.json").write_text('{"marey_health": []}')
+    Path("allowed/kinetos.json").write_text('{\n"traceEvents": [\n],\n"traceName": "t.json"\n}\n')
     links = {"out": "../outside", "in": "inner", "link.json": "old.json", "lost.json": "../lost"}
     for name, target in links.items():
         Path("allowed", name).symlink_to(target)
@@ -249,6 +260,7 @@ def test_only_new_files_and_traces_inside_the_allowed_folder_are_confined(tmp_pa
     outside = [
         *("../t.json", "inner/../t.json", "out/t.json", "out/old.json", "out/new/t.json"),
         *("link.json", "lost.json", "pipe.json", "notes.txt", "inner", "new/", "new/.", ""),
+        *("old.json.bak", "settings.json", "kinetos.json"),
     ]
 
     allowed = str(tmp_path / "allowed")
@@ -257,6 +269,47 @@ def test_only_new_files_and_traces_inside_the_allowed_folder_are_confined(tmp_pa
     ] == inside
     assert not is_confined(f"{allowed}-too/t.json", allowed)
     assert not is_confined("allowed/t.json", allowed)
+
+
+def test_only_a_trace_of_mareys_own_is_replaced_under_the_asked_or_the_default_name(env, tmp_path):
+    with job("files", env) as (daemon, program, poll):
+        hear(program)
+        names = [f"{stem}_{program.pid}.json" for stem in ("theirs", "libkineto_activities")]
+        for name in names:
+            Path("allowed", name).write_text("{}")
+        daemon.offer(gputrace(tmp_path / "allowed/theirs.json", duration_ms=1), poll.client)
+        assert "a file that marey did not write" in program.stderr.readline()
+        elsewhere = program.stderr.readline().removeprefix("marey: wrote ").strip()
+        assert read_trace(elsewhere)["traceName"] == elsewhere
+        for _ in range(2):
+            daemon.offer(gputrace(tmp_path / "allowed/t.json", duration_ms=1), poll.client)
+            assert program.stderr.readline().endswith(
+                f"wrote {tmp_path}/allowed/t_{program.pid}.json\n"
+            )
+        stop(program)
+
+    assert [Path("allowed", name).read_text() for name in names] == ["{}", "{}"]
+    assert len(os.listdir("allowed")) == 4
+
+
+def test_a_file_that_appears_while_the_trace_is_written_is_kept(tmp_path):
+    with marey.profile("r.marey"):
+        marey.mark("any")
+    task = [str(tmp_path / "r.marey"), str(tmp_path / "t.json"), str(tmp_path), None]
+    source = """
+        from marey.cli import convert
+
+        def write_json(*arguments, original=convert.write_json, **keywords):
+            original(*arguments, **keywords)
+            with open("t.json", "w") as file:
+                file.write("theirs")
+
+        convert.write_json = write_json
+        convert.main()
+    """
+    assert "marey did not write" in run_python(source, json.dumps(task), status=1).stderr
+    assert (Path("t.json").read_text(), Path("r.marey").exists()) == ("theirs", True)
+    assert not list(Path().glob(".marey-*"))
 
 
 def test_a_link_that_is_planted_while_recording_is_not_followed(tmp_path):
@@ -269,7 +322,7 @@ def test_a_link_that_is_planted_while_recording_is_not_followed(tmp_path):
     assert "is not a new trace inside" in errors and "kept in r.marey" in errors
 
 
-def test_it_finds_a_daemon_that_comes_later_and_a_forked_child_polls_as_itself(env):
+def test_it_finds_a_daemon_that_comes_later_and_a_forked_child_that_steps_polls_as_itself(env):
     with (
         socket_folder() as folder,
         started_python(BUSY, env={**env, "KINETO_IPC_SOCKET_DIR": folder}) as program,
@@ -277,12 +330,41 @@ def test_it_finds_a_daemon_that_comes_later_and_a_forked_child_polls_as_itself(e
         hear(program)
         [own] = wait_until(lambda: list(Path(folder).iterdir()))
         own.unlink()  # As a cleaner of old files would.
-        say(program, "import os; os.fork() or time.sleep(600)")
+        say(program, "import os; os.fork() or marey.step() or time.sleep(600)")
         with daemon_in(folder) as daemon:
             parents = daemon.first_poll(lambda poll: poll.pids[0] == program.pid)
             childs = daemon.first_poll(lambda poll: poll.pids[0] != program.pid)
 
     assert childs.pids[1] == program.pid and childs.client != parents.client
+
+
+def test_launchers_and_helpers_do_not_use_up_the_processes_that_dyno_triggers(env):
+    source = """
+        import os, sys, simulated_gpu as gpu
+
+        def fork(action):
+            if (pid := os.fork()) == 0:
+                action()
+                sys.stdin.read()
+                os._exit(0)
+            return pid
+
+        def rank():
+            gpu.initialise()
+            fork(lambda: None)
+
+        fork(lambda: None)
+        print(fork(rank), flush=True)
+        sys.stdin.read()
+    """
+    with socket_folder() as folder, daemon_in(folder) as daemon:
+        env = {**env, **cuda.environment(), "KINETO_IPC_SOCKET_DIR": folder}
+        with started_python(source, env=env) as program:
+            rank = int(hear(program))
+            wait_until(lambda: sum(poll.pids[0] == rank for poll in daemon.polls) >= 3)
+            finish(program)
+
+    assert {poll.pids[0] for poll in daemon.polls} == {rank}
 
 
 def test_a_missing_socket_folder_warns_once_and_the_program_runs_on(env):

@@ -6,6 +6,7 @@ import json
 import os
 import shutil
 import sys
+import tempfile
 from pathlib import Path
 
 from marey.capture.notices import tell
@@ -44,11 +45,29 @@ def _enter_folder_of(output: str, allowed: str) -> str:
     raise OSError(f"it is not a new trace inside {allowed}")
 
 
+def _publish(draft: str, name: str) -> None:
+    """Writing takes long, and another program may have made a file of that name meanwhile."""
+    from marey.control.kineto import is_own_trace
+
+    if not is_own_trace(name):
+        try:
+            os.link(draft, name)  # Unlike a rename, it never replaces anything.
+            return
+        except OSError:  # Some filesystems have no links.
+            if os.path.lexists(name):
+                raise OSError("it is a file that marey did not write") from None
+    os.replace(draft, name)
+
+
 def main() -> None:
     recording, output, allowed, categories = json.loads(sys.argv[1])
     try:
         os.nice(10)
-        write_json(recording, _enter_folder_of(output, allowed), categories, trace_name=output)
+        name = _enter_folder_of(output, allowed)
+        with tempfile.TemporaryDirectory(prefix=".marey-", dir=".") as private:
+            draft = os.path.join(os.path.basename(private), name)
+            write_json(recording, draft, categories, trace_name=output)
+            _publish(draft, name)
     except Exception as error:
         tell(f"cannot write {output}: {error}. The recording is kept in {recording}")
         sys.exit(1)

@@ -11,8 +11,11 @@ import time
 import uuid
 from collections.abc import Callable
 
+from marey import _native
+from marey.capture import process_steps
 from marey.capture.notices import warn
 from marey.control import loop, places
+from marey.sources.gpu import present_sources
 
 FOLDER_VARIABLE = "KINETO_IPC_SOCKET_DIR"
 
@@ -43,7 +46,6 @@ def _job_id() -> int:
 
 
 def _is_loader_worker() -> bool:
-    """They would use up dyno's limit of three processes, as Kineto's own never do."""
     worker = sys.modules.get("torch.utils.data._utils.worker")
     return getattr(worker, "_worker_info", None) is not None
 
@@ -68,6 +70,11 @@ class DynologClient(loop.Part):
         self._pids = _lineage()
         self._own: loop.OwnSocket | None = None
         self._has_warned = False
+        # HSA goes on saying that it is up in a forked child, which cannot use it.
+        has_inherited_rocm = is_forked and _native.is_driver_ready(_native.ROCM)
+        self._drivers = (_native.CUDA,) if has_inherited_rocm else (_native.CUDA, _native.ROCM)
+        self._first_step = process_steps.current() if is_forked else 0
+        self._is_worth_tracing = not is_forked and not present_sources()
 
     def descriptors(self) -> list[int]:
         return [] if self._own is None or self._rest_until_ns else [self._own.descriptor]
@@ -83,8 +90,17 @@ class DynologClient(loop.Part):
             self._receive(self._own.socket)
         if now_ns >= self._poll_ns:
             self._poll_ns = loop.NEVER if _is_loader_worker() else now_ns + self._period_ns
-            if self._poll_ns != loop.NEVER:
+            if self._poll_ns != loop.NEVER and self._does_the_work():
                 self._poll()
+
+    def _does_the_work(self) -> bool:
+        """dyno triggers only three processes, which launchers and helpers must not use up."""
+        self._is_worth_tracing = (
+            self._is_worth_tracing
+            or process_steps.current() not in (0, self._first_step)
+            or any(map(_native.is_driver_ready, self._drivers))
+        )
+        return self._is_worth_tracing
 
     def _bind(self) -> loop.OwnSocket | None:
         own = loop.OwnSocket(_socket.socket(_socket.AF_UNIX, _socket.SOCK_DGRAM))

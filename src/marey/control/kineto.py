@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import json
 import os
+import re
 import stat
 import sys
 import time
@@ -22,6 +23,8 @@ ALLOWED_VARIABLE = "KINETO_ONDEMAND_TRACE_DIR"
 SIGNAL_CONFIG_PATH = "/tmp/libkineto.conf"
 
 _STEP_TIMEOUT_NS = 600 * 10**9  # A config has no key to raise it with.
+_OWN_ENDING = rb'\n"marey_health": .*,\n"traceName": .*\n}\n\Z'
+_LONGEST_ENDING = 1 << 20
 _CONVERT = "import sys; sys.path.append(sys.argv.pop()); import marey.cli.convert as c; c.main()"
 
 
@@ -29,27 +32,43 @@ def allowed_folder() -> str:
     return os.path.realpath(os.environ.get(ALLOWED_VARIABLE) or "/tmp")
 
 
+def is_own_trace(path: str) -> bool:
+    """Whether it is a .json file that marey wrote for this user, going by how it ends."""
+    try:
+        descriptor = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+    except OSError:
+        return False
+    try:
+        found = os.fstat(descriptor)
+        is_candidate = stat.S_ISREG(found.st_mode) and found.st_uid == os.geteuid()
+        if not (is_candidate and path.endswith(".json")):
+            return False
+        ending = os.pread(descriptor, _LONGEST_ENDING, max(found.st_size - _LONGEST_ENDING, 0))
+    finally:
+        os.close(descriptor)
+    return re.search(_OWN_ENDING, ending) is not None
+
+
 def is_confined(path: str, allowed: str) -> bool:
-    """Whoever asks is unknown, so they may not leave the folder, or replace what is no trace."""
-    name = os.path.basename(path)
-    if not os.path.isabs(path) or ".." in path.split("/") or os.path.islink(path):
+    """Whoever asks is unknown, so they may not leave the folder, or replace another's file."""
+    if not os.path.isabs(path) or ".." in path.split("/") or os.path.basename(path) in ("", "."):
         return False
-    if name in ("", ".") or (
-        os.path.lexists(path) and not (os.path.isfile(path) and ".json" in name)
-    ):
+    if not os.path.realpath(path).startswith(os.path.join(allowed, "")):
         return False
-    return os.path.realpath(path).startswith(os.path.join(allowed, ""))
+    return not os.path.lexists(path) or (os.path.isfile(path) and is_own_trace(path))
 
 
 def _choose_output(config: Config, allowed: str) -> str:
     default = os.path.join(allowed, f"libkineto_activities_{os.getpid()}.json")
+    if not is_confined(default, allowed):  # Kineto uses the same name.
+        default = f"{default.removesuffix('.json')}_{time.time_ns()}.json"
     if not (log_file := config.settings.get("log_file")):
         return default
     if is_confined(path := kineto_config.output_name(log_file, os.getpid()), allowed):
         return path
     tell(
-        f"{log_file} is not a new trace inside {allowed}, so the trace goes to {default}. "
-        f"{ALLOWED_VARIABLE} sets that folder."
+        f"{path} is outside {allowed}, or is a file that marey did not write, so the trace goes to "
+        f"{default}. {ALLOWED_VARIABLE} sets that folder."
     )
     return default
 
