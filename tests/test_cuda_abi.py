@@ -59,10 +59,6 @@ STRUCTS = {
         target_context=dstContextId""",
     ),
     "MemsetRecord": ("CUpti_ActivityMemset", f"{ON_DEVICE} value bytes flags memory=memoryKind"),
-    "SynchronizationRecord": (
-        "CUpti_ActivitySynchronization",
-        f"{TIMES} type context=contextId stream=streamId event=cudaEventId",
-    ),
     "OverheadRecord": (
         "CUpti_ActivityOverhead",
         "kind start end type=overheadKind object_kind=objectKind object=objectId",
@@ -72,6 +68,10 @@ STRUCTS = {
 CONSTANTS = {
     "kSuccess": "CUPTI_SUCCESS",
     "kEndOfBuffer": "CUPTI_ERROR_MAX_LIMIT_REACHED",
+    "kAnotherSubscriber": "CUPTI_ERROR_MULTIPLE_SUBSCRIBERS_NOT_SUPPORTED",
+    "kResourceDomain": "CUPTI_CB_DOMAIN_RESOURCE",
+    "kGraphNodeCreated": "CUPTI_CBID_RESOURCE_GRAPHNODE_CREATED",
+    "kEvent": "CUPTI_ACTIVITY_KIND_CUDA_EVENT",
     "kForcedFlush": "CUPTI_ACTIVITY_FLAG_FLUSH_FORCED",
     "kDriverDomain": "CUPTI_CB_DOMAIN_DRIVER_API",
     "kRuntimeDomain": "CUPTI_CB_DOMAIN_RUNTIME_API",
@@ -91,6 +91,15 @@ PROTOTYPES = {
     "BufferRequested": "CUpti_BuffersCallbackRequestFunc",
     "BufferCompleted": "CUpti_BuffersCallbackCompleteFunc",
     "TimestampCallback": "CUpti_TimestampCallbackFunc",
+    "Subscribe": "decltype(&cuptiSubscribe)",
+    "SubscribeWithParameters": "decltype(&cuptiSubscribe_v2)",
+    "Unsubscribe": "decltype(&cuptiUnsubscribe)",
+    "EnableDomain": "decltype(&cuptiEnableDomain)",
+    "EnableCallback": "decltype(&cuptiEnableCallback)",
+    "SwitchKind": "decltype(&cuptiActivityEnable)",
+    "RegisterCallbacks": "decltype(&cuptiActivityRegisterCallbacks)",
+    "RegisterClock": "decltype(&cuptiActivityRegisterTimestampCallback)",
+    "Finalize": "decltype(&cuptiFinalize)",
     "GetNextRecord": "decltype(&cuptiActivityGetNextRecord)",
     "FlushAll": "decltype(&cuptiActivityFlushAll)",
     "GetNumDroppedRecords": "decltype(&cuptiActivityGetNumDroppedRecords)",
@@ -103,15 +112,6 @@ PROTOTYPES = {
 CALLED_FROM_PYTHON = {
     "cuptiGetResultString": "int, void*",
     "cuptiGetCallbackName": "int, int, void*",
-    "cuptiSubscribe": "void*, ours::Callback, void*",
-    "cuptiUnsubscribe": "void*",
-    "cuptiEnableDomain": "int, void*, int",
-    "cuptiEnableCallback": "int, void*, int, int",
-    "cuptiSetThreadIdType": "int",
-    "cuptiActivityEnable": "int",
-    "cuptiActivityDisable": "int",
-    "cuptiActivityRegisterCallbacks": "ours::BufferRequested, ours::BufferCompleted",
-    "cuptiActivityRegisterTimestampCallback": "ours::TimestampCallback",
     "cuDeviceGet": "int*, int",
     "cuDeviceGetName": "char*, int, int",
     "cuDeviceTotalMem_v2": "size_t*, int",
@@ -138,7 +138,6 @@ ATTRIBUTES = {
 NAME_TABLES = {
     "kDirections": "CUPTI_ACTIVITY_MEMCPY_KIND_{}",
     "kMemories": "CUPTI_ACTIVITY_MEMORY_KIND_{}",
-    "kWaits": "CUPTI_ACTIVITY_SYNCHRONIZATION_TYPE_{}",
     "kOverheads": "CUPTI_ACTIVITY_OVERHEAD_{} >> 16",
 }
 
@@ -168,24 +167,22 @@ def struct_claims(release):
 
 
 def constant_claims():
-    kinds = ("CONCURRENT_KERNEL", "MEMCPY", "MEMCPY2", "MEMSET", "SYNCHRONIZATION", "OVERHEAD")
-    enabled = zip((*cupti.WORK_KINDS, *cupti.OPTIONAL_KINDS), kinds, strict=True)
     attributes = cuda_driver.ATTRIBUTES.items()
     pairs = [
         *((f"ours::{ours}", theirs) for ours, theirs in CONSTANTS.items()),
-        *((number, f"CUPTI_ACTIVITY_KIND_{kind}") for number, kind in enabled),
         *((number, f"CU_DEVICE_ATTRIBUTE_{ATTRIBUTES[key]}") for key, number in attributes),
         *cupti.STATUS_NAMES.items(),
         (cupti.DRIVER_DOMAIN, "CUPTI_CB_DOMAIN_DRIVER_API"),
         (cupti.RUNTIME_DOMAIN, "CUPTI_CB_DOMAIN_RUNTIME_API"),
-        (cupti.SYSTEM_THREAD_IDS, "CUPTI_ACTIVITY_THREAD_ID_TYPE_SYSTEM"),
     ]
     return [f"int64_t({ours}) == int64_t({theirs})" for ours, theirs in pairs]
 
 
-def prototype_claims():
+def prototype_claims(release):
     for ours, theirs in PROTOTYPES.items():
-        yield f"alike<ours::{ours}, {theirs}>"
+        if "_v2" not in theirs or release.startswith("13"):
+            yield f"alike<ours::{ours}, {theirs}>"
+    yield "alike<ours::SwitchKind, decltype(&cuptiActivityDisable)>"
     for function, parameters in CALLED_FROM_PYTHON.items():
         yield f"alike<int (*)({parameters}), decltype(&{function})>"
 
@@ -198,7 +195,7 @@ def name_claims(release):
     for table, template in NAME_TABLES.items():
         names = re.findall(r'"(.*?)"', re.search(rf"{table}\[\] = \{{(.*?)\}}", source, re.S)[1])
         for index, name in list(enumerate(names))[1:]:
-            word = re.sub("SYNC$", "SYNCHRONIZE", name.upper().replace(" ", "_"))
+            word = name.upper().replace(" ", "_")
             if table == "kOverheads" and index <= 3:
                 word = f"CUPTI_{word}"
             # Kinds of overhead have been added over the releases.
@@ -213,7 +210,7 @@ def call_claims(name, body, call):
         yield f"offsetof(CUlaunchConfig, hStream) == {call.stream_in_config}"
     elif call.stream >= 0:
         yield f"offsetof({struct}, hStream) == {call.stream}"
-    elif call.role != Role.WAIT:
+    else:
         assert "CUstream " not in body, f"{name} has a stream"
     if call.operand >= 0:
         names = "ByteCount|N" if call.role == Role.TRANSFER else "hEvent"
@@ -231,7 +228,7 @@ def compile_claims(release, claims, declarations=()):
 
 @pytest.mark.parametrize("release", HEADERS)
 def test_offsets_constants_and_prototypes_match_the_headers(release):
-    claims = [*struct_claims(release), *constant_claims(), *prototype_claims()]
+    claims = [*struct_claims(release), *constant_claims(), *prototype_claims(release)]
     claims += name_claims(release)
     declarations = []
     for name, body in parameter_structs(release).items():

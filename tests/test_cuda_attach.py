@@ -7,7 +7,6 @@ from pathlib import Path
 import pytest
 from support import health_counts, only, rows, run_marey, write_script
 from support.cuda import (
-    FIXED_CUPTI_VERSION,
     RELEASES,
     cupti_library,
     environment,
@@ -260,7 +259,7 @@ def test_torch_starts_the_trace_with_the_driver_and_its_profiler_gets_cupti_when
     trace = record_on_gpu(
         TORCH_WITH_CUDA,
         is_initialised=False,
-        cupti_version=FIXED_CUPTI_VERSION,
+        cupti_version=130200,  # Kineto registers its clock again each time.
         timestamp_follows_callback=0,
     )
     at_once, inside = marey.load("at once.marey"), marey.load("inside.marey")

@@ -29,15 +29,11 @@ def assert_on_time(trace):
     assert health_counts(trace) == {}
 
 
-@pytest.mark.parametrize(
-    ("version", "expected"),
-    [(23, "on"), (24, "off"), (28, "off"), (130001, "off"), (130099, "off"), (130100, "on")],
-)
-def test_auto_avoids_the_callback_on_the_versions_where_it_loses_kernels(version, expected):
-    source = f"{TIMED}timed()\nprint(gpu.read('has_timestamp_callback'))"
-    result = run_on_gpu(source, "12.9" if version < 130000 else "13.0", cupti_version=version)
-    trace = marey.load("out.marey")
-    assert trace.metadata["cupti_clock"] == ["off", "on"][int(result.stdout)] == expected
+@pytest.mark.parametrize("version", [23, 24, 28, 130001, 130100, 130501])
+def test_by_default_cupti_keeps_its_own_clock(version):
+    source = f"{TIMED}timed()\nassert gpu.read('timestamp_callbacks') == 0"
+    trace = record_on_gpu(source, "12.9" if version < 130000 else "13.0", cupti_version=version)
+    assert trace.metadata["cupti_clock"] == "off"
     assert_on_time(trace)
 
 
@@ -68,15 +64,16 @@ def test_vendor_time_is_fitted_to_ours(our_clock, vendor_clock):
 
 
 @pytest.mark.parametrize("follows", [0, 1])
-def test_off_after_on_still_gives_right_times(follows):
+def test_the_callback_is_registered_once_and_then_stays(follows):
     source = f"""{TIMED}
 for number, mode in enumerate(["off", "on", "off", "on"]):
     marey.knobs.set_provider({{"cupti_clock": mode}}.get)
     timed(str(number))
+assert gpu.read("timestamp_callbacks") == 1
 """
     run_on_gpu(source, cupti_version=FIXED_CUPTI_VERSION, timestamp_follows_callback=follows)
     traces = [marey.load(f"{number}.marey") for number in range(4)]
-    assert [trace.metadata["cupti_clock"] for trace in traces] == ["off", "on", "off", "on"]
+    assert [trace.metadata["cupti_clock"] for trace in traces] == ["off", "on", "on", "on"]
     for trace in traces:
         assert_on_time(trace)
 
@@ -95,13 +92,18 @@ timed()
     assert_on_time(trace)
 
 
-def test_our_callback_leaves_later_tools_the_system_clock():
+def test_our_callback_gives_nanoseconds_of_unix_time_during_a_capture_and_after_it():
     source = f"""{TIMED}
 import ctypes, os
-timed()
-now = ctypes.c_uint64()
-ctypes.CDLL(os.environ["MAREY_CUPTI_LIBRARY"]).cuptiGetTimestamp(ctypes.byref(now))
-assert abs(now.value - time.time_ns()) < 60e9
+
+def check():
+    now = ctypes.c_uint64()
+    ctypes.CDLL(os.environ["MAREY_CUPTI_LIBRARY"]).cuptiGetTimestamp(ctypes.byref(now))
+    assert abs(now.value - time.time_ns()) < 60e9
+
+with capture():
+    check()
+check()
 """
     variables = {"cupti_version": FIXED_CUPTI_VERSION, "timestamp_follows_callback": 1}
     assert (
@@ -115,7 +117,7 @@ marey.knobs.set_provider({{"cupti_clock": "off"}}.get)
 with capture("first"):
     marey.knobs.set_provider({{"cupti_clock": "on"}}.get)
     timed()
-assert not gpu.read("has_timestamp_callback")
+assert not gpu.read("timestamp_callbacks")
 """
     trace = record_on_gpu(source, cupti_version=FIXED_CUPTI_VERSION)
     assert trace.metadata["cupti_clock"] == "off"

@@ -33,6 +33,7 @@ FAULTS = {
     "a setting that names no file": ({"MAREY_CUPTI_LIBRARY": "/no/libcupti.so"}, "/no/libcupti.so"),
     "a version too old": ({"cupti_version": 12}, "version"),
     "a version too new": ({"cupti_version": 990000}, "990000"),
+    "a version that can crash or hang": ({"cupti_version": 130000}, "13.0.85"),
     "another profiler": ({"has_other_subscriber": 1}, "another"),
     "an error on enabling": ({"enable_error": 35}, "privileges"),
 }
@@ -133,7 +134,7 @@ def test_a_record_of_a_kind_that_was_not_asked_for_is_skipped_and_counted(releas
 
 
 @pytest.mark.parametrize("release", RELEASES)
-def test_a_record_that_cupti_cannot_step_over_costs_only_the_rest_of_its_buffer(release):
+def test_a_record_that_cupti_cannot_step_over_costs_only_itself(release):
     source = """
         with capture():
             with gpu.held(7):
@@ -143,9 +144,77 @@ def test_a_record_that_cupti_cannot_step_over_costs_only_the_rest_of_its_buffer(
             gpu.launch("next buffer")
             gpu.synchronize()
     """
-    trace = record_on_gpu(source, release, records_per_buffer=3, MAREY_GPU_WAIT="10ms")
-    assert work_names(trace) == ["before", "next buffer"]
-    assert {"gpu_unknown_records": 1, "gpu_dropped": 1}.items() <= health_counts(trace).items()
+    trace = record_on_gpu(source, release, records_per_buffer=3)
+    assert work_names(trace) == ["before", "behind it", "next buffer"]
+    assert health_counts(trace) == {"gpu_unknown_records": 1}
+
+
+@pytest.mark.parametrize("release", RELEASES)
+def test_finished_work_behind_an_incomplete_record_is_kept(release):
+    source = """
+        with gpu.held(20), capture():
+            gpu.launch("hung", stream=20)
+            gpu.launch("first")
+            gpu.copy(8, stream=20)
+            gpu.launch("hung", stream=20)
+            gpu.copy(16)
+            gpu.fill(32, stream=20)
+            gpu.fill(64)
+            gpu.launch("last")
+            gpu.launch("hung", stream=20)
+            gpu.synchronize(7)
+    """
+    trace = record_on_gpu(source, release, forces_incomplete_records=1, MAREY_GPU_WAIT="10ms")
+    transfers = ["Memcpy HtoD (Pageable -> Device)", "Memset (Device)"]
+    assert work_names(trace) == ["first", *transfers, "last"]
+    assert health_counts(trace) == {"gpu_unflushed": 5}
+
+
+def test_records_of_events_that_another_tool_left_on_are_no_loss():
+    source = """
+        import ctypes
+        ctypes.CDLL(os.environ["MAREY_CUPTI_LIBRARY"]).cuptiActivityEnable(38)
+        with capture():
+            gpu.record_event(1, 7)
+            gpu.launch()
+            gpu.synchronize()
+    """
+    trace = record_on_gpu(source)
+    assert (only(trace, category="cuda_sync")["name"], health_counts(trace)) == ("Context Sync", {})
+
+
+def test_launches_that_left_no_record_are_named_but_not_those_of_a_graph_capture():
+    source = """
+        with capture():
+            gpu.begin_capture(20)
+            gpu.launch("node", stream=20)
+            graph = gpu.end_capture(20)
+            gpu.launch_graph(graph)
+            gpu.configure(loses_graph_work=1, records_to_lose=2)
+            for _ in range(3):
+                gpu.launch_graph(graph)
+                gpu.launch()
+            gpu.synchronize()
+    """
+    trace = record_on_gpu(source, MAREY_GPU_WAIT="10ms")
+    assert work_names(trace) == ["node", "kernel"]
+    assert health_counts(trace) == {"gpu_work_missing": 5}
+
+
+def test_lost_launches_are_all_counted_even_once_they_have_left_the_table():
+    source = """
+        with capture():
+            gpu.launch_many([gpu.kernel(duration_ns=1)], 200_000)
+    """
+    trace = record_on_gpu(source, records_to_lose=200_000, MAREY_GPU_WAIT="10ms")
+    assert health_counts(trace) == {"gpu_work_missing": 200_000}
+
+
+def test_kernels_are_never_traced_without_copies_and_sets_and_cupti_is_never_finalised():
+    source = (
+        WORK + "    assert gpu.read('has_traced_kernels_alone') == gpu.read('finalisations') == 0"
+    )
+    assert work_names(record_on_gpu(source)) == ["kernel"]
 
 
 def test_kernels_without_timestamps_are_counted_and_not_waited_for():

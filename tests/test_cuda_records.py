@@ -144,7 +144,41 @@ def test_waits_say_what_they_waited_for(trace):
     assert [row["stream"] for row in waits[:2]] == [24, 20]
     recorded = only(trace, "recorded")["args"]["correlation"]
     keys = ("wait_on_stream", "wait_on_cuda_event_record_corr_id", "wait_on_cuda_event_id")
-    assert arguments(waits[0], *keys) == [20, recorded, 5]
+    assert arguments(waits[0], *keys) == [20, recorded, 1]
+    for wait in waits:
+        call = only(trace, id=wait["parent_id"])
+        assert wait["correlation"] == call["correlation"]
+        assert wait["duration_ns"] <= call["duration_ns"] + 1000
+
+
+def test_a_query_is_no_wait_and_events_are_neither_unknown_nor_timed_on_the_gpu(release):
+    source = """
+        with capture():
+            gpu.launch(stream=20)
+            gpu.record_event(4, 21)
+            marey.mark("recorded", correlation=gpu.record_event(5, 20))
+            for _ in range(10):
+                gpu.query_event(5)
+            gpu.synchronize_event(5)
+        assert gpu.read("timed_events") == 0
+    """
+    trace = record_on_gpu(source, release)
+    wait = only(trace, category="cuda_sync")
+    assert (wait["name"], ancestry(trace, wait)) == ("Event Sync", ["cudaEventSynchronize"])
+    keys = ("wait_on_stream", "wait_on_cuda_event_record_corr_id", "wait_on_cuda_event_id")
+    assert arguments(wait, *keys) == [20, only(trace, "recorded")["args"]["correlation"], 2]
+    assert not [name for name in trace.events["name"] if "Query" in name]
+    assert health_counts(trace) == {}
+
+
+def test_a_wait_lasts_until_the_work_that_it_waits_for_has_ended():
+    source = """
+        with capture():
+            gpu.launch(stream=20, duration_ns=50_000_000)
+            gpu.synchronize(20)
+    """
+    trace = record_on_gpu(source)
+    assert end_of(only(trace, "Stream Sync")) > end_of(only(trace, "kernel")) - 200_000
 
 
 def test_overhead_is_recorded(trace):

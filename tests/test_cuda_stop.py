@@ -210,7 +210,7 @@ def test_unfinished_work_of_another_capture_does_not_hold_back_this_ones():
     assert health_counts(marey.load("outer.marey")) == {"gpu_untimed": 1}
 
 
-def test_a_graph_capture_that_began_before_the_trace_is_not_disturbed():
+def test_a_graph_capture_that_began_before_the_trace_is_neither_disturbed_nor_waited_for():
     source = """
         gpu.begin_capture(20)
         with capture():
@@ -219,7 +219,8 @@ def test_a_graph_capture_that_began_before_the_trace_is_not_disturbed():
             gpu.synchronize(7)
         assert gpu.end_capture(20)
     """
-    assert work_names(record_on_gpu(source, MAREY_GPU_WAIT="10ms")) == ["run"]
+    trace = record_on_gpu(source)
+    assert (work_names(trace), health_counts(trace)) == (["run"], {})
 
 
 def test_a_flush_that_never_returns_blocks_neither_the_stop_nor_the_exit():

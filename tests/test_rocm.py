@@ -244,7 +244,7 @@ def test_odd_records_are_counted_and_spoil_no_other(back_end):
     assert nameless["name"]
     assert kernel_names(trace) == sorted([nameless["name"], "early", "plain"])
     counts = health_counts(trace)
-    counts.pop("gpu_unflushed", None)  # Nobody can tell that the unknown record answers its launch.
+    assert counts.pop("gpu_work_missing") == 1  # The launch that the unknown record answers.
     assert counts == {"gpu_untimed": 1, "gpu_before_launch": 1, "gpu_unknown_records": 1}
 
 
@@ -423,3 +423,82 @@ def test_kernels_find_their_operator_and_module():
     kernel = only(trace, "scale_kernel")
     assert parent_of(trace, parent_of(trace, kernel))["name"] == "simulated::scale"
     assert kernel["args"]["Module Hierarchy"] == "Sequential_0/Scale_0"
+
+
+@both_back_ends
+def test_launches_with_no_device_work_are_named_but_not_those_of_a_graph_capture(back_end):
+    trace = traced(
+        back_end,
+        """
+        stream = gpu.stream()
+        gpu.begin_graph(stream)
+        gpu.launch("node", stream)
+        graph = gpu.end_graph(stream)
+        gpu.launch_graph(graph, stream)
+        gpu.set(loses_graph_work=True, kernels_to_lose=2)
+        for _ in range(3):
+            gpu.launch_graph(graph, stream)
+            gpu.launch("plain", stream)
+        """,
+    )
+    assert kernel_names(trace) == ["node", "plain"]
+    assert health_counts(trace) == {"gpu_work_missing": 5}
+
+
+@both_back_ends
+def test_a_capture_wholly_inside_a_graph_capture_misses_nothing(back_end):
+    source = f"""
+        stream = gpu.stream()
+        gpu.begin_graph(stream)
+        with marey.profile({OUTPUT!r}, python="off"):
+            gpu.launch("node", stream)
+        gpu.end_graph(stream)
+    """
+    run_on_gpu(back_end, source)
+    assert health_counts(marey.load(OUTPUT)) == {}
+
+
+def test_a_copy_that_a_kernel_makes_has_the_direction_of_its_call():
+    trace = traced(
+        "sdk",
+        """
+        gpu.set(copies_with_kernels=True)
+        for direction in (TO_DEVICE, TO_HOST, WITHIN_DEVICE):
+            gpu.copy(64, direction)
+        """,
+    )
+    assert [row["name"] for row in device_work(trace)] == [
+        "Memcpy HtoD (Host -> Device)",
+        "Memcpy DtoH (Device -> Host)",
+        "Memcpy DtoD (Device -> Device)",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("back_end", "is_for_sdk"), [("roctracer", False), ("sdk", False), ("sdk", True)]
+)
+def test_roctx_ranges_and_marks_are_recorded_and_own_their_kernels(back_end, is_for_sdk):
+    library = rocm.place(rocm.roctx_library(back_end, is_for_sdk))
+    source = f"""
+        roctx = simulated_hip.load({library.name!r})
+        roctx.roctxRangePushA(b"before")
+        with marey.profile({OUTPUT!r}, python="off"):
+            started = roctx.roctxRangeStartA(b"started")
+            roctx.roctxRangePushA(b"outer")
+            roctx.roctxRangePushA(b"inner")
+            gpu.launch("any")
+            roctx.roctxRangePop()
+            roctx.roctxMarkA(b"mark")
+            roctx.roctxRangePop()
+            roctx.roctxRangePop()
+            thread = threading.Thread(target=roctx.roctxRangeStop, args=[started])
+            thread.start()
+            thread.join()
+    """
+    run_on_gpu(back_end, source)
+    trace = marey.load(OUTPUT)
+    spans = rows(trace, category="user_annotation")
+    assert [row["name"] for row in spans] == ["started", "outer", "inner"]
+    assert parent_of(trace, parent_of(trace, only(trace, "any"))) == spans[2]
+    assert parent_of(trace, spans[2]) == parent_of(trace, only(trace, "mark")) == spans[1]
+    assert health_counts(trace) == {}

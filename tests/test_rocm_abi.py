@@ -12,7 +12,7 @@ import pytest
 from support import REPOSITORY, rocm, run
 from support.native_build import compiler_for, vendor_kit
 
-from marey.sources.gpu import hip, hip_calls, rocprofiler, roctracer
+from marey.sources.gpu import hip, hip_calls, hip_streams, rocprofiler, roctracer, roctx
 from marey.sources.gpu.calls import Role
 
 OUR_HEADER = REPOSITORY / "native" / "gpu" / "rocm_abi.h"
@@ -22,6 +22,8 @@ PREAMBLE = f"""
 #include "{rocm.SOURCES / "tracing.h"}"
 #include <hip/amd_detail/hip_runtime_prof.h>
 #include <hsa/hsa_ext_amd.h>
+#include <rocprofiler-sdk/marker/api_id.h>
+#include <roctracer/roctracer_roctx.h>
 #include <type_traits>
 #include "{OUR_HEADER}"
 using namespace marey;
@@ -51,6 +53,7 @@ STRUCTS = {
         device=device_id queue=queue_id bytes kernel_name""",
     ),
     "roctracer::CallData": ("hip_api_data_t", "correlation=correlation_id phase"),
+    "roctracer::RoctxData": ("roctx_api_data_t", "message=args.message range=args.id"),
     "roctracer::PoolProperties": (
         "roctracer_properties_t",
         """mode buffer_size allocate=alloc_fun allocate_user=alloc_arg
@@ -99,8 +102,19 @@ WHOLE_STRUCTS = [
     "rocprofiler::ConfigureResult",
 ]
 
+ROCTX_CALLS = {
+    "kMark": "roctxMarkA",
+    "kPush": "roctxRangePushA",
+    "kPop": "roctxRangePop",
+    "kStart": "roctxRangeStartA",
+    "kStop": "roctxRangeStop",
+}
+HIP_PAYLOAD = "rocprofiler_callback_tracing_hip_api_data_t"
+ROCTX_PAYLOAD = "rocprofiler_callback_tracing_marker_api_data_t"
+
 CONSTANTS = {
     "hsa::kMajorVersion": "HSA_SYSTEM_INFO_VERSION_MAJOR",
+    **{f"roctx::{ours}": f"ROCTX_API_ID_{theirs}" for ours, theirs in ROCTX_CALLS.items()},
     "roctracer::kOperationDomain": "ACTIVITY_DOMAIN_HIP_OPS",
     "roctracer::kEnter": "ACTIVITY_API_PHASE_ENTER",
     "roctracer::kDispatch": "HIP_OP_ID_DISPATCH",
@@ -114,6 +128,10 @@ CONSTANTS = {
     "roctracer::kDeviceToDevice2d": "kHipVdiMemcpyDeviceToDeviceRect",
     "roctracer::kFill": "kHipVdiFillMemory",
     "rocprofiler::kFirstStableVersion": "ROCPROFILER_SDK_COMPUTE_VERSION(1, 0, 0)",
+    "rocprofiler::kFirstVersionThatCanHang": "ROCPROFILER_SDK_COMPUTE_VERSION(1, 3, 0)",
+    "rocprofiler::kHipResultSize": f"sizeof({HIP_PAYLOAD}) - offsetof({HIP_PAYLOAD}, retval)",
+    "rocprofiler::kRoctxResultSize": f"sizeof({ROCTX_PAYLOAD}) - offsetof({ROCTX_PAYLOAD}, retval)",
+    "rocprofiler::kRoctxCalls": "ROCPROFILER_CALLBACK_TRACING_MARKER_CORE_API",
     "rocprofiler::kTracingCategory": "ROCPROFILER_BUFFER_CATEGORY_TRACING",
     "rocprofiler::kLossless": "ROCPROFILER_BUFFER_POLICY_LOSSLESS",
     "rocprofiler::kEnter": "ROCPROFILER_CALLBACK_PHASE_ENTER",
@@ -191,6 +209,10 @@ def test_nothing_in_our_header_goes_unchecked():
 
 def test_native_structs_constants_and_prototypes():
     claims = [f"{ours} == {theirs}" for ours, theirs in CONSTANTS.items()]
+    claims += [
+        f"int(roctx::{ours}) == ROCPROFILER_MARKER_CORE_API_ID_{theirs}"
+        for ours, theirs in ROCTX_CALLS.items()
+    ]
     claims += [f"sizeof({ours}) == sizeof({STRUCTS[ours][0]})" for ours in WHOLE_STRUCTS]
     for ours, (theirs, fields) in STRUCTS.items():
         for pair in fields.split():
@@ -214,7 +236,11 @@ def test_python_constants_and_device_properties():
         f"{roctracer.KNOWN_MAJOR_VERSION} == ROCTRACER_VERSION_MAJOR",
         f"{roctracer.OPERATION_DOMAIN} == ACTIVITY_DOMAIN_HIP_OPS",
         f"{roctracer.CALL_DOMAIN} == ACTIVITY_DOMAIN_HIP_API",
-        f"{roctracer.RELAXED_CAPTURE_MODE} == hipStreamCaptureModeRelaxed",
+        f"{hip_streams.RELAXED_CAPTURE_MODE} == hipStreamCaptureModeRelaxed",
+        f"{roctx.DOMAIN} == ACTIVITY_DOMAIN_ROCTX",
+        f"{hip_calls.COPY_KINDS['HtoD']} == hipMemcpyHostToDevice",
+        f"{hip_calls.COPY_KINDS['DtoH']} == hipMemcpyDeviceToHost",
+        f"{hip_calls.COPY_KINDS['DtoD']} == hipMemcpyDeviceToDevice",
         f"{rocprofiler.HIP_CALLS} == ROCPROFILER_CALLBACK_TRACING_HIP_RUNTIME_API",
         f"{hip.HSA_AGENT_KIND} == HSA_AGENT_INFO_DEVICE",
         f"{hip.HSA_AGENT_NODE} == HSA_AMD_AGENT_INFO_DRIVER_NODE_ID",
@@ -251,6 +277,8 @@ def claims_about(call, place, arguments):
         yield f"offsetof({place}.{streams[0]}) == {call.stream}"
     else:
         yield f"{call.stream} == -1 /* {place} has no stream */"
+    if call.copy_kind_offset >= 0:
+        yield f"offsetof({place}.kind) == {call.copy_kind_offset}"
     if call.operand >= 0:
         [operand] = the_argument(lambda name, kind: name in OPERANDS[call.role])
         yield f"offsetof({place}.{operand}) == {call.operand}"

@@ -10,6 +10,7 @@ from support.processes import OUTPUT, hear, record, record_itself, started_under
 from support.rocm import both_back_ends, kernel_names
 
 import marey
+from marey.sources import hook_library
 
 # Without torch nothing tells marey that HIP has started, so it takes a moment to notice.
 USES_THE_GPU = """
@@ -28,6 +29,11 @@ assert not gpu.is_traced()
 
 LISTENS = {"MAREY_LISTEN": "1"}
 STARTS_HIP = "import simulated_hip; gpu = simulated_hip.Gpu().initialise()\n"
+# A capture is live as HIP starts, which is when the sdk takes its tools.
+REGISTERS = f"""
+import marey, warnings
+with warnings.catch_warnings(action="ignore"), marey.profile("early.marey"):
+    {STARTS_HIP}"""
 LINKS_THE_SDK = "import simulated_hip; sdk = simulated_hip.load('librocprofiler-sdk.so.1')\n"
 
 
@@ -67,9 +73,7 @@ def test_an_sdk_outside_rocm_path_is_found_in_time(variable):
     found_by = "wheels" if variable == "PYTHONPATH" else "wheels/_rocm_sdk_core/lib"
     earlier = env.get(variable) or os.environ.get(variable)
     env[variable] = os.pathsep.join(filter(None, [os.path.abspath(found_by), earlier]))
-    assert tracers_of(record_itself(STARTS_HIP + PROFILES, env=env | LISTENS)) == [
-        "rocprofiler-sdk"
-    ]
+    assert tracers_of(record_itself(REGISTERS + PROFILES, env=env)) == ["rocprofiler-sdk"]
 
 
 @both_back_ends
@@ -100,12 +104,62 @@ def test_a_child_that_is_not_recorded_survives_the_registration():
     assert kernel_names(record(parent, env=rocm.install("sdk"))) == []
 
 
-def test_marey_listen_registers_in_time_for_a_later_capture():
-    idle = "assert not gpu.is_traced()\n"
-    run_python(STARTS_HIP + idle + PROFILES, env=rocm.install("sdk") | LISTENS)
-    trace = marey.load(OUTPUT)
-    assert (kernel_names(trace), tracers_of(trace)) == (["any"], ["rocprofiler-sdk"])
-    assert health_counts(trace) == {}
+@pytest.mark.parametrize("inherits_the_tool", [False, True])
+def test_a_process_that_only_listens_arms_nothing_and_is_traced_by_roctracer(inherits_the_tool):
+    idle = "assert not gpu.is_traced() and not gpu['sdk_intercepts_queues']\n"
+    env = {"ROCP_TOOL_LIBRARIES": hook_library.PATH} if inherits_the_tool else {}
+    source = STARTS_HIP + idle + ("" if inherits_the_tool else PROFILES + idle)
+    run_python(source, env=rocm.install("sdk") | LISTENS | env)
+    if not inherits_the_tool:
+        trace = marey.load(OUTPUT)
+        assert (kernel_names(trace), tracers_of(trace)) == (["any"], ["roctracer"])
+        assert health_counts(trace) == {}
+
+
+def test_a_capture_that_comes_after_hips_start_names_no_tool():
+    source = f"""{STARTS_HIP}
+import marey, os
+with marey.profile({OUTPUT!r}):
+    assert "ROCP_TOOL_LIBRARIES" not in os.environ
+    gpu.launch("any")
+"""
+    assert kernel_names(record_itself(source, env=rocm.install("sdk"))) == ["any"]
+
+
+def install_as_amds_wheels(**keywords):
+    env = rocm.install("sdk", **keywords)
+    Path("rocm/lib/librocprofiler-sdk.so").unlink()
+    return env
+
+
+@pytest.mark.parametrize("names_the_sdk", [False, True])
+def test_an_sdk_that_hip_cannot_find_by_its_plain_name_does_not_abort_the_program(names_the_sdk):
+    env = install_as_amds_wheels()
+    if names_the_sdk:
+        env["ROCPROFILER_REGISTER_LIBRARY"] = os.path.abspath("rocm/lib/librocprofiler-sdk.so.1")
+    trace = record(USES_THE_GPU, env=env)
+    assert kernel_names(trace) == ["last_of_the_program"]
+    assert tracers_of(trace) == ["rocprofiler-sdk" if names_the_sdk else "roctracer"]
+
+
+def test_an_sdk_that_hip_cannot_find_with_no_roctracer_names_the_fix():
+    message = why_no_gpu(STARTS_HIP + PROFILES, install_as_amds_wheels(without="roctracer"))
+    assert f"ROCPROFILER_REGISTER_LIBRARY={os.getcwd()}/rocm/lib/librocprofiler-sdk.so.1" in message
+
+
+def test_an_sdk_that_can_hang_when_tracing_starts_or_stops_is_left_running():
+    source = f"""{REGISTERS}
+for name in ("first", "second"):
+    gpu.launch("between")
+    gpu.synchronise()
+    with marey.profile(f"{{name}}.marey", python="off"):
+        gpu.launch(name, delay_ns=5_000_000)
+"""
+    run_python(source, env=rocm.install("sdk", sdk_minor=3))
+    for name in ("first", "second"):
+        trace = marey.load(f"{name}.marey")
+        assert (kernel_names(trace), health_counts(trace)) == ([name], {})
+        assert trace.metadata["rocprofiler-sdk_version"] == 1.3
 
 
 def test_a_capture_between_the_import_of_a_framework_and_its_first_use_is_in_time():
@@ -139,7 +193,6 @@ def test_too_late_for_the_sdk_with_no_roctracer_names_the_fix():
         LINKS_THE_SDK + STARTS_HIP + PROFILES, rocm.install("sdk", without="roctracer")
     )
     assert "marey run" in message
-    assert "MAREY_LISTEN" in message
 
 
 def test_an_sdk_that_another_tool_has_locked_names_the_fix():
@@ -160,7 +213,7 @@ def test_an_sdk_before_1_0_is_left_alone_even_when_it_is_loaded():
 def test_an_sdk_before_1_0_is_declined_when_it_calls_us():
     # Registration was prepared for ROCm 7, and then the program loads ROCm 6.
     env = rocm.install("sdk") | rocm.install("old sdk", "older/lib")
-    assert "0.6" in why_no_gpu(STARTS_HIP + PROFILES, env | LISTENS)
+    assert "0.6" in why_no_gpu(REGISTERS + PROFILES, env)
 
 
 def test_no_tracer_library():
@@ -175,8 +228,8 @@ def test_a_roctracer_of_an_unknown_version():
 
 @both_back_ends
 def test_a_tracer_that_refuses_to_start(back_end):
-    env = rocm.install(back_end) | LISTENS
-    assert "roc" in why_no_gpu(STARTS_HIP + "gpu.set(refuses_tracing=True)" + PROFILES, env)
+    source = REGISTERS + "gpu.set(refuses_tracing=True)" + PROFILES
+    assert "roc" in why_no_gpu(source, rocm.install(back_end))
 
 
 @both_back_ends
@@ -259,6 +312,11 @@ def test_doctor_says_what_to_install():
 def test_a_roctracer_that_another_tool_stopped_is_started_again():
     source = f"{STARTS_HIP}gpu.set(roctracer_is_stopped=1)\n{PROFILES}"
     assert kernel_names(record_itself(source, env=rocm.install("roctracer"))) == ["any"]
+
+
+def test_roctracer_is_left_to_a_torch_profiler_that_ran_before_the_first_capture():
+    ran = "simulated_hip.load('libroctracer64.so').roctracer_open_pool(None)\n"
+    assert "torch.profiler" in why_no_gpu(STARTS_HIP + ran + PROFILES, rocm.install("roctracer"))
 
 
 @pytest.mark.torch

@@ -50,7 +50,7 @@ def play(scenario, back_end, rounds, **env):
 def test_stop_loses_nothing_and_does_not_wait_for_its_deadline(scenario, back_end):
     # roctracer does not tell a failed launch from one whose record is lost.
     is_unexplained = (scenario, back_end) == ("failed_launch", "roctracer")
-    health = {"gpu_unflushed": 1} if is_unexplained else {}
+    health = {"gpu_work_missing": 1} if is_unexplained else {}
     rounds = 8 if back_end == "roctracer" and scenario in SLOW_UNDER_ROCTRACER else ROUNDS
     for seed, (trace, kernels) in enumerate(play(scenario, back_end, rounds)):
         assert (seed, kernel_names(trace), health_counts(trace)) == (seed, kernels, health)

@@ -3,6 +3,7 @@
 #include <sys/mman.h>
 
 #include <algorithm>
+#include <cstring>
 #include <iterator>
 #include <new>
 
@@ -27,7 +28,13 @@ uint8_t* BufferPool::lend() {
   return nullptr;
 }
 
-bool BufferPool::is_any_out(uint64_t after, uint64_t until) const {
+void BufferPool::take_back(uint8_t* buffer, size_t used) {
+  std::memset(buffer, 0, std::min(used, kBufferSize));
+  loans_[(buffer - memory_) / kBufferSize] = 0;
+}
+
+bool BufferPool::is_any_out_until(uint64_t until) const {
+  const uint64_t after = last_written_off_;
   return std::any_of(std::begin(loans_), std::end(loans_),
                      [=](uint64_t loan) { return loan > after && loan <= until; });
 }

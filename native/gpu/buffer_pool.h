@@ -24,15 +24,18 @@ class BufferPool {
   bool is_among_first(const uint8_t* buffer, size_t count) const {
     return buffer >= memory_ && buffer < memory_ + count * kBufferSize;
   }
-  void take_back(const uint8_t* buffer) { loans_[(buffer - memory_) / kBufferSize] = 0; }
+  // It is wiped, so that no old record can show through a new one that is incomplete.
+  void take_back(uint8_t* buffer, size_t used);
 
   // Loans are numbered from 1.
   uint64_t last_loan() const { return last_loan_; }
-  bool is_any_out(uint64_t after, uint64_t until) const;
+  bool is_any_out_until(uint64_t loan) const;
+  // Those that are out now may never come back, and are not waited for.
+  void write_off_loans() { last_written_off_ = last_loan(); }
 
  private:
   uint8_t* memory_ = nullptr;
-  std::atomic<uint64_t> last_loan_{0};
+  std::atomic<uint64_t> last_loan_{0}, last_written_off_{0};
   std::atomic<uint64_t> loans_[kBuffers] = {};
 };
 

@@ -14,6 +14,8 @@ struct ThreadCalls {
   uint32_t session;
   Token token;
   uint64_t stream, bytes;
+  uint64_t launch;  // The id under which the kernel or transfer that is under way was noted, or 0.
+  uint16_t copy_kind;
   int32_t device;
   bool is_muted;
   bool has_begun_capture;
@@ -47,7 +49,8 @@ LaunchFacts facts_of(const ThreadCalls& own, Role role) {
           own.token.captures,
           own.token.epoch,
           own.device,
-          static_cast<uint32_t>(role)};
+          static_cast<uint16_t>(role),
+          own.copy_kind};
 }
 
 void note_launch(Tracer& tracer, ThreadCalls& own, const CallSite& site) {
@@ -55,13 +58,26 @@ void note_launch(Tracer& tracer, ThreadCalls& own, const CallSite& site) {
   const bool has_size = call.role == Role::kTransfer && call.operand >= 0;
   own.stream = site.stream();
   own.bytes = has_size ? site.operand() * call.unit_bytes : 0;
+  own.copy_kind = call.copy_kind_offset >= 0 && site.arguments
+                      ? load<uint32_t>(site.arguments + call.copy_kind_offset)
+                      : call.copy_kind;
   if (tracer.is_told_of_work.load(std::memory_order_relaxed)) return;
   if ((has_size && own.bytes == 0) || tracer.graph_captures.holds(own.stream)) return;
   // Before the vendor has it, since its record may come sooner than the call returns.
-  tracer.launches.add(site.correlation, facts_of(own, call.role), 1);
+  tracer.launches.add(site.correlation, facts_of(own, call.role));
+  own.launch = call.role == Role::kGraph ? 0 : site.correlation;
   if (call.role == Role::kGraph) {
     tracer.last_graph_token = uint64_t{own.token.epoch} << 32 | own.token.captures;
   }
+}
+
+// For a vendor that tells of each dispatch. A small copy may rightly have none.
+void note_if_without_work(Tracer& tracer, const ThreadCalls& own, const CallSite& site) {
+  LaunchFacts facts;
+  if (site.call.role == Role::kTransfer || own.correlation != site.correlation) return;
+  if (tracer.launches.find(site.correlation, facts)) return;
+  if (tracer.graph_captures.holds(own.stream)) return;
+  tracer.launches.add(site.correlation, facts_of(own, Role::kLaunchWithoutWork));
 }
 
 }  // namespace
@@ -106,7 +122,7 @@ void enter_call(Tracer& tracer, const CallSite& site) {
   } else if (call.role == Role::kBeginCapture) {
     own.has_begun_capture = tracer.graph_captures.begin(site.stream());
     tracer.sync_gate.wait_to_capture();
-  } else if (call.role == Role::kDestroyStream && !tracer.is_told_of_work) {
+  } else if (call.role == Role::kDestroyStream) {
     tracer.launches.forget_stream(site.stream());
     tracer.sync_gate.wait_to_destroy(site.stream());
   } else if (call.role == Role::kRecordEvent) {
@@ -119,8 +135,11 @@ void enter_call(Tracer& tracer, const CallSite& site) {
 void leave_call(Tracer& tracer, const CallSite& site, bool has_failed) {
   ThreadCalls& own = thread_calls;
   const Role role = site.call.role;
+  own.launch = 0;
   if (is_launch(role) && has_failed) {
     tracer.launches.cancel(site.correlation);
+  } else if (is_launch(role) && tracer.is_told_of_work.load(std::memory_order_relaxed)) {
+    note_if_without_work(tracer, own, site);
   } else if (role == Role::kBeginCapture && has_failed && own.has_begun_capture) {
     tracer.graph_captures.end(site.stream());
   } else if (role == Role::kEndCapture) {
@@ -141,21 +160,26 @@ void leave_call(Tracer& tracer, const CallSite& site, bool has_failed) {
 }
 
 void expect_record(Tracer& tracer, uint64_t correlation, Role role) {
-  if (thread_calls.is_muted || tracer.launches.expect_another(correlation)) return;
+  if (thread_calls.is_muted) return;
+  if (LaunchFacts known; tracer.launches.find(correlation, known)) {
+    if (known.role != static_cast<uint16_t>(Role::kLaunchWithoutWork)) {
+      return tracer.launches.expect_another(correlation);
+    }
+    known.role = static_cast<uint16_t>(role);  // One of the runtime's threads was behind.
+    return tracer.launches.add(correlation, known);
+  }
   ThreadCalls own = thread_calls;
   if (own.open == nullptr) {  // From one of the runtime's threads, or straight through HSA.
     own = {nullptr, correlation};
+    own.copy_kind = UINT16_MAX;
     own.token.epoch = routing.epoch;
     own.token.captures = captures_wanting(this_thread(), tracer.source);
   }
-  tracer.launches.add(correlation, facts_of(own, role), 1);
+  tracer.launches.add(correlation, facts_of(own, role));
 }
 
-void note_wait(Tracer& tracer, const CallSite& site, uint64_t recording_call, uint64_t stream_id) {
-  LaunchFacts facts = facts_of(thread_calls, Role::kWait);
-  facts.detail = recording_call;
-  facts.stream = stream_id;
-  tracer.launches.add(site.correlation, facts, 0);
-}
+void note_graph_node(Tracer& tracer) { tracer.launches.cancel(thread_calls.launch); }
+
+OutermostCall outermost_call() { return {thread_calls.correlation, thread_calls.token}; }
 
 }  // namespace marey

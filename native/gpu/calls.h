@@ -24,7 +24,13 @@ void leave_call(Tracer& tracer, const CallSite& site, bool has_failed);
 
 // The call that this thread is in has put one dispatch or copy on a queue.
 void expect_record(Tracer& tracer, uint64_t correlation, Role role);
-// A wait's record says which call recorded its event, and on which stream.
-void note_wait(Tracer& tracer, const CallSite& site, uint64_t recording_call, uint64_t stream_id);
+// The call that this thread is in has added a node to a graph, so it launches nothing.
+void note_graph_node(Tracer& tracer);
+
+struct OutermostCall {
+  uint64_t correlation;
+  Token token;
+};
+OutermostCall outermost_call();
 
 }  // namespace marey

@@ -1,48 +1,14 @@
 #include "gpu/back_ends.h"
 #include "gpu/calls.h"
+#include "gpu/cupti_control.h"
+#include "gpu/cupti_waits.h"
 #include "gpu/delivery.h"
-
-#include <array>
 
 namespace marey::cupti {
 namespace {
 
-constexpr size_t kTypicalRecordSize = 208;
+constexpr size_t kTypicalRecordSize = 208, kShortestRecord = 24, kRecordAlignment = 8;
 constexpr size_t kBuffersKeptShort = 32, kRecordsOfAShortBuffer = 256;
-
-struct {
-  GetNextRecord next_record;
-  FlushAll flush_all;
-  GetNumDroppedRecords count_dropped;
-  GetStreamIdEx stream_id;
-  uint32_t version;
-} api;
-
-// Where each event was last recorded. CUPTI can tell that too, but then slows the streams down.
-struct RecordedEvent {
-  std::atomic<uint64_t> event, call_and_stream;
-};
-RecordedEvent recorded_events[4096];
-
-RecordedEvent& place_of(uint64_t event) {
-  return recorded_events[event * 0x9e3779b97f4a7c15 >> 52];
-}
-
-void follow_events(const CallSite& site, const CallbackData& data) {
-  const uint64_t event = site.operand();
-  RecordedEvent& recorded = place_of(event);
-  if (site.call.role == Role::kWait) {
-    const uint64_t known = event != 0 && recorded.event == event ? recorded.call_and_stream + 0 : 0;
-    return note_wait(cuda_tracer, site, known >> 32, static_cast<uint32_t>(known));
-  }
-  uint32_t stream = kNoStream;
-  if (site.arguments != nullptr && data.context != nullptr) {
-    void* handle = load<void*>(site.arguments + site.call.stream);
-    api.stream_id(data.context, handle, site.call.is_per_thread, &stream);
-  }
-  recorded.call_and_stream = uint64_t{data.correlation} << 32 | stream;
-  recorded.event = event;
-}
 
 template <size_t count>
 const char* pick(const char* const (&names)[count], size_t index) {
@@ -53,8 +19,6 @@ constexpr const char* kDirections[] = {"Unknown", "HtoD", "DtoH", "HtoA", "AtoH"
                                        "AtoD",    "DtoA", "DtoD", "HtoH", "PtoP"};
 constexpr const char* kMemories[] = {"Unknown", "Pageable", "Pinned",        "Device",
                                      "Array",   "Managed",  "Device Static", "Managed Static"};
-constexpr const char* kWaits[] = {"Unknown Sync", "Event Sync", "Stream Wait Event", "Stream Sync",
-                                  "Context Sync"};
 constexpr const char* kOverheads[] = {"Unknown",
                                       "Buffer Flush",
                                       "Instrumentation",
@@ -112,24 +76,6 @@ void add_transfer(Delivery& delivery, const Record& record, TransferName name, i
   delivery.add(work_of(name.name(), record), fields);
 }
 
-void add_wait(Delivery& delivery, const SynchronizationRecord& record) {
-  WaitField wait{0, kNoStream, record.event, record.context};
-  const LaunchFacts* call = delivery.launch_of(record.correlation);
-  if (call != nullptr && call->role == static_cast<uint32_t>(Role::kWait) && call->detail != 0) {
-    wait.recording_call = call->detail;
-    wait.stream = call->stream;
-  }
-  FieldBuffer fields;
-  fields.add(FieldTag::kWait, wait);
-  const int64_t stream = record.stream == kNoStream ? -1 : int64_t{record.stream};
-  delivery.add({delivery.name_of(Category::kSync, pick(kWaits, record.type)),
-                record.start,
-                record.end,
-                {-1, stream, record.correlation},
-                false},
-               fields);
-}
-
 void add_overhead(Delivery& delivery, const OverheadRecord& record) {
   const char* text = record.type == 1 ? "Driver Compiler" : pick(kOverheads, record.type >> 16);
   FieldBuffer fields;
@@ -158,8 +104,9 @@ void add_record(Delivery& delivery, const void* record) {
       const auto& set = *static_cast<const MemsetRecord*>(record);
       return add_transfer(delivery, set, {false, 0, 0, static_cast<uint8_t>(set.memory)});
     }
+    case kEvent:
     case kSynchronization:
-      return add_wait(delivery, *static_cast<const SynchronizationRecord*>(record));
+      return;  // Another tool has left these on. marey learns of waits from the calls.
     case kOverhead:
       return add_overhead(delivery, *static_cast<const OverheadRecord*>(record));
     default:
@@ -167,47 +114,54 @@ void add_record(Delivery& delivery, const void* record) {
   }
 }
 
-void deliver(uint8_t* buffer, size_t size) {
-  Delivery delivery(cuda_tracer);
-  void* record = nullptr;
-  const uint8_t* reached = buffer;
-  int status;
-  while ((status = api.next_record(buffer, size, &record)) == kSuccess) {
-    reached = static_cast<uint8_t*>(record) + kTypicalRecordSize;
-    add_record(delivery, record);
-  }
-  if (status == kEndOfBuffer) return;
-  // CUPTI cannot step over a record that it does not know, so the rest is lost too.
-  delivery.count_unknown();
-  const size_t rest = std::max<ptrdiff_t>(buffer + size - reached, 0);
-  cuda_tracer.count(&Counters::device_dropped, rest / kTypicalRecordSize);
+template <class Record>
+bool is_finished_work(Delivery& delivery, const uint8_t* place, size_t room) {
+  if (room < sizeof(Record)) return false;
+  const auto& record = *reinterpret_cast<const Record*>(place);
+  return delivery.is_plausible(record.start, record.end) &&
+         (record.graph != 0 || !state().sees_calls || delivery.launch_of(record.correlation));
 }
 
-void flush(bool is_forced) {
-  api.flush_all(is_forced ? kForcedFlush : 0);
-  size_t dropped = 0;
-  if (api.count_dropped(nullptr, 0, &dropped) != kSuccess) return;
-  cuda_tracer.count(&Counters::device_dropped, dropped);
+// The first record of work from `place` on, known by its kind, its two times and its launch.
+uint8_t* find_finished_work(Delivery& delivery, uint8_t* place, uint8_t* end) {
+  for (; place + kRecordAlignment <= end; place += kRecordAlignment) {
+    const uint32_t kind = *reinterpret_cast<const uint32_t*>(place);
+    const size_t room = end - place;
+    if ((kind == kKernel && is_finished_work<KernelRecord>(delivery, place, room)) ||
+        (kind == kMemcpy && is_finished_work<MemcpyRecord>(delivery, place, room)) ||
+        (kind == kMemset && is_finished_work<MemsetRecord>(delivery, place, room)) ||
+        (kind == kPeerMemcpy && is_finished_work<PeerMemcpyRecord>(delivery, place, room))) {
+      return place;
+    }
+  }
+  return end;
+}
+
+void deliver(uint8_t* buffer, size_t size) {
+  Delivery delivery(cuda_tracer);
+  uint8_t* const end = buffer + size;
+  while (buffer < end) {
+    void* record = nullptr;
+    uint8_t* reached = buffer;
+    int status;
+    while ((status = api.next_record(buffer, end - buffer, &record)) == kSuccess) {
+      reached = static_cast<uint8_t*>(record);
+      add_record(delivery, record);
+    }
+    if (status == kEndOfBuffer) return;
+    // CUPTI cannot step over a record that is unknown to it, or that a forced flush has left
+    // incomplete. The launch of an incomplete one stays awaited, and so is counted.
+    if (!is_flush_forced) delivery.count_unknown();
+    buffer = find_finished_work(delivery, reached + kShortestRecord, end);
+  }
 }
 
 }  // namespace
 
-void connect(void* library, uint32_t version) {
-  if (api.version == 0) {
-    api = {need_symbol<GetNextRecord>(library, "cuptiActivityGetNextRecord"),
-           need_symbol<FlushAll>(library, "cuptiActivityFlushAll"),
-           need_symbol<GetNumDroppedRecords>(library, "cuptiActivityGetNumDroppedRecords"),
-           need_symbol<GetStreamIdEx>(library, "cuptiGetStreamIdEx"), version};
-  }
-  buffers.allocate();
-  cuda_tracer.flush = flush;
-  cuda_tracer.begin_session(need_symbol<GetTimestamp>(library, "cuptiGetTimestamp"), CLOCK_REALTIME,
-                            true);
-}
-
 void on_call(void*, uint32_t domain, uint32_t id, const void* payload) {
-  if (domain != kDriverDomain && domain != kRuntimeDomain) return;
   Tracer& tracer = cuda_tracer;
+  if (domain == kResourceDomain && id == kGraphNodeCreated) return note_graph_node(tracer);
+  if (domain != kDriverDomain && domain != kRuntimeDomain) return;
   const VendorCall* call =
       find_call(domain == kDriverDomain ? tracer.driver_calls : tracer.runtime_calls, id);
   if (call == nullptr) return;
@@ -216,12 +170,13 @@ void on_call(void*, uint32_t domain, uint32_t id, const void* payload) {
   without_exceptions(tracer, [&] {
     if (data.site == kEnter) {
       enter_call(tracer, site);
-      if (call->role == Role::kWait) follow_events(site, data);
+      if (call->role == Role::kWait) begin_wait(site);
       return;
     }
     const bool has_failed = data.result != nullptr && *data.result != 0;
     // Only now is the stream known to be a valid one.
-    if (call->role == Role::kRecordEvent && !has_failed) follow_events(site, data);
+    if (call->role == Role::kRecordEvent && !has_failed) note_recorded_event(site, data);
+    if (call->role == Role::kWait && !has_failed) end_wait(site, data);
     leave_call(tracer, site, has_failed);
   });
 }
@@ -242,13 +197,8 @@ void on_buffer_completed(void*, uint32_t, uint8_t* buffer, size_t, size_t valid_
     cuda_tracer.count(&Counters::device_dropped, about);
   } else if (buffers.owns(buffer)) {  // Or else it is another tool's.
     without_exceptions(cuda_tracer, [&] { deliver(buffer, valid_size); });
-    buffers.take_back(buffer);
+    buffers.take_back(buffer, valid_size);
   }
-}
-
-uint64_t on_timestamp() {
-  if (gives_ticks.load(std::memory_order_relaxed)) return read_ticks(ClockKind::kCounter);
-  return clock_ns(CLOCK_REALTIME);
 }
 
 }  // namespace marey::cupti

@@ -9,8 +9,10 @@ namespace marey::cupti {
 
 constexpr int kSuccess = 0;
 constexpr int kEndOfBuffer = 12;
+constexpr int kAnotherSubscriber = 39;
 constexpr uint32_t kForcedFlush = 1;
-constexpr uint32_t kDriverDomain = 1, kRuntimeDomain = 2;
+constexpr uint32_t kDriverDomain = 1, kRuntimeDomain = 2, kResourceDomain = 3;
+constexpr uint32_t kGraphNodeCreated = 13;
 constexpr uint32_t kEnter = 0;
 constexpr uint32_t kNoStream = UINT32_MAX;
 // Before this, declining to give a buffer can crash CUPTI.
@@ -23,6 +25,7 @@ enum Kind : uint32_t {
   kKernel = 10,
   kOverhead = 17,
   kPeerMemcpy = 22,
+  kEvent = 36,
   kSynchronization = 38,
 };
 
@@ -91,13 +94,6 @@ struct MemsetRecord {
   uint32_t graph;
 };
 
-struct SynchronizationRecord {
-  uint32_t kind;
-  uint32_t type;
-  uint64_t start, end;
-  uint32_t correlation, context, stream, event;
-};
-
 struct OverheadRecord {
   uint32_t kind;
   uint32_t type;
@@ -112,6 +108,16 @@ using BufferCompleted = void (*)(void* context, uint32_t stream, uint8_t* buffer
                                  size_t valid_size);
 using TimestampCallback = uint64_t (*)();
 
+using Subscribe = int (*)(void** subscriber, Callback callback, void* user);
+using SubscribeWithParameters = int (*)(void** subscriber, Callback callback, void* user,
+                                        void* parameters);
+using Unsubscribe = int (*)(void* subscriber);
+using EnableDomain = int (*)(uint32_t is_on, void* subscriber, uint32_t domain);
+using EnableCallback = int (*)(uint32_t is_on, void* subscriber, uint32_t domain, uint32_t id);
+using SwitchKind = int (*)(uint32_t kind);
+using RegisterCallbacks = int (*)(BufferRequested on_requested, BufferCompleted on_completed);
+using RegisterClock = int (*)(TimestampCallback callback);
+using Finalize = int (*)();
 using GetNextRecord = int (*)(uint8_t* buffer, size_t valid_size, void** record);
 using FlushAll = int (*)(uint32_t flags);
 using GetNumDroppedRecords = int (*)(void* context, uint32_t stream, size_t* dropped);

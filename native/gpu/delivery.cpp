@@ -36,6 +36,7 @@ Token Delivery::token_of(const Work& work, const LaunchFacts* launch) {
   if (launch != nullptr) return {launch->captures, launch->epoch};
   if (work.graph.graph == 0) return {};
   // Before 13.1, CUPTI gives graphs' kernels wrong ids from the second session on.
+  tracer_.has_stray_graph_work = true;
   const uint64_t packed = tracer_.last_graph_token;
   return {static_cast<uint32_t>(packed), static_cast<uint32_t>(packed >> 32)};
 }
@@ -57,18 +58,22 @@ void Delivery::add(Work work, FieldBuffer& fields) {
   if (work.is_launched && !stays_awaited) tracer_.launches.count_record(id);
 }
 
+const ClockFit* Delivery::fit_for(uint64_t start, uint64_t end) const {
+  for (const ClockFit* each : {&fits_.vendor, &fits_.counter, &fits_.system}) {
+    if (start <= end && each->is_plausible(start) && each->is_plausible(end)) return each;
+  }
+  return nullptr;
+}
+
 void Delivery::write(const Work& work, const Token& token, const LaunchFacts* launch,
                      Fields fields) {
-  const ClockFit* fit = nullptr;
-  for (const ClockFit* each : {&fits_.system, &fits_.counter, &fits_.vendor}) {
-    if (each->is_plausible(work.start) && each->is_plausible(work.end)) fit = each;
-  }
+  const ClockFit* fit = fit_for(work.start, work.end);
   const WritingGuard guard(thread_);
   const uint32_t open = routing.open;
   const uint32_t process_wide = tracer_.holders & open & routing.process_wide;
   uint32_t captures = started_by(token.epoch, token.captures & open);
 
-  if (fit == nullptr || work.end < work.start) {
+  if (fit == nullptr) {
     if (launch == nullptr) captures |= process_wide;
     for (; captures != 0; captures &= captures - 1) {
       ++routing.captures[__builtin_ctz(captures)]->pool().counters.device_untimed;
@@ -82,20 +87,22 @@ void Delivery::write(const Work& work, const Token& token, const LaunchFacts* la
     if (takes_all || capture.wanted_at(tracer_.source, start_ns)) captures |= capture.bit();
   }
 
-  char bytes[128];
-  std::memcpy(bytes + 8, fields.data, fields.size);
-  const auto put = [&](Writer& writer, RecordKind kind, uint64_t start, uint64_t end) {
-    std::memcpy(bytes, &end, 8);
-    Moment moment(writer.clock(), start);
-    writer.event(kind, work.name, 0, {bytes, fields.size + 8, fields.size + 8}, moment);
-  };
   for_each_writer(thread_, captures, [&, from = start_ns, to = end_ns](Writer& writer, uint32_t) {
     if (fit == &fits_.counter && writer.clock() == ClockKind::kCounter) {
-      put(writer, RecordKind::kInterval, work.start, work.end);
+      write_interval(writer, RecordKind::kInterval, work.name, work.start, work.end, fields);
     } else {
-      put(writer, RecordKind::kSystemInterval, from, to);
+      write_interval(writer, RecordKind::kSystemInterval, work.name, from, to, fields);
     }
   });
+}
+
+void write_interval(Writer& writer, RecordKind kind, const Name& name, uint64_t start, uint64_t end,
+                    Fields fields) {
+  char bytes[128];
+  std::memcpy(bytes, &end, 8);
+  std::memcpy(bytes + 8, fields.data, fields.size);
+  Moment moment(writer.clock(), start);
+  writer.event(kind, name, 0, {bytes, fields.size + 8, fields.size + 8}, moment);
 }
 
 const char* host_or_device_copy_name(Direction direction) {

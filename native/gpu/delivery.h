@@ -10,7 +10,7 @@ struct Work {
   Name name;
   uint64_t start, end;  // On the vendor's clock.
   DeviceField place;
-  bool is_launched = true;  // Not so for waits and overhead.
+  bool is_launched = true;  // Not so for overhead.
   GraphField graph{};
 };
 
@@ -25,6 +25,8 @@ class Delivery {
   Name name_of(Category category, const char* text);
   // `fields` may be one of the kinds that follow the device field.
   void add(Work work, FieldBuffer& fields);
+  // Whether these can be the times of a record.
+  bool is_plausible(uint64_t start, uint64_t end) const { return fit_for(start, end) != nullptr; }
   void count_unknown() { ++unknown_; }
 
  private:
@@ -33,6 +35,7 @@ class Delivery {
     uint64_t key;
   };
 
+  const ClockFit* fit_for(uint64_t start, uint64_t end) const;
   Token token_of(const Work& work, const LaunchFacts* launch);
   void write(const Work& work, const Token& token, const LaunchFacts* launch, Fields fields);
 
@@ -46,6 +49,11 @@ class Delivery {
   std::pair<Category, const char*> named_{};
   KnownName known_names_[256] = {};
 };
+
+// One row on a device's timeline. Its times are in the writer's ticks for kInterval, and on the
+// monotonic clock for kSystemInterval.
+void write_interval(Writer& writer, RecordKind kind, const Name& name, uint64_t start, uint64_t end,
+                    Fields fields);
 
 // "Memcpy HtoD (Pageable -> Device)", as Kineto names copies. Directions are numbered as CUPTI's.
 enum class Direction : uint8_t {

@@ -36,9 +36,16 @@ Launches::Entry* Launches::entry_of(uint64_t id) const {
   return nullptr;
 }
 
-void Launches::add(uint64_t id, const LaunchFacts& facts, int32_t records) {
+void Launches::count_evicted(const Entry& entry) {
+  if (entry.pending <= 0) return;
+  for (uint32_t rest = entry.awaited_by; rest != 0; rest &= rest - 1) {
+    ++evicted_[__builtin_ctz(rest)][entry.facts().role % kMostRoles];
+  }
+}
+
+void Launches::add(uint64_t id, const LaunchFacts& facts) {
   Entry* home = entries_ + id % kEntries;
-  Entry* entry = home;
+  Entry* entry = nullptr;
   // Ids rise, so an entry is normally a whole lap old. A slow launch still keeps its place.
   for (Entry* other = home; other < home + kProbes; ++other) {
     const uint64_t other_id = other->id.load(kRelaxed);
@@ -49,21 +56,21 @@ void Launches::add(uint64_t id, const LaunchFacts& facts, int32_t records) {
       break;
     }
   }
+  if (entry == nullptr) count_evicted(*(entry = home));
   entry->id.store(0, kRelaxed);
   for (size_t index = 0; index < kWords; ++index) {
     const auto word = load<uint64_t>(reinterpret_cast<const char*>(&facts) + 8 * index);
     entry->words[index].store(word, std::memory_order_release);
   }
-  entry->pending.store(records, kRelaxed);
+  entry->is_stream_destroyed.store(false, kRelaxed);
+  entry->pending.store(1, kRelaxed);
   entry->round.store(round_.load(kRelaxed), kRelaxed);
-  entry->awaited_by.store(records > 0 ? facts.captures : 0, kRelaxed);
+  entry->awaited_by.store(facts.captures, kRelaxed);
   entry->id.store(id, std::memory_order_release);
 }
 
-bool Launches::expect_another(uint64_t id) {
-  Entry* entry = entry_of(id);
-  if (entry != nullptr) ++entry->pending;
-  return entry != nullptr;
+void Launches::expect_another(uint64_t id) {
+  if (Entry* entry = entry_of(id)) ++entry->pending;
 }
 
 void Launches::cancel(uint64_t id) {
@@ -79,15 +86,13 @@ void Launches::for_each_awaited(Visit visit) const {
 
 void Launches::cancel_on_stream(uint64_t stream) {
   for_each_awaited([&](Entry& entry) {
-    if (entry.facts().stream == stream) entry.awaited_by = 0;
+    if (entry.facts().stream == stream && !entry.is_stream_destroyed) entry.awaited_by = 0;
   });
 }
 
 void Launches::forget_stream(uint64_t stream) {
   for_each_awaited([&](Entry& entry) {
-    uint64_t expected = stream;
-    entry.words[offsetof(LaunchFacts, stream) / 8].compare_exchange_strong(expected,
-                                                                           kDestroyedStream);
+    if (entry.facts().stream == stream) entry.is_stream_destroyed = true;
   });
 }
 
@@ -117,9 +122,16 @@ std::vector<Launches::Awaited> Launches::awaited(uint32_t capture, uint32_t mark
     const LaunchFacts facts = entry.facts();
     const bool is_silent = entry.pending > 0;
     if (is_silent || facts.role == open_ended_role) {
-      groups[{facts.role, facts.device, facts.stream}] += is_silent;
+      const uint64_t stream = entry.is_stream_destroyed ? kDestroyedStream : facts.stream;
+      groups[{facts.role, facts.device, stream}] += is_silent;
     }
   });
+  for (uint32_t rest = capture; rest != 0; rest &= rest - 1) {
+    for (uint32_t role = 0; role < kMostRoles; ++role) {
+      const uint64_t count = evicted_[__builtin_ctz(rest)][role];
+      if (count != 0) groups[{role, 0, kDestroyedStream}] += count;
+    }
+  }
   std::vector<Awaited> all;
   for (const auto& [key, silent] : groups) {
     all.push_back({std::get<0>(key), std::get<1>(key), std::get<2>(key), silent});
@@ -131,6 +143,9 @@ void Launches::stop_awaiting(uint32_t capture, uint32_t mark) {
   for_each_awaited([&](Entry& entry) {
     if (entry.round <= mark) entry.awaited_by &= ~capture;
   });
+  for (uint32_t rest = capture; rest != 0; rest &= rest - 1) {
+    for (auto& count : evicted_[__builtin_ctz(rest)]) count = 0;
+  }
 }
 
 }  // namespace marey

@@ -17,10 +17,11 @@ constexpr uint64_t kDestroyedStream = 3;
 struct LaunchFacts {
   uint64_t call;  // The correlation id of the call that the program made.
   uint64_t stream;
-  uint64_t detail;  // A copy's bytes, or for a wait the call that recorded its event.
+  uint64_t bytes;
   uint32_t captures, epoch;
   int32_t device;
-  uint32_t role;
+  uint16_t role;
+  uint16_t copy_kind;
 };
 
 class Launches {
@@ -33,9 +34,8 @@ class Launches {
   };
 
   void allocate();
-  void add(uint64_t id, const LaunchFacts& facts, int32_t records);
-  // Returns false if there is no such launch.
-  bool expect_another(uint64_t id);
+  void add(uint64_t id, const LaunchFacts& facts);
+  void expect_another(uint64_t id);
   void cancel(uint64_t id);
   void cancel_on_stream(uint64_t stream);
   // Its launches are still awaited, but on kDestroyedStream.
@@ -56,23 +56,28 @@ class Launches {
   static constexpr size_t kWords = sizeof(LaunchFacts) / 8;
   static constexpr size_t kEntries = 1 << 17;
   static constexpr size_t kProbes = 4;
+  static constexpr size_t kMostCaptures = 32, kMostRoles = 16;
 
   struct alignas(64) Entry {
     std::atomic<uint64_t> id;  // 0 while it is being filled.
     std::atomic<int32_t> pending;
     std::atomic<uint32_t> awaited_by;
     std::atomic<uint32_t> round;
+    std::atomic<bool> is_stream_destroyed;
     std::atomic<uint64_t> words[kWords];
 
     LaunchFacts facts() const;
   };
 
+  void count_evicted(const Entry& entry);
   Entry* entry_of(uint64_t id) const;
   template <class Visit>
   void for_each_awaited(Visit visit) const;
 
   Entry* entries_ = nullptr;
   std::atomic<uint32_t> round_{0};
+  // Launches that never reported and had to make room, which `awaited` still has to count.
+  std::atomic<uint64_t> evicted_[kMostCaptures][kMostRoles] = {};
 };
 
 }  // namespace marey

@@ -55,6 +55,20 @@ std::vector<std::string> loaded_libraries() {
   return paths;
 }
 
+std::vector<DataSegment> data_segments() {
+  std::vector<DataSegment> segments;
+  for_each_library([&](const dl_phdr_info& info) {
+    for (const auto* each = info.dlpi_phdr; each < info.dlpi_phdr + info.dlpi_phnum; ++each) {
+      if (each->p_type != PT_LOAD || !(each->p_flags & PF_W)) continue;
+      const uintptr_t start = info.dlpi_addr + each->p_vaddr;
+      const char* path = info.dlpi_name == nullptr ? "" : info.dlpi_name;
+      segments.push_back({path, info.dlpi_addr, start, start + each->p_memsz});
+    }
+    return true;
+  });
+  return segments;
+}
+
 bool can_load(const char* name) {
   dlerror();
   // With RTLD_NOLOAD, only a file that cannot be found is an error.

@@ -12,6 +12,12 @@ using SystemGetInfo = int (*)(int attribute, void* value);
 
 }  // namespace marey::hsa
 
+namespace marey::roctx {
+
+enum Operation : uint32_t { kMark = 0, kPush = 1, kPop = 2, kStart = 3, kStop = 4 };
+
+}  // namespace marey::roctx
+
 namespace marey::roctracer {
 
 constexpr uint32_t kOperationDomain = 2;
@@ -47,6 +53,11 @@ struct CallData {
   uint32_t phase;
 };
 
+struct RoctxData {
+  const char* message;
+  uint64_t range;
+};
+
 using CallCallback = void (*)(uint32_t domain, uint32_t id, const void* data, void* user);
 using BufferCallback = void (*)(const char* begin, const char* end, void* user);
 
@@ -69,6 +80,8 @@ using GetTimestamp = int (*)(uint64_t* timestamp);
 namespace marey::rocprofiler {
 
 constexpr uint32_t kFirstStableVersion = 10000;  // 1.0.0. The layouts changed before it.
+// From here on, starting or stopping a context while queues are busy can hang the program.
+constexpr uint32_t kFirstVersionThatCanHang = 10300;
 constexpr uint32_t kTracingCategory = 1;
 constexpr uint32_t kLossless = 2;
 constexpr uint32_t kEnter = 1;
@@ -77,9 +90,12 @@ constexpr int32_t kEnqueued = 1;
 constexpr uint32_t kAgentVersion = 1;
 constexpr size_t kAgentSize = 312;
 constexpr uint32_t kGpuAgent = 2;
+// A call's payload starts with its size, which varies with the release, and ends with its result.
+constexpr size_t kHipResultSize = 24, kRoctxResultSize = 8;
 
 enum CallbackKind : uint32_t {
   kHipCalls = 5,
+  kRoctxCalls = 7,
   kCodeObjects = 10,
   kDispatchCalls = 12,
   kCopyCalls = 13,

@@ -24,6 +24,13 @@ FlushBuffer flush_buffer;
 GetTimestamp read_clock;
 uint64_t buffer;
 std::atomic<bool> is_finalised{false};
+std::atomic<bool> is_connected{false};  // A context that is always on calls back between sessions.
+
+template <class Result>
+Result result_of(const CallbackRecord& record, size_t result_size) {
+  const char* payload = static_cast<const char*>(record.payload);
+  return load<Result>(payload + load<uint64_t>(payload) - result_size);
+}
 
 void on_symbol(CallbackRecord record, uint64_t*, void*) {
   if (record.operation != kSymbolRegistered || record.phase != kEnter) return;
@@ -38,16 +45,27 @@ void on_symbol(CallbackRecord record, uint64_t*, void*) {
 
 void on_call(CallbackRecord record, uint64_t*, void*) {
   const VendorCall* call = find_call(rocm_tracer.runtime_calls, record.operation);
-  if (call == nullptr) return;
+  if (call == nullptr || !is_connected) return;
   const CallSite site{*call, static_cast<uint32_t>(record.operation), record.correlation,
                       static_cast<const char*>(record.payload)};
   without_exceptions(rocm_tracer, [&] {
-    record.phase == kEnter ? enter_call(rocm_tracer, site) : leave_call(rocm_tracer, site, false);
+    if (record.phase == kEnter) return enter_call(rocm_tracer, site);
+    leave_call(rocm_tracer, site, result_of<int32_t>(record, kHipResultSize) != 0);
   });
 }
 
+void on_roctx(CallbackRecord record, uint64_t*, void*) {
+  // A started range has its id only once the call returns.
+  const bool is_start = record.operation == roctx::kStart;
+  if (!is_connected || (record.phase == kEnter) == is_start) return;
+  const char* argument = static_cast<const char*>(record.payload) + sizeof(uint64_t);
+  roctx::record(
+      record.operation, load<const char*>(argument),
+      is_start ? result_of<uint64_t>(record, kRoctxResultSize) : load<uint64_t>(argument));
+}
+
 void on_work(CallbackRecord record, uint64_t*, void*) {
-  if (record.phase != kEnter) return;
+  if (record.phase != kEnter || !is_connected) return;
   const Role role = record.kind == kDispatchCalls ? Role::kKernel : Role::kTransfer;
   without_exceptions(rocm_tracer, [&] { expect_record(rocm_tracer, record.correlation, role); });
 }
@@ -89,6 +107,14 @@ bool starts_with(const char* text, std::string_view start) {
   return text != nullptr && std::strncmp(text, start.data(), start.size()) == 0;
 }
 
+// The kernel does not say which way it copies, but the call did.
+const char* name_of_copy_by_kernel(const LaunchFacts* launch) {
+  constexpr Direction kByCopyKind[] = {Direction::kHostToHost, Direction::kHostToDevice,
+                                       Direction::kDeviceToHost, Direction::kDeviceToDevice};
+  const bool is_known = launch != nullptr && launch->copy_kind < std::size(kByCopyKind);
+  return is_known ? host_or_device_copy_name(kByCopyKind[launch->copy_kind]) : "Memcpy (by kernel)";
+}
+
 void add_dispatch(Delivery& delivery, Lookups& lookups, const DispatchRecord& record) {
   const LaunchFacts* launch = delivery.launch_of(record.correlation);
   const char* text = lookups.kernel(record.kernel);
@@ -97,8 +123,8 @@ void add_dispatch(Delivery& delivery, Lookups& lookups, const DispatchRecord& re
   Name name;
   if (is_fill || starts_with(text, "__amd_rocclr_copyBuffer")) {  // HIP's own kernels.
     name = is_fill ? delivery.name_of(Category::kMemset, "Memset (Device)")
-                   : delivery.name_of(Category::kMemcpy, "Memcpy (by kernel)");
-    fields.add(FieldTag::kTransfer, TransferField{launch ? launch->detail : 0, 0, -1, -1});
+                   : delivery.name_of(Category::kMemcpy, name_of_copy_by_kernel(launch));
+    fields.add(FieldTag::kTransfer, TransferField{launch ? launch->bytes : 0, 0, -1, -1});
   } else {
     name = delivery.name_of(Category::kKernel, text);
     KernelField kernel{{}, {}, 0, record.shared_memory, 0};
@@ -133,6 +159,7 @@ void add_copy(Delivery& delivery, Lookups& lookups, const CopyRecord& record) {
 }
 
 void on_buffer(uint64_t, uint64_t, RecordHeader** headers, size_t count, void*, uint64_t dropped) {
+  if (!is_connected) return;
   without_exceptions(rocm_tracer, [&] {
     static std::atomic<uint64_t> dropped_before{0};  // The sdk gives the total so far.
     rocm_tracer.count(&Counters::device_dropped,
@@ -170,7 +197,7 @@ void call(void* library, const char* name, Arguments... arguments) {
 }
 
 // Returns the context that sessions start and stop.
-uint64_t set_up(void* library) {
+uint64_t set_up(void* library, bool is_always_on) {
   flush_buffer = need_symbol<FlushBuffer>(library, "rocprofiler_flush_buffer");
   read_clock = need_symbol<GetTimestamp>(library, "rocprofiler_get_timestamp");
   call<QueryAgents>(library, "rocprofiler_query_available_agents", kAgentVersion, on_agents,
@@ -186,6 +213,7 @@ uint64_t set_up(void* library) {
 
   call<CreateContext>(library, "rocprofiler_create_context", &work);
   listen(work, kHipCalls, nullptr, on_call);
+  listen(work, kRoctxCalls, nullptr, on_roctx);
   listen(work, kDispatchCalls, &kEnqueued, on_work);
   listen(work, kCopyCalls, nullptr, on_work);
   call<CreateBuffer>(library, "rocprofiler_create_buffer", work, kBufferSize, kBufferSize / 2,
@@ -195,6 +223,7 @@ uint64_t set_up(void* library) {
                           nullptr, 0, buffer);
   }
   call<StartContext>(library, "rocprofiler_start_context", symbols);
+  if (is_always_on) call<StartContext>(library, "rocprofiler_start_context", work);
   return work;
 }
 
@@ -208,7 +237,7 @@ int initialize(void* function_of_the_sdk, void*) {
         dladdr(function_of_the_sdk, &sdk) ? sdk.dli_fname : "librocprofiler-sdk.so.1";
     void* library = dlopen(sdk.dli_fname = path, RTLD_LAZY | RTLD_NOLOAD);
     if (library == nullptr) throw std::runtime_error("its library could not be found");
-    context = set_up(library);
+    context = set_up(library, registration().is_always_on);
   } catch (const std::exception& error) {
     failure = error.what();
   }
@@ -230,9 +259,11 @@ Registration registration() {
 ConfigureResult* configure(uint32_t version, const char*, uint32_t, ClientId* client) {
   static ConfigureResult result{sizeof result, initialize, [](void*) { is_finalised = true; },
                                 nullptr};
+  if (!is_wanted) return nullptr;
   std::lock_guard lock(fork_safe_mutex());
   const bool is_first = std::exchange(tables.registration.version, version) == 0;
   if (!is_first || version < kFirstStableVersion) return nullptr;
+  tables.registration.is_always_on = version >= kFirstVersionThatCanHang;
   client->name = "marey";
   return &result;
 }
@@ -243,6 +274,10 @@ void connect() {
     if (!is_finalised) flush_buffer(buffer);
   };
   rocm_tracer.begin_session(read_clock, CLOCK_BOOTTIME, false);
+  if (registration().is_always_on) rocm_tracer.flush.load()(false);  // What came between sessions.
+  is_connected = true;
 }
+
+void disconnect() { is_connected = false; }
 
 }  // namespace marey::rocprofiler

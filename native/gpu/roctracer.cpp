@@ -31,7 +31,7 @@ void add_record(Delivery& delivery, const Record& record) {
                : delivery.name_of(Category::kMemcpy,
                                   host_or_device_copy_name(direction_of(record.kind)));
     const LaunchFacts* launch = delivery.launch_of(record.correlation);
-    const uint64_t bytes = record.operation == kCopy ? record.bytes : launch ? launch->detail : 0;
+    const uint64_t bytes = record.operation == kCopy ? record.bytes : launch ? launch->bytes : 0;
     fields.add(FieldTag::kTransfer, TransferField{bytes, 0, -1, -1});
   }
   // HIP gives each stream a queue of its own here, whichever hardware queue serves it.
@@ -78,6 +78,11 @@ void on_call(uint32_t, uint32_t id, const void* payload, void*) {
     // roctracer does not tell whether a call failed.
     data.phase == kEnter ? enter_call(rocm_tracer, site) : leave_call(rocm_tracer, site, false);
   });
+}
+
+void on_roctx(uint32_t, uint32_t id, const void* payload, void*) {
+  const auto& data = *static_cast<const RoctxData*>(payload);
+  roctx::record(id, data.message, data.range);
 }
 
 }  // namespace marey::roctracer

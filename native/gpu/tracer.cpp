@@ -8,6 +8,7 @@ void Tracer::begin_session(VendorClock::Read read, clockid_t system, bool may_us
   enable_process_barrier();
   launches.allocate();
   graph_captures.forget_all();
+  has_stray_graph_work = false;
   clock.restart(read, system, may_use_counter);
   ++session;
 }

@@ -24,6 +24,7 @@ enum class Role : uint32_t {
   kSetDevice,
   kGetDevice,
   kDestroyStream,
+  kLaunchWithoutWork,  // No call has this role. A launch gets it if the vendor told of no work.
 };
 
 struct VendorCall {
@@ -34,6 +35,8 @@ struct VendorCall {
   int32_t operand = -1;           // A transfer's size, an event, or a device.
   int32_t stream_in_config = -1;  // If set, `stream` leads to a struct with the stream there.
   uint32_t unit_bytes = 1;
+  int32_t copy_kind_offset = -1;
+  uint32_t copy_kind = 0;      // HIP's number for a copy's direction, if no argument gives it.
   bool is_per_thread = false;  // Its null stream is the calling thread's own.
   Category category = Category::kRuntime;
   uint64_t name_key = 0;
@@ -71,6 +74,8 @@ struct Tracer {
   std::atomic<uint32_t> session{0};
   std::atomic<uint32_t> holders{0};  // The captures that it is on for.
   std::atomic<uint64_t> last_graph_token{0};
+  // Whether a graph's work has come under an id that no launch had, in this session.
+  std::atomic<bool> has_stray_graph_work{false};
   std::atomic<uint32_t> forcing_for{0};
   // With no callbacks to tell of launches, a capture that is ending takes whatever still comes.
   std::atomic<uint32_t> accepting_all{0};

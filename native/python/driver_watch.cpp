@@ -1,4 +1,6 @@
-// Tells Python when the program has initialised a GPU driver, and which libraries it has loaded.
+// Tells Python when the program has initialised a GPU driver, when another profiler takes CUPTI or
+// leaves it, and which libraries are loaded.
+#include "gpu/cupti_control.h"
 #include "gpu/libraries.h"
 #include "python/module.h"
 #include "python/own_threads.h"
@@ -9,19 +11,25 @@ namespace {
 using namespace std::chrono_literals;
 
 std::atomic<uint32_t> awaited_drivers{0};
-PyObject* on_ready = nullptr;
+std::atomic<bool> watches_cupti{false};
+PyObject* on_change = nullptr;
+
+void tell_python(Source source) {
+  const PyGILState_STATE gil = PyGILState_Ensure();
+  PyObject* result = PyObject_CallFunction(on_change, "I", 1u << source);
+  if (result == nullptr) PyErr_WriteUnraisable(on_change);
+  Py_XDECREF(result);
+  PyGILState_Release(gil);
+}
 
 BackgroundThread::Clock::time_point look() {
   for (const Source source : {kCuda, kRocm}) {
     const uint32_t bit = 1u << source;
     if (!(awaited_drivers & bit) || !is_driver_ready(source)) continue;
     awaited_drivers &= ~bit;
-    const PyGILState_STATE gil = PyGILState_Ensure();
-    PyObject* result = PyObject_CallFunction(on_ready, "I", bit);
-    if (result == nullptr) PyErr_WriteUnraisable(on_ready);
-    Py_XDECREF(result);
-    PyGILState_Release(gil);
+    tell_python(source);
   }
+  if (watches_cupti && cupti::take_news()) tell_python(kCuda);
   return BackgroundThread::Clock::now() + 20ms;
 }
 
@@ -30,10 +38,12 @@ OwnThread watcher([] { return new BackgroundThread("marey-drivers", look); });
 PyObject* watch_drivers(PyObject*, PyObject* args) {
   unsigned int sources;
   PyObject* callback;
-  if (!PyArg_ParseTuple(args, "IO", &sources, &callback)) return nullptr;
-  Py_XSETREF(on_ready, Py_NewRef(callback));
+  int has_cupti;
+  if (!PyArg_ParseTuple(args, "IpO", &sources, &has_cupti, &callback)) return nullptr;
+  Py_XSETREF(on_change, Py_NewRef(callback));
   awaited_drivers = sources;
-  if (sources != 0) return PyBool_FromLong(watcher.start());
+  watches_cupti = has_cupti;
+  if (sources != 0 || has_cupti) return PyBool_FromLong(watcher.start());
   watcher.stop();
   Py_RETURN_TRUE;
 }

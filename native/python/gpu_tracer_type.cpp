@@ -1,6 +1,7 @@
 // marey._native.GpuTracer: Python's handle on one vendor's callbacks.
 #include "gpu/back_ends.h"
 #include "gpu/calls.h"
+#include "gpu/cupti_control.h"
 #include "python/module.h"
 #include "python/names.h"
 
@@ -35,9 +36,9 @@ PyObject* set_calls(PyObject* self, PyObject* args) {
     VendorCall& call = (*calls)[id];
     const char* name;
     int is_per_thread;
-    if (!PyArg_ParseTuple(PyList_GET_ITEM(list, id), "sIiiiIp", &name, &call.role, &call.stream,
+    if (!PyArg_ParseTuple(PyList_GET_ITEM(list, id), "sIiiiIiIp", &name, &call.role, &call.stream,
                           &call.operand, &call.stream_in_config, &call.unit_bytes,
-                          &is_per_thread)) {
+                          &call.copy_kind_offset, &call.copy_kind, &is_per_thread)) {
       return nullptr;
     }
     call.name = name;
@@ -121,6 +122,10 @@ PyObject* deliveries(PyObject* self, PyObject*) {
   return Py_BuildValue("(II)", tracer_of(self).deliveries_begun.load(), ended);
 }
 
+PyObject* has_stray_graph_work(PyObject* self, PyObject*) {
+  return PyBool_FromLong(tracer_of(self).has_stray_graph_work);
+}
+
 PyObject* destroyed_streams(PyObject* self, PyObject*) {
   return PyLong_FromUnsignedLong(tracer_of(self).sync_gate.destroyed());
 }
@@ -159,6 +164,7 @@ PyMethodDef gpu_tracer_methods[] = {
     {"stop_awaiting", stop_awaiting, METH_VARARGS, nullptr},
     {"note_graph_capture", note_graph_capture, METH_VARARGS, nullptr},
     {"deliveries", deliveries, METH_NOARGS, nullptr},
+    {"has_stray_graph_work", has_stray_graph_work, METH_NOARGS, nullptr},
     {"destroyed_streams", destroyed_streams, METH_NOARGS, nullptr},
     {"set_ordinal", set_ordinal, METH_VARARGS, nullptr},
     {"begin_sync", begin_sync, METH_VARARGS, nullptr},
@@ -194,8 +200,29 @@ PyObject* connect_cupti(PyObject*, PyObject* args) {
   Py_RETURN_NONE;
 }
 
-PyObject* give_cupti_ticks(PyObject*, PyObject* is_on) {
-  cupti::gives_ticks = is_on == Py_True;
+PyObject* turn_cupti_on(PyObject*, PyObject* args) {
+  int gives_clock, needs_callbacks;
+  long long wait_ns;
+  if (!PyArg_ParseTuple(args, "ppL", &gives_clock, &needs_callbacks, &wait_ns)) return nullptr;
+  const cupti::Settings settings{gives_clock != 0, needs_callbacks != 0, wait_ns};
+  cupti::Failure failure;
+  if (!call_vendor([&] { failure = cupti::turn_on(settings); })) return nullptr;
+  return Py_BuildValue("(zi)", failure.function, failure.status);
+}
+
+PyObject* turn_cupti_off(PyObject*, PyObject*) {
+  if (!call_vendor(cupti::turn_off)) return nullptr;
+  Py_RETURN_NONE;
+}
+
+PyObject* cupti_state(PyObject*, PyObject*) {
+  const auto [is_displaced, is_taken, sees_calls, has_our_clock] = cupti::state();
+  return Py_BuildValue("(NNNN)", PyBool_FromLong(is_displaced), PyBool_FromLong(is_taken),
+                       PyBool_FromLong(sees_calls), PyBool_FromLong(has_our_clock));
+}
+
+PyObject* forget_other_cupti_profiler(PyObject*, PyObject*) {
+  cupti::forget_other_profiler();
   Py_RETURN_NONE;
 }
 
@@ -204,9 +231,9 @@ PyObject* last_cupti_loan(PyObject*, PyObject*) {
 }
 
 PyObject* has_cupti_loans(PyObject*, PyObject* args) {
-  unsigned long long after, until;
-  if (!PyArg_ParseTuple(args, "KK", &after, &until)) return nullptr;
-  return PyBool_FromLong(cupti::buffers.is_any_out(after, until));
+  unsigned long long until;
+  if (!PyArg_ParseTuple(args, "K", &until)) return nullptr;
+  return PyBool_FromLong(cupti::buffers.is_any_out_until(until));
 }
 
 PyObject* connect_roctracer(PyObject*, PyObject* args) {
@@ -218,12 +245,22 @@ PyObject* connect_roctracer(PyObject*, PyObject* args) {
 }
 
 PyObject* rocprofiler_registration(PyObject*, PyObject*) {
-  const auto [version, context, path, failure] = rocprofiler::registration();
-  return Py_BuildValue("(IKyz)", version, context, path, failure);
+  const auto [version, context, path, failure, is_always_on] = rocprofiler::registration();
+  return Py_BuildValue("(IKyzN)", version, context, path, failure, PyBool_FromLong(is_always_on));
+}
+
+PyObject* want_rocprofiler(PyObject*, PyObject* is_wanted) {
+  rocprofiler::is_wanted = is_wanted == Py_True;
+  Py_RETURN_NONE;
 }
 
 PyObject* connect_rocprofiler(PyObject*, PyObject*) {
   if (!call_vendor(rocprofiler::connect)) return nullptr;
+  Py_RETURN_NONE;
+}
+
+PyObject* disconnect_rocprofiler(PyObject*, PyObject*) {
+  rocprofiler::disconnect();
   Py_RETURN_NONE;
 }
 
@@ -234,12 +271,17 @@ PyObject* mute_gpu_calls(PyObject*, PyObject*) {
 
 PyMethodDef gpu_tracer_functions[] = {
     {"connect_cupti", connect_cupti, METH_VARARGS, nullptr},
-    {"give_cupti_ticks", give_cupti_ticks, METH_O, nullptr},
+    {"turn_cupti_on", turn_cupti_on, METH_VARARGS, nullptr},
+    {"turn_cupti_off", turn_cupti_off, METH_NOARGS, nullptr},
+    {"cupti_state", cupti_state, METH_NOARGS, nullptr},
+    {"forget_other_cupti_profiler", forget_other_cupti_profiler, METH_NOARGS, nullptr},
     {"last_cupti_loan", last_cupti_loan, METH_NOARGS, nullptr},
     {"has_cupti_loans", has_cupti_loans, METH_VARARGS, nullptr},
     {"connect_roctracer", connect_roctracer, METH_VARARGS, nullptr},
     {"rocprofiler_registration", rocprofiler_registration, METH_NOARGS, nullptr},
     {"connect_rocprofiler", connect_rocprofiler, METH_NOARGS, nullptr},
+    {"disconnect_rocprofiler", disconnect_rocprofiler, METH_NOARGS, nullptr},
+    {"want_rocprofiler", want_rocprofiler, METH_O, nullptr},
     {"mute_gpu_calls", mute_gpu_calls, METH_NOARGS, nullptr},
     {}};
 
@@ -249,11 +291,8 @@ bool add_gpu_tracer(PyObject* module) {
   handle_type.tp_new = create;
   handle_type.tp_methods = gpu_tracer_methods;
   const std::pair<const char*, unsigned long long> callbacks[] = {
-      {"CUPTI_ON_CALL", address_of(cupti::on_call)},
-      {"CUPTI_ON_BUFFER_REQUESTED", address_of(cupti::on_buffer_requested)},
-      {"CUPTI_ON_BUFFER_COMPLETED", address_of(cupti::on_buffer_completed)},
-      {"CUPTI_ON_TIMESTAMP", address_of(cupti::on_timestamp)},
-      {"ROCTRACER_ON_CALL", address_of(roctracer::on_call)}};
+      {"ROCTRACER_ON_CALL", address_of(roctracer::on_call)},
+      {"ROCTRACER_ON_ROCTX", address_of(roctracer::on_roctx)}};
   for (const auto& [name, address] : callbacks) {
     if (PyModule_AddIntConstant(module, name, address) != 0) return false;
   }

@@ -1,5 +1,5 @@
 // The recorder's side of hooks/hooks.h.
-#include "hooks/hooks.h"
+#include "python/hooks.h"
 
 #include "gpu/back_ends.h"
 #include "python/module.h"
@@ -17,7 +17,9 @@ void put_text(std::string& args, std::string_view text) {
   args.append(reinterpret_cast<const char*>(&length), sizeof length).append(text, 0, length);
 }
 
-Token begin(const Annotation& annotation, AnnotationKind kind) {
+}  // namespace
+
+Token begin_annotation(const Annotation& annotation, AnnotationKind kind) {
   ThreadState& thread = this_thread();
   FieldBuffer fields;
   const bool is_mark = kind == AnnotationKind::kMark;
@@ -40,13 +42,15 @@ Token begin(const Annotation& annotation, AnnotationKind kind) {
   return begin_event(thread, kNvtx, record, name.name(), fields.fields());
 }
 
-void end(const Token& token) {
+void end_annotation(const Token& token) {
   ThreadState& thread = this_thread();
   const WritingGuard guard(thread);
   end_event(thread, token);
 }
 
-const HookSink sink{[] { return is_wanted(kNvtx); }, begin, end,
+namespace {
+
+const HookSink sink{[] { return is_wanted(kNvtx); }, begin_annotation, end_annotation,
                     reinterpret_cast<void*>(rocprofiler::configure)};
 
 PyObject* connect_hooks(PyObject*, PyObject* args) {

@@ -16,7 +16,7 @@ from .native_build import STAND_INS, build_library, vendor_kit
 SOURCES = STAND_INS / "cuda"
 RELEASES = ("12.9", "13.0")
 CUPTI_VERSIONS = {"12.9": 28, "13.0": 130001}
-# From here on a timestamp callback loses no kernels.
+# From here on a timestamp callback loses no kernels, unless it is registered again.
 FIXED_CUPTI_VERSION = 130101
 
 WORK_CATEGORIES = ("kernel", "gpu_memcpy", "gpu_memset")
@@ -58,6 +58,15 @@ def cupti_library(release="13.0"):
     flags = [f'-DREAL_CUPTI="{real_cupti(release)}"', driver, f"-Wl,-rpath,{driver.parent}", "-ldl"]
     kits = [f"cupti-{release}", "cuda"]
     return build_library(cupti_name(release), [SOURCES / "cupti.cpp"], kits=kits, flags=flags)
+
+
+@functools.cache
+def linked_profiler_library(binding="now"):
+    """With "now", its table of CUPTI's addresses is read-only from the start."""
+    cupti = cupti_library()
+    flags = [cupti, f"-Wl,-rpath,{cupti.parent},-z,relro,-z,{binding}", "-ldl"]
+    sources = [SOURCES / "linked_profiler.cpp"]
+    return build_library("libprofiler.so", sources, kits=["cupti-13.0", "cuda"], flags=flags)
 
 
 def version_library(name, function, version):

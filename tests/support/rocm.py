@@ -49,7 +49,18 @@ def _sdk(major, minor):
     return build(f"librocprofiler-sdk.so.{major}", *sources, flags=[*version, _hsa()])
 
 
-def install(back_end, folder="rocm/lib", *, without=None):
+@functools.cache
+def roctx_library(back_end, is_for_sdk):
+    if is_for_sdk:
+        return build(
+            "librocprofiler-sdk-roctx.so.1", "roctx.cpp", flags=["-DSIM_FOR_SDK", _sdk(1, 0)]
+        )
+    return build(
+        "libroctx64.so.4", "roctx.cpp", flags=[roctracer_library(7 if back_end == "sdk" else 6)]
+    )
+
+
+def install(back_end, folder="rocm/lib", *, without=None, sdk_minor=0):
     """Returns the environment of a program that uses it.
 
     "roctracer" is ROCm 6 with no sdk, "old sdk" is ROCm 6 with sdk 0.6, and "sdk" is ROCm 7, which
@@ -58,7 +69,7 @@ def install(back_end, folder="rocm/lib", *, without=None):
     release = 7 if back_end == "sdk" else 6
     libraries = [_hsa(), _hip(release), roctracer_library(release)]
     if back_end != "roctracer":
-        libraries.append(_sdk(1, 0) if release == 7 else _sdk(0, 6))
+        libraries.append(_sdk(1, sdk_minor) if release == 7 else _sdk(0, 6))
     folder = Path(folder).absolute()
     for library in libraries:
         if not (without and without in library.name):

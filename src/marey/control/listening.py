@@ -9,7 +9,7 @@ from typing import Any
 from marey import sources
 from marey.capture import hooks, lifecycle, process_steps
 from marey.capture.imports import when_imported
-from marey.capture.notices import warn
+from marey.capture.notices import pass_on_interruption, warn
 from marey.control import kineto, loop, places, ring_steps
 from marey.control.on_demand import OnDemand
 from marey.control.server import Server
@@ -77,6 +77,7 @@ def _renew(preempt: Callable[[], object], folder: str | None) -> None:
         if _listening_pid != os.getpid():  # A fork server's descendants have two ways here.
             _open(preempt, folder, is_forked=True)
     except OSError as error:
+        pass_on_interruption(error)
         warn(f"This process cannot listen: {error.strerror or error}.")
 
 

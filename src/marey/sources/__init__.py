@@ -6,7 +6,7 @@ from marey.capture.process_file import SPANS
 from marey.capture.source import Source
 from marey.sources import nvtx
 from marey.sources.gc import GcSource
-from marey.sources.gpu import CudaSource, RocmSource, locate
+from marey.sources.gpu import CudaSource, RocmSource
 from marey.sources.plugin import GROUP, PluginSource
 from marey.sources.python import PythonSource
 from marey.sources.torch import TorchSource
@@ -27,15 +27,9 @@ def find_sources() -> dict[str, type[Source]]:
 
 
 def register_early() -> None:
-    """Sign up with the libraries that look for tools only once, for the sake of later captures."""
+    """Sign up with NVTX, whose clients look for a tool only once, for later captures."""
     knob = knobs.from_environment(find_sources(), lambda problem: None).get("disable")
     chosen = [each.options.sources for each in children.read_invitations()]
-
-    def is_wanted(name: str) -> bool:
-        is_disabled = knob is not None and (knob["value"] == "all" or name in knob["value"])
-        return not is_disabled and any(each is None or name in each for each in chosen or [None])
-
-    if is_wanted("nvtx"):
+    is_disabled = knob is not None and (knob["value"] == "all" or "nvtx" in knob["value"])
+    if not is_disabled and any(each is None or "nvtx" in each for each in chosen or [None]):
         nvtx.register_early()
-    if is_wanted("rocm"):
-        locate.rocprofiler_registration.hold(register_early)

@@ -7,6 +7,7 @@ import os
 from marey import _native
 from marey.capture.environment import get_variable, set_variable
 from marey.capture.hooks import SharedHook, Undo
+from marey.capture.notices import pass_on_interruption
 from marey.capture.process_file import ProcessFile
 from marey.capture.source import Source
 from marey.sources import hook_library
@@ -55,6 +56,7 @@ class NvtxSource(Source):
             if (reason := why_taken()) is None:
                 _injection.hold(self)
         except OSError as error:
+            pass_on_interruption(error)
             reason = f"{error}. Unset {VARIABLE}, or install marey again."
         if reason is not None:
             file.report("nvtx_unavailable", f"NVTX is not recorded: {reason}", is_warning=False)

@@ -36,7 +36,19 @@ class Activity {
     std::lock_guard lock(mutex_);
     if (enabled_.any()) misuse("a timestamp callback was registered while activity was enabled");
     clock_.use(callback);
-    variables.has_timestamp_callback = 1;
+    ++variables.timestamp_callbacks;
+    has_callback_ = true;
+  }
+
+  // Buffers that are on loan never come back.
+  void finalise() {
+    std::lock_guard lock(mutex_);
+    buffers_.clear();
+    enabled_.reset();
+    request_ = nullptr, complete_ = nullptr;
+    clock_.use(nullptr);
+    has_callback_ = false;
+    variables.enabled_kinds = variables.buffers_on_loan = 0;
   }
 
   uint64_t timestamp() const { return clock_.now(); }
@@ -46,6 +58,11 @@ class Activity {
     if (is_enabled && kind == CUPTI_ACTIVITY_KIND_CONCURRENT_KERNEL) is_first_kernel_ = true;
     enabled_.set(kind, is_enabled);
     variables.enabled_kinds = enabled_.count();
+    // CUPTI 13.0 has been seen to leak GPU memory when graphs run like this.
+    if (enabled_[CUPTI_ACTIVITY_KIND_CONCURRENT_KERNEL] &&
+        !(enabled_[CUPTI_ACTIVITY_KIND_MEMCPY] && enabled_[CUPTI_ACTIVITY_KIND_MEMSET])) {
+      variables.has_traced_kernels_alone = 1;
+    }
   }
 
   size_t take_dropped() {
@@ -57,7 +74,12 @@ class Activity {
     std::lock_guard lock(mutex_);
     const Kind kind = operation->work.kind;
     const records::Shape shape = records::shape_of(operation->work);
-    if (kind == Kind::kOther ? enabled_.none() : !enabled_[shape.kind]) return;
+    const auto needed = kind == Kind::kEvent ? CUPTI_ACTIVITY_KIND_SYNCHRONIZATION : shape.kind;
+    if (kind == Kind::kOther ? enabled_.none() : !enabled_[needed]) return;
+    if (operation->graph ? variables.loses_graph_work + 0 : take_one(variables.records_to_lose))
+      return;
+    // In 12.8 and 12.9 that is done on the GPU, where it can make one stream wait for another.
+    if (kind == Kind::kEvent && version_ >= 26 && version_ < 130000) ++variables.timed_events;
     Buffer* buffer = take_one(variables.records_to_drop) ? nullptr : buffer_with_room(shape.size);
     if (!buffer) {
       ++dropped_;
@@ -107,9 +129,10 @@ class Activity {
 
   static bool take_one(std::atomic<int64_t>& count) { return count > 0 && count-- > 0; }
 
-  // NVIDIA's known issue, from CUDA 12.6 Update 2 until 13.1.
+  // NVIDIA's known issue, from CUDA 12.6 Update 2 until 13.1. Registering again also sets it off.
   bool does_callback_lose_kernels() const {
-    return variables.has_timestamp_callback && version_ >= 24 && version_ < 130100;
+    const uint32_t fixed_in = variables.timestamp_callbacks > 1 ? 130200 : 130100;
+    return has_callback_ && version_ >= 24 && version_ < fixed_in;
   }
 
   void seal(Buffer& buffer) {
@@ -170,6 +193,10 @@ class Activity {
       records::Writer(buffer.memory + offset, *operation, has_times ? clock_.stamp(start) : 0,
                       has_times ? clock_.stamp(end) : 0)
           .write();
+      if (end > now && variables.forces_incomplete_records) {
+        reinterpret_cast<CUpti_Activity*>(buffer.memory + offset)->kind =
+            CUPTI_ACTIVITY_KIND_INVALID;
+      }
     }
     is_in_buffer_callback_ = true;
     const int64_t before = now_ns();
@@ -191,7 +218,7 @@ class Activity {
   Flush asked_ = Flush::kNone;
   uint64_t rounds_ = 0;
   size_t dropped_ = 0;
-  bool is_first_kernel_ = false, is_in_buffer_callback_ = false;
+  bool has_callback_ = false, is_first_kernel_ = false, is_in_buffer_callback_ = false;
 };
 
 }  // namespace simulated

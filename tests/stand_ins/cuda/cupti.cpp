@@ -50,6 +50,7 @@ struct Cupti : Tracer {
           function = function.substr(0, function.rfind("_v"));
       }
     }
+    callbacks[CUPTI_CB_DOMAIN_RESOURCE][CUPTI_CBID_RESOURCE_GRAPHNODE_CREATED].function = "node";
     tracer = this;
   }
 
@@ -59,6 +60,22 @@ struct Cupti : Tracer {
     if (!function || !callbacks[domain][id].is_enabled || variables.skips_call_callbacks) return;
     data.functionName = callbacks[domain][id].function.c_str();
     function(subscriber_data, domain, id, &data);
+  }
+
+  void tell_of_graph_node() override {
+    const CUpti_CallbackFunc function = subscriber;
+    const CUpti_CallbackId id = CUPTI_CBID_RESOURCE_GRAPHNODE_CREATED;
+    if (!function || !callbacks[CUPTI_CB_DOMAIN_RESOURCE][id].is_enabled) return;
+    const CUpti_ResourceData data{};
+    function(subscriber_data, CUPTI_CB_DOMAIN_RESOURCE, id, &data);
+  }
+
+  void unsubscribe() {
+    for (auto& domain : callbacks) {
+      for (auto& callback : domain) callback.is_enabled = false;
+    }
+    subscriber = nullptr;
+    variables.subscribers = 0;
   }
 
   void record(const std::shared_ptr<Operation>& operation) override { activity.record(operation); }
@@ -125,11 +142,7 @@ CUptiResult cuptiSubscribe(CUpti_SubscriberHandle* handle, CUpti_CallbackFunc ca
 CUptiResult cuptiUnsubscribe(CUpti_SubscriberHandle handle) {
   Cupti& self = cupti();
   if (!self.knows(handle)) return CUPTI_ERROR_INVALID_PARAMETER;
-  for (auto& domain : self.callbacks) {
-    for (auto& callback : domain) callback.is_enabled = false;
-  }
-  self.subscriber = nullptr;
-  variables.subscribers = 0;
+  self.unsubscribe();
   return CUPTI_SUCCESS;
 }
 
@@ -164,11 +177,6 @@ CUptiResult cuptiGetDeviceId(CUcontext context, uint32_t* device) {
   return CUPTI_SUCCESS;
 }
 
-CUptiResult cuptiSetThreadIdType(CUpti_ActivityThreadIdType) {
-  cupti();
-  return CUPTI_SUCCESS;
-}
-
 CUptiResult cuptiActivityRegisterCallbacks(CUpti_BuffersCallbackRequestFunc request,
                                            CUpti_BuffersCallbackCompleteFunc complete) {
   if (!request || !complete) return CUPTI_ERROR_INVALID_PARAMETER;
@@ -182,6 +190,11 @@ CUptiResult cuptiActivityRegisterTimestampCallback(CUpti_TimestampCallbackFunc c
   return CUPTI_SUCCESS;
 }
 
+CUptiResult cuptiActivitySetAttribute(CUpti_ActivityAttribute attribute, size_t* size, void*) {
+  const bool is_known = attribute == CUPTI_ACTIVITY_ATTR_DEVICE_BUFFER_POOL_LIMIT;
+  return is_known && *size == sizeof(size_t) ? CUPTI_SUCCESS : CUPTI_ERROR_INVALID_PARAMETER;
+}
+
 CUptiResult cuptiActivityEnable(CUpti_ActivityKind kind) {
   if (kind == CUPTI_ACTIVITY_KIND_KERNEL) misuse("the kind of record that serialises kernels");
   if (kind >= CUPTI_ACTIVITY_KIND_COUNT) return CUPTI_ERROR_INVALID_KIND;
@@ -192,11 +205,13 @@ CUptiResult cuptiActivityEnable(CUpti_ActivityKind kind) {
 
 CUptiResult cuptiActivityDisable(CUpti_ActivityKind kind) {
   if (kind >= CUPTI_ACTIVITY_KIND_COUNT) return CUPTI_ERROR_INVALID_KIND;
+  if (version() == 130000) misuse("CUPTI 13.0 can deadlock here before its first update");
   cupti().activity.set_enabled(kind, false);
   return CUPTI_SUCCESS;
 }
 
 CUptiResult cuptiActivityFlushAll(uint32_t flags) {
+  if (version() == 130000) misuse("CUPTI 13.0 can crash here before its first update");
   while (variables.blocks_in_flush) usleep(1000);
   return cupti().activity.flush(flags & CUPTI_ACTIVITY_FLAG_FLUSH_FORCED);
 }
@@ -207,7 +222,12 @@ CUptiResult cuptiActivityGetNumDroppedRecords(CUcontext, uint32_t, size_t* dropp
   return CUPTI_SUCCESS;
 }
 
-CUptiResult cuptiFinalize() { misuse("cuptiFinalize, after which CUPTI cannot be relied on"); }
+CUptiResult cuptiFinalize() {
+  cupti().unsubscribe();
+  cupti().activity.finalise();
+  ++variables.finalisations;
+  return CUPTI_SUCCESS;
+}
 
 // The timestamp callback of another tool: the processor's raw counter, as Kineto gives.
 uint64_t simulated_raw_ticks() {

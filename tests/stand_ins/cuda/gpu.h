@@ -29,6 +29,9 @@
   X(records_per_buffer, 0)                                                   \
   X(records_to_drop, 0)                                                      \
   X(records_to_leave_untimed, 0)                                             \
+  X(records_to_lose, 0)                                                      \
+  X(loses_graph_work, 0)                                                     \
+  X(forces_incomplete_records, 0)                                            \
   X(misnumbers_graph_work, 0)                                                \
   X(blocks_in_flush, 0)                                                      \
   X(skips_call_callbacks, 0)                                                 \
@@ -40,7 +43,10 @@
   X(cupti_calls, 0)                                                          \
   X(enabled_kinds, 0)                                                        \
   X(subscribers, 0)                                                          \
-  X(has_timestamp_callback, 0)                                               \
+  X(timestamp_callbacks, 0)                                                  \
+  X(timed_events, 0)                                                         \
+  X(has_traced_kernels_alone, 0)                                             \
+  X(finalisations, 0)                                                        \
   X(flushes, 0)                                                              \
   X(forced_flushes, 0)                                                       \
   X(buffers_on_loan, 0)                                                      \
@@ -56,7 +62,7 @@ struct Variables {
 };
 extern Variables variables;
 
-enum class Kind : uint32_t { kKernel, kCopy, kPeerCopy, kFill, kWait, kOverhead, kOther };
+enum class Kind : uint32_t { kKernel, kCopy, kPeerCopy, kFill, kWait, kOverhead, kOther, kEvent };
 
 // simulated_gpu.py mirrors this.
 struct Work {
@@ -84,6 +90,7 @@ struct Operation {
 // How CUPTI hooks into the driver.
 struct Tracer {
   virtual void call_back(CUpti_CallbackDomain, CUpti_CallbackId, CUpti_CallbackData&) = 0;
+  virtual void tell_of_graph_node() = 0;
   virtual void record(const std::shared_ptr<Operation>&) = 0;
 };
 extern std::atomic<Tracer*> tracer;

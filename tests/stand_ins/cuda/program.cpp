@@ -176,11 +176,28 @@ int simulated_synchronize_stream(uint32_t id) {
 }
 
 int simulated_record_event(uint32_t event, uint32_t id) {
+  const auto record = [&] {
+    streams::report({Kind::kEvent}, now_ns(), now_ns());
+    return streams::record_event(event, id);
+  };
   const CUstream stream = stream_handle(id);
-  return RUNTIME_CALL(
-      cudaEventRecord_v3020,
-      DRIVER_CALL(cuEventRecord, streams::record_event(event, id), event_handle(event), stream),
-      event_handle(event), stream);
+  return RUNTIME_CALL(cudaEventRecord_v3020,
+                      DRIVER_CALL(cuEventRecord, record(), event_handle(event), stream),
+                      event_handle(event), stream);
+}
+
+// CUPTI reports a query just as it does a wait.
+int simulated_ask_about_event(uint32_t event, bool waits) {
+  const auto report = [&] {
+    return reported_wait(CUPTI_ACTIVITY_SYNCHRONIZATION_TYPE_EVENT_SYNCHRONIZE,
+                         CUPTI_SYNCHRONIZATION_INVALID_VALUE, event, [] {});
+  };
+  const CUevent handle = event_handle(event);
+  if (waits) {
+    return RUNTIME_CALL(cudaEventSynchronize_v3020,
+                        DRIVER_CALL(cuEventSynchronize, report(), handle), handle);
+  }
+  return RUNTIME_CALL(cudaEventQuery_v3020, DRIVER_CALL(cuEventQuery, report(), handle), handle);
 }
 
 int simulated_wait_for_event(uint32_t event, uint32_t id) {

@@ -13,7 +13,7 @@ class RecordClock {
  public:
   void use(CUpti_TimestampCallbackFunc callback) {
     callback_ = callback;
-    first_ = latest_ = read_both();
+    if (callback) first_ = latest_ = read_both();
   }
 
   // Like the GPU's own times, ours are put on a callback's clock by linear interpolation.

@@ -36,6 +36,8 @@ inline Shape shape_of(const Work& work) {
       return {CUPTI_ACTIVITY_KIND_SYNCHRONIZATION, sizeof(CUpti_ActivitySynchronization2)};
     case Kind::kOverhead:
       return {CUPTI_ACTIVITY_KIND_OVERHEAD, sizeof(CUpti_ActivityOverhead3)};
+    case Kind::kEvent:  // Synchronisation records bring these, though nobody enabled them.
+      return {CUPTI_ACTIVITY_KIND_CUDA_EVENT, sizeof(CUpti_ActivityCudaEvent2)};
     default:
       return {CUpti_ActivityKind(work.variety), sizeof(CUpti_ActivityMarker2)};
   }

@@ -128,6 +128,14 @@ def record_event(event, stream):
     return driver.simulated_last_correlation()
 
 
+def query_event(event):
+    driver.simulated_ask_about_event(event, False)
+
+
+def synchronize_event(event):
+    driver.simulated_ask_about_event(event, True)
+
+
 def launch_graph(graph, stream=DEFAULT_STREAM):
     driver.simulated_launch_graph(graph, stream)
     return driver.simulated_last_correlation()

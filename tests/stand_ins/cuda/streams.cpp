@@ -49,9 +49,14 @@ std::shared_ptr<Operation> operation_of(const Work& work) {
 
 void run(const std::shared_ptr<Operation>& operation) {
   {
-    std::lock_guard lock(mutex);
+    std::unique_lock lock(mutex);
     Stream& stream = by_id[operation->work.stream];
-    if (stream.capturing_graph) return graphs[stream.capturing_graph].push_back(operation->work);
+    if (stream.capturing_graph) {
+      graphs[stream.capturing_graph].push_back(operation->work);
+      lock.unlock();
+      if (Tracer* hooked = tracer) hooked->tell_of_graph_node();
+      return;
+    }
     if (stream.is_held) {
       stream.waiting.push_back(operation);
     } else {

@@ -104,10 +104,12 @@ std::atomic<int64_t>& dial(const char* name) {
     for (const char* name :
          {"may_initialise", "hung", "holds_records_back", "delivery_delay_ns", "start_delay_ns",
           "flush_blocks", "timestamp_is_zero", "roctracer_is_stopped", "roctracer_major",
-          "refuses_tracing", "records_dropped",
+          "refuses_tracing", "records_dropped", "loses_graph_work", "kernels_to_lose",
+          "copies_with_kernels",
           // The rest are for tests to read.
           "commands_pending", "buffers_in_flight", "buffers_self_drained", "records_delivered",
-          "syncs", "flushes", "roctracer_domains", "sdk_tracing_contexts"}) {
+          "syncs", "flushes", "roctracer_domains", "sdk_tracing_contexts",
+          "sdk_intercepts_queues"}) {
       (*dials)[name] = 0;
     }
     return dials;

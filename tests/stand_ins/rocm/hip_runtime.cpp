@@ -23,11 +23,13 @@ bool is_set(const char* variable) {
 
 // rocprofiler-register's job. It loads the sdk only if some tool wants it, and then must succeed.
 SetApiTable* find_sdk() {
+  const char* const path_variable = "ROCPROFILER_REGISTER_LIBRARY";
   if (!dlsym(RTLD_DEFAULT, "rocprofiler_configure") && !is_set("ROCP_TOOL_LIBRARIES") &&
-      !is_set("ROCPROFILER_REGISTER_FORCE_LOAD")) {
+      !is_set("ROCPROFILER_REGISTER_FORCE_LOAD") && !is_set(path_variable)) {
     return nullptr;
   }
-  void* library = dlopen("librocprofiler-sdk.so", RTLD_GLOBAL | RTLD_LAZY);
+  const char* name = is_set(path_variable) ? getenv(path_variable) : "librocprofiler-sdk.so";
+  void* library = dlopen(name, RTLD_GLOBAL | RTLD_LAZY);
   if (!library) fail("a tool asked for rocprofiler-sdk, which cannot be loaded");
   return reinterpret_cast<SetApiTable*>(dlsym(library, "sim_set_api_table"));
 }
@@ -105,8 +107,11 @@ void enqueue(hipStream_t stream, Command command) {
   if (command.plan.after_barrier) enqueue(stream, {Work::kBarrier});
   command.device = physical_gpu(stream->queue->device);
   command.queue = stream->queue->index;
+  // As roctracer loses those of graphs in ROCm 7.2.0 and 7.2.1.
+  const bool is_lost = command.in_graph ? dial("loses_graph_work") != 0
+                                        : dial("kernels_to_lose") > 0 && dial("kernels_to_lose")--;
   for (Tracer* tracer : {roctracer.load(), sdk.load()}) {
-    if (tracer) tracer->enqueue(command);
+    if (tracer && !is_lost) tracer->enqueue(command);
   }
   submit(*stream->queue, std::move(command));
 }

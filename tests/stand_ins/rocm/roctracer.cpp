@@ -1,5 +1,6 @@
 #include <hsa/hsa.h>
 #include <roctracer/roctracer_ext.h>
+#include <roctracer/roctracer_roctx.h>
 
 #include <algorithm>
 #include <cstring>
@@ -26,8 +27,8 @@ struct Subscription {
   void* argument;
 };
 
-std::atomic<Subscription*> subscription;
-std::atomic<Pool*> enabled_pool;
+std::atomic<Subscription*> subscription, roctx_subscription;
+std::atomic<Pool*> enabled_pool, default_pool;
 std::atomic<uint64_t> last_correlation;
 thread_local uint64_t current_correlation;
 
@@ -124,6 +125,23 @@ roctracer_status_t switch_to(std::atomic<Value*>& slot, Value* value) {
 
 extern "C" void sim_set(const char* name, int64_t value);
 
+void sim_roctx_for_roctracer(int operation, const char* message, uint64_t range) {
+  roctx_api_data_t data{};
+  data.args.message = message;
+  data.args.id = range;
+  if (Subscription* tool = roctx_subscription) {
+    tool->callback(ACTIVITY_DOMAIN_ROCTX, operation, &data, tool->argument);
+  }
+}
+
+roctracer_pool_t* roctracer_default_pool() { return default_pool; }
+
+// Only Kineto calls it here, for a pool that it then never uses.
+roctracer_status_t roctracer_open_pool(const roctracer_properties_t*) {
+  default_pool = new Pool(4096, [](std::vector<Entry>&) {});
+  return ROCTRACER_STATUS_SUCCESS;
+}
+
 void roctracer_start() { sim_set("roctracer_is_stopped", 0); }
 
 uint32_t roctracer_version_major() {
@@ -158,11 +176,17 @@ roctracer_status_t roctracer_open_pool_expl(const roctracer_properties_t* proper
 
 roctracer_status_t roctracer_enable_domain_callback(activity_domain_t domain,
                                                     activity_rtapi_callback_t callback, void* arg) {
+  if (domain == ACTIVITY_DOMAIN_ROCTX) {
+    roctx_subscription = new Subscription{callback, arg};
+    return ROCTRACER_STATUS_SUCCESS;
+  }
   if (domain != ACTIVITY_DOMAIN_HIP_API) return ROCTRACER_STATUS_ERROR_INVALID_DOMAIN_ID;
   return switch_to(subscription, new Subscription{callback, arg});
 }
 
 roctracer_status_t roctracer_disable_domain_callback(activity_domain_t domain) {
+  if (domain == ACTIVITY_DOMAIN_ROCTX)
+    return roctx_subscription = nullptr, ROCTRACER_STATUS_SUCCESS;
   if (domain != ACTIVITY_DOMAIN_HIP_API) return ROCTRACER_STATUS_ERROR_INVALID_DOMAIN_ID;
   return switch_to<Subscription>(subscription, nullptr);
 }

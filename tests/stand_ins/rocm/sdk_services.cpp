@@ -25,6 +25,10 @@ rocprofiler_status_t add_service(rocprofiler_context_id_t id,
   if (initialisation != kUnderWay) return ROCPROFILER_STATUS_ERROR_CONFIGURATION_LOCKED;
   Context* context = find(contexts, id.handle - kFirstContext);
   if (!context) return ROCPROFILER_STATUS_ERROR_CONTEXT_NOT_FOUND;
+  // This lasts for good, whether or not the context is ever started.
+  if (service.buffer && kind == ROCPROFILER_BUFFER_TRACING_KERNEL_DISPATCH) {
+    sim::dial("sdk_intercepts_queues") = 1;
+  }
   bool is_new = (context->*list).emplace(kind, service).second;
   return is_new ? ROCPROFILER_STATUS_SUCCESS : ROCPROFILER_STATUS_ERROR_SERVICE_ALREADY_CONFIGURED;
 }
@@ -37,6 +41,9 @@ rocprofiler_status_t set_active(rocprofiler_context_id_t id, bool is_active) {
       services > context->callbacks.count(ROCPROFILER_CALLBACK_TRACING_CODE_OBJECT);
   if (costs_a_launch && is_active && sim::dial("refuses_tracing")) {
     return ROCPROFILER_STATUS_ERROR_CONTEXT_CONFLICT;
+  }
+  if (SIM_SDK_MAJOR == 1 && SIM_SDK_MINOR >= 3 && costs_a_launch && initialisation == kDone) {
+    sim::fail("from 1.3 on, starting or stopping a context under live queues can hang");
   }
   if (context->is_active.exchange(is_active) != is_active && costs_a_launch) {
     sim::dial("sdk_tracing_contexts") += is_active ? 1 : -1;

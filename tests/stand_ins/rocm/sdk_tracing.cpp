@@ -1,4 +1,5 @@
 // What rocprofiler-sdk tells its tools. Who hears of an operation is settled when it begins.
+#include <rocprofiler-sdk/marker/api_id.h>
 #include <unistd.h>
 
 #include <cstring>
@@ -166,6 +167,8 @@ struct Sdk : Tracer {
 
   // HIP fills, and copies within a device, with kernels of its own.
   void enqueue(Command& command) override {
+    const bool is_copy = command.work == Work::kToDevice || command.work == Work::kToHost;
+    if (is_copy && dial("copies_with_kernels")) return dispatch(command, "__amd_rocclr_copyBuffer");
     switch (command.work) {
       case Work::kKernel:
         return dispatch(command, command.name);
@@ -187,6 +190,17 @@ struct Sdk : Tracer {
 
 }  // namespace
 }  // namespace sim::sdk
+
+void sim_roctx_for_sdk(int operation, const char* message, uint64_t range) {
+  rocprofiler_callback_tracing_marker_api_data_t data{sizeof data};
+  data.args.roctxMarkA.message = message;
+  if (operation == ROCPROFILER_MARKER_CORE_API_ID_roctxRangeStop)
+    data.args.roctxRangeStop.id = range;
+  sim::sdk::Audience audience(ROCPROFILER_CALLBACK_TRACING_MARKER_CORE_API, operation);
+  audience.tell(ROCPROFILER_CALLBACK_PHASE_ENTER, &data);
+  data.retval.roctx_range_id_t_retval = range;
+  audience.tell(ROCPROFILER_CALLBACK_PHASE_EXIT, &data);
+}
 
 sim::Tracer* sim_set_api_table() {
   static sim::sdk::Sdk tracer;

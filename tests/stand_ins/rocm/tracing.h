@@ -29,3 +29,6 @@ using SetApiTable = Tracer*();
 
 extern "C" void sim_register_roctracer(sim::Tracer* tracer);
 extern "C" sim::SetApiTable sim_set_api_table;
+// Both number ROCTX's operations alike.
+extern "C" void sim_roctx_for_roctracer(int operation, const char* message, uint64_t range);
+extern "C" void sim_roctx_for_sdk(int operation, const char* message, uint64_t range);

@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 from marey import _native
 from marey.capture import lifecycle
+from marey.capture.notices import pass_on_interruption
 
 
 class Errand:
@@ -20,7 +21,8 @@ class Errand:
         self._is_done = False
         try:
             _thread.start_new_thread(self._run, (True,))
-        except RuntimeError:  # There is no thread to be had, as at exit on early Python 3.12.
+        except RuntimeError as error:  # No thread is to be had, as at exit on early Python 3.12.
+            pass_on_interruption(error)
             self._run(False)
 
     def _run(self, has_own_thread: bool) -> None:

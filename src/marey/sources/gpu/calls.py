@@ -20,6 +20,7 @@ class Role(enum.IntEnum):
     SET_DEVICE = 8
     GET_DEVICE = 9
     DESTROY_STREAM = 10
+    LAUNCH_WITHOUT_WORK = 11  # No call has it. A launch gets it if the vendor told of no work.
 
 
 class Call(NamedTuple):
@@ -30,9 +31,11 @@ class Call(NamedTuple):
     operand: int = -1  # A transfer's size, an event, or a device.
     stream_in_config: int = -1  # If set, `stream` points to a struct with the stream there.
     unit_bytes: int = 1
+    copy_kind_offset: int = -1
+    copy_kind: int = 4  # HIP's number for the direction, if no argument has it. 4 is unknown.
 
 
 # The name, which is empty if it is not recorded, a Call, and whether it uses per-thread streams.
-Entry = tuple[str, int, int, int, int, int, bool]
+Entry = tuple[str, int, int, int, int, int, int, int, bool]
 
 UNRECORDED: Entry = ("", *Call(), False)

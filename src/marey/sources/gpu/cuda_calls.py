@@ -11,6 +11,7 @@ MUTED = re.compile(
     r"cuda(GetDevice|SetDevice|GetLastError|PeekAtLastError|ThreadExchangeStreamCaptureMode)"
     r"|__cuda(?!LaunchKernel).*|cuGetProcAddress|cuKernelGetAttribute"
     r"|cuCtx(GetCurrent|SetCurrent|GetDevice|PushCurrent|PopCurrent)|cuDevicePrimaryCtxGetState"
+    r"|cu(da)?(Event|Stream)Query"
 )
 
 _UNIT_BYTES = {"D8": 1, "D16": 2, "D32": 4}
@@ -45,7 +46,7 @@ DRIVER_CALLS = {
     "cuEventRecordWithFlags": Call(Role.RECORD_EVENT, 8, 0),
     "cuStreamWaitEvent": Call(Role.WAIT, 0, 8),
     "cuEventSynchronize": Call(Role.WAIT, operand=0),
-    "cuStreamSynchronize": Call(Role.WAIT),
+    "cuStreamSynchronize": Call(Role.WAIT, 0),
     "cuCtxSynchronize": Call(Role.WAIT),
     "cuCtxSynchronize_v2": Call(Role.WAIT),
 }

@@ -1,27 +1,29 @@
-"""NVIDIA's tracer, for CUDA 12 and 13. It is never finalised, which would break later sessions."""
+"""NVIDIA's tracer, for CUDA 12 and 13. native/gpu/cupti_control.h says how it is shared.
+
+marey never finalises CUPTI. That might take away what a capture costs the job afterwards, but it
+has crashed programs that use graphs. `make gpu-check` measures both.
+"""
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable
-from ctypes import byref, c_char_p, c_uint32, c_void_p
+from collections.abc import Callable, Iterator
+from ctypes import byref, c_char_p, c_uint32
+from typing import NamedTuple
 
 from marey import _native
-from marey.capture import clock
 from marey.sources.gpu import cuda_calls, locate
 from marey.sources.gpu.calls import UNRECORDED, Role
 from marey.sources.gpu.cuda_driver import Driver
 from marey.sources.gpu.library import Library, describe_nccl, version_of_loaded
-from marey.sources.gpu.tracer import EVERY_CAPTURE, Awaited, Knobs, Tracer
+from marey.sources.gpu.losses import Loss, unflushed, wait_seconds, work_missing
+from marey.sources.gpu.tracer import Awaited, Knobs, Tracer, count_silent
 
 KNOWN_VERSIONS = range(18, 140000)
+# The first release of CUDA 13.0 can crash in a flush, and deadlock when kernels are turned off.
+UNSAFE_VERSION = 130000
 # From 12.6 until 13.1, a timestamp callback leaves some kernels with no times.
 CALLBACK_LOSES_KERNELS = range(24, 130100)
 DRIVER_DOMAIN, RUNTIME_DOMAIN = 1, 2
-# Kernels that run side by side, copies, copies between GPUs, and sets.
-WORK_KINDS = (10, 1, 22, 2)
-OPTIONAL_KINDS = (38, 17)  # Waits and overhead.
-SYSTEM_THREAD_IDS = 1
 ANOTHER_SUBSCRIBER = 39
 STATUS_NAMES = {
     15: "CUPTI_ERROR_NOT_INITIALIZED",
@@ -31,6 +33,17 @@ STATUS_NAMES = {
 }
 
 _MOST_CALL_IDS = 1500
+
+
+class _State(NamedTuple):
+    is_displaced: bool
+    is_taken: bool
+    sees_calls: bool
+    has_our_clock: bool
+
+
+def _state() -> _State:
+    return _State(*_native.cupti_state())
 
 
 class _CuptiLibrary(Library):
@@ -61,9 +74,17 @@ def _open_library(driver_version: int) -> _CuptiLibrary:
         ) from None
 
 
-def _count_silent(awaited: list[Awaited]) -> int:
-    """A graph may be empty, or report under a wrong id, so its buffers speak for it instead."""
-    return sum(group.silent for group in awaited if group.role != Role.GRAPH)
+def _check_version(version: int, path: str) -> None:
+    if version not in KNOWN_VERSIONS:
+        raise OSError(
+            f"{path} has version {version}, and marey knows those of CUDA 12 and 13. Upgrade "
+            f"marey, or set {locate.CUPTI_VARIABLE} to another."
+        )
+    if version == UNSAFE_VERSION:
+        raise OSError(
+            f"{path} is the first release of CUPTI 13.0, which can crash or hang the program. Run "
+            "`pip install nvidia-cuda-cupti==13.0.85`, or install CUDA 13.0 Update 1 or later."
+        )
 
 
 class Cupti(Tracer):
@@ -73,31 +94,20 @@ class Cupti(Tracer):
         self._devices = self._driver.device_properties()
         self._library = _open_library(self._driver.version)
         self.version = self._library.read("cuptiGetVersion", kind=c_uint32)
-        if self.version not in KNOWN_VERSIONS:
-            raise OSError(
-                f"{self._library.path} has version {self.version}, and marey knows those of CUDA "
-                f"12 and 13. Upgrade marey, or set {locate.CUPTI_VARIABLE} to another."
-            )
-        self._has_our_clock = False
+        _check_version(self.version, self._library.path)
         self._has_open_buffers = False
-        self._sees_calls = True
-        self._loans_before_session = 0
-        self._muted = {
-            domain: self._list_calls(domain) for domain in (DRIVER_DOMAIN, RUNTIME_DOMAIN)
-        }
+        for domain in (DRIVER_DOMAIN, RUNTIME_DOMAIN):
+            self._list_calls(domain)
+        _native.connect_cupti(self._library.address, self.version)
 
-    def _list_calls(self, domain: int) -> list[int]:
-        """Returns the ids of those that are not recorded."""
+    def _list_calls(self, domain: int) -> None:
         name_of = self._library.function("cuptiGetCallbackName")
-        entries, muted = [UNRECORDED], []
+        entries = [UNRECORDED]
         for number in range(1, _MOST_CALL_IDS):
             name = c_char_p()
             symbol = (name.value or b"") if name_of(domain, number, byref(name)) == 0 else b""
             entries.append(cuda_calls.entry_for(symbol.decode(errors="replace")))
-            if symbol and entries[-1] is UNRECORDED:
-                muted.append(number)
         self.native.set_calls(domain == DRIVER_DOMAIN, entries)
-        return muted
 
     def describe(self) -> dict[str, object]:
         runtime = version_of_loaded("libcudart", "cudaRuntimeGetVersion")
@@ -105,105 +115,91 @@ class Cupti(Tracer):
             "deviceProperties": self._devices,
             "cupti_version": self.version,
             "cupti_path": self._library.path,
-            "cupti_clock": "on" if self._has_our_clock else "off",
+            "cupti_clock": "on" if _state().has_our_clock else "off",
             "cuda_driver_version": self._driver.version,
             **({"cuda_runtime_version": runtime} if runtime else {}),
             **describe_nccl(),
         }
 
-    def _enable(self, knobs: Knobs) -> None:
-        self.cautions = []
-        cupti, subscriber = self._library, self._subscribe()
-        self._sees_calls = subscriber is not None
-        cupti.status_of("cuptiSetThreadIdType", SYSTEM_THREAD_IDS)
-        self._choose_clock(knobs)
-        _native.connect_cupti(cupti.address, self.version)
-        self._loans_before_session = _native.last_cupti_loan()
-        # Each time, since torch.profiler replaces them with its own.
-        cupti.call(
-            "cuptiActivityRegisterCallbacks",
-            c_void_p(_native.CUPTI_ON_BUFFER_REQUESTED),
-            c_void_p(_native.CUPTI_ON_BUFFER_COMPLETED),
-        )
-        # Other threads may launch until the last kind is off, and no buffer may stay behind.
-        self._undos.append(lambda: self.native.flush(EVERY_CAPTURE))
-        for kind in (*WORK_KINDS, *OPTIONAL_KINDS):
-            self._undos.append(functools.partial(cupti.status_of, "cuptiActivityDisable", kind))
-            (cupti.call if kind in WORK_KINDS else cupti.status_of)("cuptiActivityEnable", kind)
-        for domain, muted in self._muted.items() if subscriber else ():
-            turn_off = functools.partial(
-                cupti.status_of, "cuptiEnableDomain", 0, subscriber, domain
-            )
-            self._undos.append(turn_off)
-            cupti.call("cuptiEnableDomain", 1, subscriber, domain)
-            for number in muted:
-                cupti.status_of("cuptiEnableCallback", 0, subscriber, domain, number)
+    def is_displaced(self) -> bool:
+        return _state().is_displaced
 
-    def _subscribe(self) -> c_void_p | None:
-        cupti, subscriber = self._library, c_void_p()
-        callback = c_void_p(_native.CUPTI_ON_CALL)
-        status = cupti.status_of("cuptiSubscribe", byref(subscriber), callback, None)
-        if status == ANOTHER_SUBSCRIBER and self.follows_torch_profiler:
-            message = (
-                "GPU work is recorded without its calls or links, because torch.profiler has kept "
-                "CUPTI's callbacks. Newer torch gives them back, and so does TEARDOWN_CUPTI=1."
-            )
-            self.cautions.append(("gpu_unlinked", message))
-            return None
+    def is_taken(self) -> bool:
+        return _state().is_taken
+
+    def note_end_of_torch_profiler(self) -> None:
+        _native.forget_other_cupti_profiler()
+
+    def _enable(self, knobs: Knobs) -> None:
+        self._undos.append(_native.turn_cupti_off)
+        function, status = _native.turn_cupti_on(
+            knobs["cupti_clock"]["value"] == "on",
+            not self.follows_torch_profiler,
+            int(min(wait_seconds(), 1e9) * 1e9),
+        )
+        if function is not None:
+            raise OSError(self._describe_failure(function, status))
+        self.cautions = list(self._find_cautions(_state()))
+
+    def _describe_failure(self, function: str, status: int) -> str:
         if status == ANOTHER_SUBSCRIBER:
-            raise OSError(
+            return (
                 "another profiler or debugger holds CUPTI, which serves one at a time. It may be "
-                "Nsight, JAX's, or a torch.profiler that ran earlier. Run without it."
+                "Nsight, or one that the program started before this capture. Run without it."
             )
-        if status != 0:
-            raise OSError(
-                f"{cupti.path} does not work with this driver: {cupti.describe_status(status)}. "
+        problem = self._library.describe_status(status)
+        if function == "cuptiSubscribe":
+            return (
+                f"{self._library.path} does not work with this driver: {problem}. "
                 f"Set {locate.CUPTI_VARIABLE} to one for the driver's CUDA version."
             )
-        self._undos.append(lambda: cupti.status_of("cuptiUnsubscribe", subscriber))
-        return subscriber
+        return f"{function} failed with {problem}."
 
-    def _choose_clock(self, knobs: Knobs) -> None:
-        choice, is_risky = knobs["cupti_clock"]["value"], self.version in CALLBACK_LOSES_KERNELS
-        is_safe = not is_risky and clock.uses_counter(knobs["clock"]["value"])
-        self._has_our_clock = False
-        if choice == "on" or (choice == "auto" and is_safe):
-            self._undos.append(lambda: self._set_clock(gives_ticks=False))
-            self._has_our_clock = self._set_clock(gives_ticks=True)
-        message = (
-            f"With cupti_clock=on, CUPTI {self.version} can leave kernels untimed. "
-            "Use auto, or CUDA 13.1 or later."
-        )
-        if self._has_our_clock and is_risky:
-            self.cautions.append(("cupti_clock_risky", message))
+    def _find_cautions(self, state: _State) -> Iterator[tuple[str, str]]:
+        if not state.sees_calls and not state.is_displaced:
+            message = (
+                "GPU work is recorded without its calls or links, because torch.profiler has kept "
+                "CUPTI's callbacks. Newer torch gives them back."
+            )
+            yield "gpu_unlinked", message
+        if state.has_our_clock and self.version in CALLBACK_LOSES_KERNELS:
+            message = (
+                f"With cupti_clock=on, CUPTI {self.version} can leave kernels untimed. "
+                "Use auto, or CUDA 13.1 or later."
+            )
+            yield "cupti_clock_risky", message
 
-    def _set_clock(self, *, gives_ticks: bool) -> bool:
-        """Registers the callback anew each time, since its unit changes."""
-        _native.give_cupti_ticks(gives_ticks)
-        callback = c_void_p(_native.CUPTI_ON_TIMESTAMP)
-        return self._library.status_of("cuptiActivityRegisterTimestampCallback", callback) == 0
+    def _count_silent(self, awaited: list[Awaited]) -> int:
+        """Once graphs report under wrong ids, none of them can be known to be silent."""
+        graphs = 0 if self.native.has_stray_graph_work() else count_silent(awaited, Role.GRAPH)
+        return graphs + count_silent(awaited, Role.KERNEL, Role.TRANSFER)
 
     def _completion_check(self, captures: int, mark: int) -> Callable[[list[Awaited]], bool]:
         # Nobody says how many records a graph makes. But each takes its place in a buffer at the
         # launch, and CUPTI keeps a buffer until all of its records are complete.
-        loans = (self._loans_before_session, _native.last_cupti_loan())
+        last_loan = _native.last_cupti_loan()
+        self._has_open_buffers = True
 
         def is_complete(awaited: list[Awaited]) -> bool:
-            has_graphs = any(group.role == Role.GRAPH for group in awaited) or not self._sees_calls
-            is_silent = _count_silent(awaited) > 0
-            self._has_open_buffers = has_graphs and _native.has_cupti_loans(*loans)
-            return not is_silent and not self._has_open_buffers
+            if (state := _state()).is_displaced:
+                self._has_open_buffers = self._count_silent(awaited) > 0
+                return True  # The handover has done the waiting.
+            self._has_open_buffers = _native.has_cupti_loans(last_loan)
+            has_graphs = any(group.role == Role.GRAPH for group in awaited) or not state.sees_calls
+            return not self._count_silent(awaited) and not (has_graphs and self._has_open_buffers)
 
         return is_complete
 
     def drain(self, captures: int, mark: int, deadline: float) -> None:
-        self.native.accept_all_work(0 if self._sees_calls else captures)
+        self.native.accept_all_work(0 if _state().sees_calls else captures)
         try:
             super().drain(captures, mark, deadline)
         finally:
             self.native.accept_all_work(0)
-        # The forced flush has counted what graphs lacked as untimed.
-        self._has_open_buffers &= not self._sees_calls
 
-    def count_missing(self, capture: int, mark: int) -> int:
-        return _count_silent(self.awaited(capture, mark)) + self._has_open_buffers
+    def find_losses(self, capture: int, mark: int) -> list[Loss]:
+        silent = self._count_silent(self.awaited(capture, mark))
+        if not self._has_open_buffers:
+            return [work_missing(silent)]
+        # Where launches are not seen, the open buffer stands for what is missing.
+        return [unflushed(silent if _state().sees_calls else 1)]

@@ -10,10 +10,11 @@ from marey.sources.gpu.calls import UNRECORDED, Call, Entry, Role
 MUTED = re.compile(
     r"hip(GetDevice|SetDevice|GetLastError|ExtGetLastError|PeekAtLastError|GetDeviceCount"
     r"|ThreadExchangeStreamCaptureMode|KernelNameRef.*|ApiName|GetStreamDeviceId)|__hip.*"
+    r"|hip(Event|Stream)Query"
 )
 
 _UNIT_BYTES = {"D8": 1, "D16": 2, "D32": 4}
-_WAYS = ("HtoD", "DtoH", "DtoD")
+COPY_KINDS = {"HtoD": 1, "DtoH": 2, "DtoD": 3}
 
 # In rocprofiler-sdk's payload, which has the arguments as they are, from byte 8.
 ROCPROFILER_CALLS = {
@@ -27,16 +28,22 @@ ROCPROFILER_CALLS = {
     "hipLaunchKernelExC": Call(Role.KERNEL, 8, stream_in_config=32),
     "hipDrvLaunchKernelEx": Call(Role.KERNEL, 8, stream_in_config=32),
     "hipGraphLaunch": Call(Role.GRAPH, 16),
-    "hipMemcpy": Call(Role.TRANSFER, operand=24),
-    "hipMemcpyAsync": Call(Role.TRANSFER, 40, 24),
-    "hipMemcpyWithStream": Call(Role.TRANSFER, 40, 24),
-    "hipMemcpyPeer": Call(Role.TRANSFER, operand=40),
-    "hipMemcpyPeerAsync": Call(Role.TRANSFER, 48, 40),
-    "hipMemcpyToSymbolAsync": Call(Role.TRANSFER, 48, 24),
-    "hipMemcpyFromSymbolAsync": Call(Role.TRANSFER, 48, 24),
-    **{f"hipMemcpy{way}": Call(Role.TRANSFER, operand=24) for way in _WAYS},
-    **{f"hipMemcpy{way}Async": Call(Role.TRANSFER, 32, 24) for way in _WAYS},
-    "hipMemcpy2DAsync": Call(Role.TRANSFER, 64),
+    "hipMemcpy": Call(Role.TRANSFER, operand=24, copy_kind_offset=32),
+    "hipMemcpyAsync": Call(Role.TRANSFER, 40, 24, copy_kind_offset=32),
+    "hipMemcpyWithStream": Call(Role.TRANSFER, 40, 24, copy_kind_offset=32),
+    "hipMemcpyPeer": Call(Role.TRANSFER, operand=40, copy_kind=COPY_KINDS["DtoD"]),
+    "hipMemcpyPeerAsync": Call(Role.TRANSFER, 48, 40, copy_kind=COPY_KINDS["DtoD"]),
+    "hipMemcpyToSymbolAsync": Call(Role.TRANSFER, 48, 24, copy_kind_offset=40),
+    "hipMemcpyFromSymbolAsync": Call(Role.TRANSFER, 48, 24, copy_kind_offset=40),
+    **{
+        f"hipMemcpy{way}": Call(Role.TRANSFER, operand=24, copy_kind=kind)
+        for way, kind in COPY_KINDS.items()
+    },
+    **{
+        f"hipMemcpy{way}Async": Call(Role.TRANSFER, 32, 24, copy_kind=kind)
+        for way, kind in COPY_KINDS.items()
+    },
+    "hipMemcpy2DAsync": Call(Role.TRANSFER, 64, copy_kind_offset=56),
     "hipMemcpy3DAsync": Call(Role.TRANSFER, 16),
     "hipMemset": Call(Role.TRANSFER, operand=24),
     "hipMemsetAsync": Call(Role.TRANSFER, 32, 24),
@@ -67,7 +74,10 @@ _ROCTRACER_STREAMS = {
 
 def _in_roctracer(name: str, call: Call) -> Call:
     stream, operand = (offset + 8 if offset >= 0 else -1 for offset in (call.stream, call.operand))
-    return call._replace(stream=_ROCTRACER_STREAMS.get(name, stream), operand=operand)
+    # Its records give a copy's direction themselves.
+    return call._replace(
+        stream=_ROCTRACER_STREAMS.get(name, stream), operand=operand, copy_kind_offset=-1
+    )
 
 
 ROCTRACER_CALLS = {name: _in_roctracer(name, call) for name, call in ROCPROFILER_CALLS.items()}

@@ -10,11 +10,14 @@ from collections.abc import Iterable, Iterator
 from marey import _native
 from marey.capture.environment import set_variable
 from marey.capture.hooks import SharedHook, Undo
+from marey.capture.notices import pass_on_interruption
 from marey.sources import hook_library
 
 CUPTI_VARIABLE = "MAREY_CUPTI_LIBRARY"
 ROCPROFILER_VARIABLE = "ROCP_TOOL_LIBRARIES"
+ROCPROFILER_PATH_VARIABLE = "ROCPROFILER_REGISTER_LIBRARY"
 HIP, ROCTRACER, ROCPROFILER = "libamdhip64", "libroctracer64", "librocprofiler-sdk"
+ROCTX = "libroctx64"
 
 _CUPTI_WHEELS = {13: "nvidia/cu13/lib", 12: "nvidia/cuda_cupti/lib"}
 _HIP_WHEELS = ("torch/lib", "_rocm_sdk_core/lib")
@@ -34,7 +37,8 @@ def loaded(name: str) -> str | None:
 def inside(folder: str, name: str) -> str | None:
     try:
         files = sorted(file for file in os.listdir(folder) if _is_named(file, name))
-    except OSError:
+    except OSError as error:
+        pass_on_interruption(error)
         return None
     return os.path.join(folder, files[0]) if files else None
 
@@ -92,11 +96,20 @@ def find_roctracer() -> str | None:
 
 
 def find_rocprofiler() -> str | None:
-    """Only one beside HIP will do: ROCm aborts if a tool is named and it cannot load the sdk."""
     folder = hip_folder()
     path = loaded(ROCPROFILER) or (folder and inside(folder, ROCPROFILER))
     is_before_1_0 = path and ".so.0" in os.path.basename(os.path.realpath(path))
     return None if not path or is_before_1_0 else path
+
+
+def can_hip_load(rocprofiler: str) -> bool:
+    """HIP aborts if a tool is named and it cannot. AMD's wheels lack the name that it looks for.
+
+    marey never sets the variable itself, because the sdk aborts if it is then loaded by another
+    path, and those wheels have two.
+    """
+    plain_name = os.path.join(hip_folder() or os.path.dirname(rocprofiler), f"{ROCPROFILER}.so")
+    return os.path.exists(os.environ.get(ROCPROFILER_PATH_VARIABLE) or plain_name)
 
 
 def _name_tools(tools: list[str]) -> None:
@@ -107,15 +120,24 @@ def _name_tools(tools: list[str]) -> None:
 def _register() -> Undo:
     tools = [tool for tool in os.environ.get(ROCPROFILER_VARIABLE, "").split(":") if tool]
     others = [tool for tool in tools if not hook_library.is_ours(tool)]
+    # Once HIP has started, the sdk would be loaded for some later library, and trace nothing.
+    sdk = None if _native.is_driver_ready(_native.ROCM) else find_rocprofiler()
     # A parent process may have named us for the sake of another ROCm than this one's.
-    wanted = [*others, hook_library.PATH] if find_rocprofiler() else others
+    wanted = [*others, hook_library.PATH] if sdk and can_hip_load(sdk) else others
     if wanted != others:
         hook_library.connect(hook_library.PATH)
-    if wanted == tools:
-        return lambda: None
-    _name_tools(wanted)
-    return lambda: _name_tools(others)
+    _native.want_rocprofiler(wanted != others)
+    if wanted != tools:
+        _name_tools(wanted)
+
+    def undo() -> None:
+        _native.want_rocprofiler(False)
+        if wanted != tools:
+            _name_tools(others)
+
+    return undo
 
 
-# The sdk looks for tools once, as HIP starts.
+# The sdk looks for tools once, as HIP starts, and then slows every queue down for good. So only a
+# capture holds this, and never a process that merely listens.
 rocprofiler_registration = SharedHook(_register)

@@ -16,8 +16,8 @@ def open_rocm_tracer() -> Tracer:
         raise OSError(why)
     if path := locate.find_roctracer():
         return Roctracer(path, hip)
-    if locate.find_rocprofiler():
-        raise OSError(rocprofiler.TOO_LATE)
+    if sdk := locate.find_rocprofiler():
+        raise OSError(rocprofiler.why_too_late(sdk))
     raise OSError(
         f"neither rocprofiler-sdk 1.0 nor roctracer is beside {hip.path}. Install ROCm's "
         "rocprofiler-sdk package, or for ROCm 6 its roctracer."

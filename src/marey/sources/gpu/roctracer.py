@@ -4,24 +4,22 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable
-from ctypes import byref, c_char_p, c_int, c_void_p
+from ctypes import c_char_p, c_void_p
 
 from marey import _native
-from marey.sources.gpu import hip_calls
+from marey.sources.gpu import hip_calls, roctx
 from marey.sources.gpu.bounded import Errand
 from marey.sources.gpu.calls import Role
 from marey.sources.gpu.hip import HIP_VISIBILITY, Hip, hsa_gpu_nodes, visible
+from marey.sources.gpu.hip_streams import Streams
 from marey.sources.gpu.library import Library
-from marey.sources.gpu.tracer import Awaited, Knobs, Tracer
+from marey.sources.gpu.losses import Loss, unflushed, work_missing
+from marey.sources.gpu.tracer import Awaited, Knobs, Tracer, count_silent
 
 KNOWN_MAJOR_VERSION = 4
 OPERATION_DOMAIN, CALL_DOMAIN = 2, 3
-RELAXED_CAPTURE_MODE = 2
 
 _MOST_CALL_IDS = 1000
-_PER_THREAD_STREAM = 2  # In the low bits. No other thread can wait for it.
-_DESTROYED_STREAM = 3  # Destroying it has synchronised it.
-_OUT_OF_REACH = (_PER_THREAD_STREAM, _DESTROYED_STREAM)
 # A flush may return while an earlier buffer is still on its way, and nothing says when that lands.
 _QUIET_SECONDS = 0.15
 
@@ -57,10 +55,11 @@ class Roctracer(Tracer):
 
     def _enable(self, knobs: Knobs) -> None:
         library = self._library
-        if self.follows_torch_profiler:
+        # torch.profiler opens the default pool, and subscribes only on its first run.
+        if self.follows_torch_profiler or library.function("roctracer_default_pool", c_void_p)():
             raise OSError(
-                "torch.profiler has used roctracer, and would record nothing more if marey took "
-                "it back. Use one of the two for the GPU."
+                "torch.profiler or another tool has used roctracer, and would record nothing more "
+                "if marey took it over. Use one of the two for the GPU."
             )
         library.function("roctracer_start", None)()  # Another tool may have stopped it.
         pool = c_void_p(_native.connect_roctracer(library.address))
@@ -73,6 +72,7 @@ class Roctracer(Tracer):
         self._undos.append(
             lambda: library.status_of("roctracer_disable_domain_callback", CALL_DOMAIN)
         )
+        self._undos.append(roctx.subscribe())
 
     def _completion_check(self, captures: int, mark: int) -> Callable[[list[Awaited]], bool]:
         """HIP holds records back until a synchronise, which is also all that ends a graph."""
@@ -97,47 +97,19 @@ class Roctracer(Tracer):
         return is_complete
 
     def _synchronise(self, captures: int, mark: int) -> None:
-        """Does nothing while a graph is being captured, which a synchronise would destroy."""
-        destroyed = self.native.destroyed_streams()
-        wanted = {(group.device, group.stream) for group in self.awaited(captures, mark)}
-        places = sorted(each for each in wanted if each[1] & 7 not in _OUT_OF_REACH)
-        relaxed = byref(c_int(RELAXED_CAPTURE_MODE))
-        self._hip.status_of("hipThreadExchangeStreamCaptureMode", relaxed)
-        # A capture may have begun before tracing did, so all are asked before any is waited for.
-        for action in (self._is_outside_capture, self._wait_for):
-            for device, stream in places:
-                if not self.native.begin_sync(stream, destroyed):
-                    return
-                try:
-                    self._hip.status_of("hipSetDevice", device)
-                    if not action(stream):
-                        return
-                finally:
-                    self.native.end_sync()
-        self._has_synchronised = all(stream & 7 != _PER_THREAD_STREAM for _, stream in wanted)
+        streams = Streams(self._hip, self.native, lambda: self.awaited(captures, mark))
+        self._has_synchronised = streams.synchronise()
 
-    def _is_outside_capture(self, stream: int) -> bool:
-        state = c_int()
-        status = self._hip.status_of("hipStreamIsCapturing", c_void_p(stream), byref(state))
-        if status == 0 and state.value != 0:
-            self.native.note_graph_capture(stream)
-        return status == 0 and state.value == 0
-
-    def _wait_for(self, stream: int) -> bool:
-        return self._hip.status_of("hipStreamSynchronize", c_void_p(stream)) == 0
-
-    def count_missing(self, capture: int, mark: int) -> int:
+    def find_losses(self, capture: int, mark: int) -> list[Loss]:
         awaited = self.awaited(capture, mark)
-        if self._has_synchronised:  # What is still silent did no GPU work, as a small copy may not.
-            return sum(group.silent for group in awaited if group.role == Role.KERNEL)
-        return sum(max(group.silent, 1) for group in awaited)
-
-    def describe_missing(self, variable: str) -> str:
-        if self._has_synchronised:
-            return (
-                "Launches left no record. They failed, which roctracer does not tell, or were lost."
+        if not self._has_synchronised:
+            remark = (
+                "While a graph is being captured, marey cannot make HIP give up its last records."
             )
-        return (
-            f"{super().describe_missing(variable)} While a graph is being captured, marey cannot "
-            "make HIP give up its last records."
+            return [unflushed(sum(max(group.silent, 1) for group in awaited), remark)]
+        remark = (
+            "roctracer counts a launch that failed in the same way. In ROCm 7.2.0 and 7.2.1 it "
+            "loses kernels, above all those of graphs, which 7.2.2 fixed."
         )
+        # A silent copy may have been made by the CPU.
+        return [work_missing(count_silent(awaited, Role.KERNEL, Role.GRAPH), remark)]

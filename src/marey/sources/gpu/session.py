@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
-import os
 import threading
 import time
 from collections.abc import Callable, Iterable
@@ -12,30 +10,18 @@ from typing import TYPE_CHECKING
 from marey import _native
 from marey.capture import lifecycle
 from marey.capture.hooks import SharedHook
-from marey.capture.notices import describe, warn
-from marey.capture.options import parse_duration_ns
+from marey.capture.notices import describe, pass_on_interruption, warn
 from marey.capture.process_file import ProcessFile
 from marey.sources.gpu import torch_hooks
 from marey.sources.gpu.bounded import Errand
+from marey.sources.gpu.losses import wait_seconds
 
 if TYPE_CHECKING:
     from marey.sources.gpu.tracer import Tracer
 
-WAIT_VARIABLE = "MAREY_GPU_WAIT"
-
-_DEFAULT_WAIT = "5s"
 _ATTACH_PATIENCE_SECONDS = 30  # CUPTI takes seconds to start on a machine with many GPUs.
 _VENDOR_PATIENCE_SECONDS = 2
-
-
-def _wait_seconds() -> float:
-    try:
-        return (
-            parse_duration_ns(WAIT_VARIABLE, os.environ.get(WAIT_VARIABLE) or _DEFAULT_WAIT) / 1e9
-        )
-    except ValueError as error:
-        warn(f"{error} {_DEFAULT_WAIT} is used.")
-        return parse_duration_ns(WAIT_VARIABLE, _DEFAULT_WAIT) / 1e9
+_YIELDED = "GPU events are missing for the time in which another profiler had the GPU."
 
 
 def open_tracer(kind: int) -> Tracer:
@@ -78,14 +64,29 @@ class Session:
     def is_waiting_for_driver(self) -> bool:
         return bool(self._holders) and not self._is_ready and not self._is_inherited
 
+    @property
+    def is_holding(self) -> bool:
+        return bool(self._holders)
+
     def hold(self, file: ProcessFile) -> None:
         if file in self._holders or self._is_inherited:
             return
         self._holders[file] = file.recorder.bit()
-        _hold_torch_hooks(file, self)
+        _torch_hooks.hold((file, self))
         self._is_ready = self._is_ready or _native.is_driver_ready(self.kind)
-        self.settle()
+        # Once CUPTI is open, marey sees a warm-up begin. roctracer shows one by itself.
+        is_blind = self.kind == _native.CUDA and self._is_ready and self._tracer is None
+        if torch_hooks.is_profiler_running(may_be_warming_up=is_blind):
+            _set_yielding(True)
         _renew_watch()
+        self.settle()
+
+    def notice_change(self) -> None:
+        """The driver has started, or another profiler has taken the library or left it."""
+        if self.is_waiting_for_driver:
+            self.notice_driver(is_late=True)
+        else:
+            self.follow_other_profilers()
 
     def notice_driver(self, *, is_late: bool) -> None:
         if not self.is_waiting_for_driver or not _native.is_driver_ready(self.kind):
@@ -124,21 +125,22 @@ class Session:
             file.report(code, message, is_warning=code != "gpu_yielded")
 
     def _must_yield(self) -> bool:
-        return _is_yielding and (self._tracer is None or self._tracer.is_exclusive)
+        if (tracer := self._tracer) is None:
+            return _is_yielding
+        return (_is_yielding and tracer.is_exclusive) or tracer.is_displaced() or tracer.is_taken()
 
     def _settle(self) -> None:
         with self._errands_lock:
             holders = self._holders.copy()
             self._native.set_holders(sum({*holders.values(), *self._leaving.copy().values()}))
-            if holders and not self._must_yield():
-                self._serve(list(holders))
-                return
-            if self._is_on and self._tracer and (self._must_yield() or not self._leaving):
+            has_yielded = self._must_yield()
+            if self._is_on and self._tracer and (has_yielded or not (holders or self._leaving)):
                 self._is_on = False
                 self._tracer.turn_off()
-            for file in holders:
-                message = "GPU events are missing for the time in which torch.profiler had the GPU."
-                self._tell_once(file, "gpu_yielded", message)
+            for file in [*holders, *self._leaving.copy()] if has_yielded else ():
+                self._tell_once(file, "gpu_yielded", _YIELDED)
+            if holders and not self._must_yield():  # The other may have come and gone.
+                self._serve(list(holders))
 
     def _serve(self, files: list[ProcessFile]) -> None:
         try:
@@ -148,6 +150,7 @@ class Session:
                 self._tracer.turn_on(files[0].knobs)
                 self._is_on = True
         except Exception as error:
+            pass_on_interruption(error)
             reason = str(error) if isinstance(error, OSError) else describe(error)
             for file in files:
                 self._tell_once(file, "gpu_unavailable", f"{self._title} is not traced: {reason}")
@@ -166,7 +169,7 @@ class Session:
             self._drain({file: self._holders[file]}, then=lambda: None)
 
     def _drain(self, bits: dict[ProcessFile, int], then: Callable[[], None]) -> None:
-        mark, seconds = self._native.mark(), _wait_seconds()
+        mark, seconds = self._native.mark(), wait_seconds()
         deadline, captures = time.monotonic() + seconds, sum(bits.values())
 
         def work() -> None:
@@ -181,17 +184,26 @@ class Session:
                 then()
 
         self._run(work, list(bits), seconds + _VENDOR_PATIENCE_SECONDS)
-        tracer = self._tracer
-        for file, bit in bits.items():
-            if tracer is not None and (count := tracer.count_missing(bit, mark)):
-                file.report("gpu_unflushed", tracer.describe_missing(WAIT_VARIABLE), count)
+        self._report_losses(bits, mark)
         self._native.stop_awaiting(captures, mark)
 
-    def follow_torch_profiler(self) -> None:
+    def _report_losses(self, bits: dict[ProcessFile, int], mark: int) -> None:
+        if (tracer := self._tracer) is None:
+            return
+        for file, bit in bits.items():
+            for loss in tracer.find_losses(bit, mark):
+                if loss.launches:
+                    file.report(*loss)
+
+    def follow_other_profilers(self) -> None:
         if self._is_on and self._must_yield():
             self._drain(self._holders.copy(), then=self._settle)
         elif self._holders:
             self.settle()
+
+    def note_end_of_torch_profiler(self) -> None:
+        if self._tracer is not None:
+            self._tracer.note_end_of_torch_profiler()
 
     def release(self, file: ProcessFile) -> None:
         """May be repeated, if Ctrl-C cuts it short."""
@@ -225,6 +237,8 @@ class Session:
     def _leave(self, file: ProcessFile) -> None:
         with self._errands_lock:
             self._leaving.pop(file, None)
+            if self._tracer and self._tracer.is_displaced():  # The watcher has yet to notice.
+                self._tell_once(file, "gpu_yielded", _YIELDED)
             # What the last flush brings, or fails to, still belongs to the capture that leaves.
             if self._is_on and self._tracer and not self._holders and not self._leaving:
                 self._is_on = False
@@ -246,24 +260,35 @@ _is_yielding = _has_yielded = False
 
 
 def _renew_watch() -> None:
-    def wanted() -> int:
-        return sum(each.kind for each in SESSIONS.values() if each.is_waiting_for_driver)
+    def wanted() -> tuple[int, bool]:
+        kinds = sum(each.kind for each in SESSIONS.values() if each.is_waiting_for_driver)
+        return kinds, SESSIONS["cuda"].is_holding
 
-    kinds = None
-    while kinds != (kinds := wanted()):  # Another thread may have changed it meanwhile.
-        _native.watch_drivers(kinds, _on_driver_ready)
+    watch = None
+    while watch != (watch := wanted()):  # Another thread may have changed it meanwhile.
+        _native.watch_drivers(*watch, _on_change)
 
 
-def _on_driver_ready(kind: int) -> None:
-    next(each for each in SESSIONS.values() if each.kind == kind).notice_driver(is_late=True)
+def _on_change(kind: int) -> None:
+    next(each for each in SESSIONS.values() if each.kind == kind).notice_change()
+
+
+def _for_each_session(action: Callable[[Session], None]) -> None:
+    """From inside one of the program's calls, which must hear only of its own signal handlers."""
+    for session in SESSIONS.values():
+        try:
+            action(session)
+        except Exception as error:
+            pass_on_interruption(error)
 
 
 def _on_torch_gpu_started() -> None:
-    for session in SESSIONS.values():
-        with contextlib.suppress(Exception):  # It is not the program's to hear of.
-            session.notice_driver(is_late=False)
-            session.maybe_late.clear()
-            session.settle()  # Waits, if the watcher was first.
+    def attach(session: Session) -> None:
+        session.notice_driver(is_late=False)
+        session.maybe_late.clear()
+        session.settle()  # Waits, if the watcher was first.
+
+    _for_each_session(attach)
 
 
 def _set_yielding(is_yielding: bool) -> None:
@@ -278,15 +303,9 @@ def _set_yielding(is_yielding: bool) -> None:
     _is_yielding, _has_yielded = is_yielding, True
     # The hooks must see torch.profiler end, even if every capture ends first.
     _torch_hooks.hold(_set_yielding) if is_yielding else _torch_hooks.release(_set_yielding)
-    for session in SESSIONS.values():
-        with contextlib.suppress(Exception):
-            session.follow_torch_profiler()
-
-
-def _hold_torch_hooks(file: ProcessFile, session: Session) -> None:
-    _torch_hooks.hold((file, session))
-    if torch_hooks.is_profiler_running():
-        _set_yielding(True)
+    if not is_yielding:
+        _for_each_session(Session.note_end_of_torch_profiler)
+    _for_each_session(Session.follow_other_profilers)
 
 
 def _continue_in_child() -> None:

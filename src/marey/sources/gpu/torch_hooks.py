@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import sys
 from collections.abc import Callable
 from types import ModuleType
@@ -11,11 +12,21 @@ from marey.capture.hooks import Undo, undo_all, wrap
 from marey.capture.imports import wrap_when_imported
 
 
-def is_profiler_running() -> bool:
-    profiler = sys.modules.get("torch.autograd.profiler")
+def is_profiler_running(*, may_be_warming_up: bool) -> bool:
+    """Torch's flag is also set by `emit_nvtx`, which leaves the GPU's tracer free, and is not set
+    during a warm-up. Only the profilers themselves tell, and finding them takes a walk of the heap.
+    """
+    module = sys.modules.get("torch.autograd.profiler")
     slot = sys.modules.get("marey.sources.torch_slot")
     is_ours = slot is not None and slot.is_flag_ours()
-    return bool(getattr(profiler, "_is_profiler_enabled", False)) and not is_ours
+    is_flagged = getattr(module, "_is_profiler_enabled", False) and not is_ours
+    if not (is_flagged or may_be_warming_up) or (kind := getattr(module, "profile", None)) is None:
+        return False
+    return any(
+        getattr(each, "entered", False) and getattr(each, "kineto_results", None) is None
+        for each in gc.get_referrers(kind, *kind.__subclasses__())
+        if issubclass(type(each), kind)
+    )
 
 
 def has_gpu_build() -> bool:
@@ -29,8 +40,8 @@ def install(on_gpu_started: Callable[[], None], set_yielding: Callable[[bool], N
         return result
 
     def give_way(original: Callable[..., Any], *args: Any, **keywords: Any) -> Any:
-        set_yielding(True)
         try:
+            set_yielding(True)
             return original(*args, **keywords)
         except BaseException:
             set_yielding(False)

@@ -9,6 +9,8 @@ from typing import NamedTuple
 
 from marey import _native
 from marey.capture.knobs import Knob
+from marey.sources.gpu.calls import Role
+from marey.sources.gpu.losses import Loss
 
 Knobs = Mapping[str, Knob]
 
@@ -22,6 +24,10 @@ class Awaited(NamedTuple):
     device: int
     stream: int
     silent: int  # How many have not reported at all.
+
+
+def count_silent(awaited: list[Awaited], *roles: Role) -> int:
+    return sum(group.silent for group in awaited if group.role in roles)
 
 
 def rounds(deadline: float) -> Iterator[None]:
@@ -52,6 +58,17 @@ class Tracer(abc.ABC):
     @abc.abstractmethod
     def _enable(self, knobs: Knobs) -> None:
         """Adds to `_undos` as it goes."""
+
+    def is_taken(self) -> bool:
+        """Whether another profiler in the process is using the library."""
+        return False
+
+    def is_displaced(self) -> bool:
+        """Whether it has given the library to another profiler since it was turned on."""
+        return False
+
+    def note_end_of_torch_profiler(self) -> None:  # noqa: B027
+        """Whatever torch has left turned on, it is no longer using the library."""
 
     def turn_on(self, knobs: Knobs) -> None:
         try:
@@ -85,16 +102,10 @@ class Tracer(abc.ABC):
                 return
         self.native.flush(captures)  # Finished work may share its buffer with work that is not.
 
+    @abc.abstractmethod
     def _completion_check(self, captures: int, mark: int) -> Callable[[list[Awaited]], bool]:
         """A new one for each drain, which asks it after each flush."""
-        return lambda awaited: not any(group.silent for group in awaited)
 
-    def count_missing(self, capture: int, mark: int) -> int:
-        """After a drain. Does not call the vendor."""
-        return sum(group.silent for group in self.awaited(capture, mark))
-
-    def describe_missing(self, variable: str) -> str:
-        return (
-            "GPU work had not finished when the capture ended, and is missing. Synchronise before "
-            f"the end, or wait longer with {variable}=60s. If neither helps, the GPU is hung."
-        )
+    @abc.abstractmethod
+    def find_losses(self, capture: int, mark: int) -> list[Loss]:
+        """After a drain, which may not have returned. Does not call the vendor."""
