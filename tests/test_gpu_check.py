@@ -112,6 +112,7 @@ H100 = {"deviceProperties": [{"id": 0, "name": "H100", "numSms": 132}]}
             ({"roctracer_version": 4.1, "hip_runtime_version": 6}, "rocm"),
             [({"hip_runtime_version": 6}, "rocm"), ({"cupti_version": 28}, "cuda")],
         ),
+        (compare.no_lasting_cost, (3000, 3100, "it"), [(3000, 3300, "it")]),
         (compare.no_more_overhead, (CALM, COSTLY), [(COSTLY, CALM)]),
     ],
     ids=lambda value: getattr(value, "__name__", ""),
@@ -203,7 +204,7 @@ class TamperedRun(Run):
 @pytest.mark.torch  # Slow, and the same on every Python.
 def test_every_case_passes_on_the_simulated_gpu_and_fails_on_empty_traces(monkeypatch, capsys):
     _, cases = check_simulated_gpu(monkeypatch, allows_cu_init=1)  # marey doctor calls it.
-    # Two are left to chance here: marey is timed against itself, and no torch tells it of the GPU.
+    # Left to chance here: marey is timed against itself, and no torch tells it of the GPU.
     problems = [each for case in cases.values() for each in case["problems"]]
     assert [each for each in problems if not re.search("adds more|gpu_late_start", each)] == []
     table = capsys.readouterr().out

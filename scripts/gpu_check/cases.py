@@ -175,6 +175,75 @@ def overhead(runner: Runner) -> Findings:
     )
 
 
+@_case
+def cost_after_a_stop(runner: Runner) -> Findings:
+    facts = runner.run(workloads.overhead_of_marey).facts
+    if not facts["kernels"]:
+        yield "no kernel was recorded, so this shows nothing"
+    yield from compare.no_lasting_cost(facts["bare_ns"], facts["afterwards_ns"], "an ended capture")
+    return f"a launch takes {facts['afterwards_ns']:,.0f} ns, and took {facts['bare_ns']:,.0f}"
+
+
+@_cuda_case  # If this passes and the last one fails, marey should finalise CUPTI at its stop.
+def finalising_cupti(runner: Runner) -> Findings:
+    run = runner.run(workloads.finalised)
+    if run.facts["status"]:
+        yield f"cuptiFinalize gave status {run.facts['status']}"
+    yield from _bursts(run, "burst")
+    yield from compare.has_counts(run.timeline().work, TICKS + GRAPH_TICKS, 3)
+    return f"a launch then takes {run.facts['finalised_ns']:,.0f} ns"
+
+
+@_case
+def only_listening(runner: Runner) -> Findings:
+    run = runner.run(workloads.only_listening)
+    bare_ns = runner.run(workloads.overhead_of_torch).facts["bare_ns"]
+    yield from compare.no_lasting_cost(bare_ns, run.facts["listening_ns"], "listening")
+    yield from _bursts(run, "burst")
+    return f"a launch takes {run.facts['listening_ns']:,.0f} ns, and {bare_ns:,.0f} without marey"
+
+
+@_cuda_case
+def waits(runner: Runner) -> Findings:
+    run = runner.run(workloads.waits)
+    yield from _bursts(run, "burst")
+    if "Context Sync" not in (names := run.facts["waits"]) or len(names) > 2:
+        yield f"a burst waits twice and queries are no waits, but the trace has {names}"
+
+
+@_cuda_case
+def long_graph_run(runner: Runner) -> Findings:
+    facts = runner.run(workloads.long_graph_run).facts
+    if facts["status"]:
+        yield f"CUPTI's pool could not be made small (status {facts['status']})"
+    if facts["kernels"] < facts["launched"]:
+        yield f"{facts['kernels']} of {facts['launched']} kernels came, with {facts['health']}"
+
+
+@_case
+def starts_stops_and_forks_under_load(runner: Runner) -> Findings:
+    yield from _bursts(runner.run(workloads.starts_stops_and_forks_under_load), "burst")
+
+
+@_case
+def stop_past_its_deadline(runner: Runner) -> Findings:
+    run = runner.run(workloads.stop_past_its_deadline)
+    yield from _bursts(run, "burst", allowed=["gpu_unflushed"])
+    timeline = run.timeline()
+    if (
+        len(compare.named(timeline.work, compare.SPIN)) + timeline.health.get("gpu_unflushed", 0)
+        != 3
+    ):
+        yield "the last kernel is neither in the trace nor counted as missing"
+
+
+@_case
+def capture_inside_a_graph_capture(runner: Runner) -> Findings:
+    run = runner.run(workloads.inside_graph_capture)
+    yield from compare.healthy(run.timeline("inside.marey"))
+    yield from compare.has_counts(run.timeline().work, GRAPH_TICKS, 0)
+
+
 def _drained(run: Run, ticks: int, spins: int) -> Findings:
     if not run.facts["was_busy"]:
         yield "the GPU was idle before the stop, so this shows nothing"
@@ -266,6 +335,21 @@ def around_torch_profiler(runner: Runner) -> Findings:
     return (yield from _bursts(run, *names, has_callback=True, allowed=["gpu_yielded"]))
 
 
+@_cuda_case
+def around_torch_profilers_teardown(runner: Runner) -> Findings:
+    run = runner.run(workloads.around_torch_with_teardown)
+    allowed = ["gpu_yielded", "gpu_unlinked"]  # The second is for the moment before the teardown.
+    return (yield from _bursts(run, "after", has_callback=True, allowed=allowed))
+
+
+@_cuda_case
+def another_cupti_subscriber(runner: Runner) -> Findings:
+    run = runner.run(workloads.another_subscriber)
+    if run.facts["status"]:
+        yield f"another profiler's cuptiSubscribe gave status {run.facts['status']}"
+    yield from _bursts(run, "before", "after", allowed=["gpu_yielded"])
+
+
 @_case
 def after_torch_profiler(runner: Runner) -> Findings:
     return (yield from _bursts(runner.run(workloads.after_torch), "burst", has_callback=True))
@@ -296,7 +380,7 @@ def kill_9(runner: Runner) -> Findings:
         yield "health lacks process_killed"
 
 
-@_cuda_case  # torch's ROCm build sends these calls to ROCTX.
+@_case  # torch's ROCm build sends these calls to ROCTX.
 def nvtx(runner: Runner) -> Findings:
     timeline = runner.run(workloads.nvtx).timeline()
     yield from compare.has_counts(timeline.launched_in("range"), 0, 1)

@@ -16,6 +16,7 @@ _TIMER_SHARE, _TIMER_US = 0.03, 100
 # The vendors interpolate between the GPU's clock and the host's.
 CLOCK_ERROR_US = 200
 _OVERHEAD_SHARE, _OVERHEAD_NS = 0.1, 300
+_LASTING_SHARE = 0.05
 
 # A case of its own judges the last one, and the others say nothing about the GPU.
 _HARMLESS = ("missed_ticks", "unread_stacks", "wall_clock_stepped", "gpu_before_launch")
@@ -158,6 +159,11 @@ def has_versions(metadata: Mapping[str, object], source: str) -> Problems:
 
 def added_ns(facts: Mapping[str, float]) -> float:
     return facts["recorded_ns"] - facts["bare_ns"]
+
+
+def no_lasting_cost(bare_ns: float, later_ns: float, cause: str) -> Problems:
+    if later_ns > bare_ns * (1 + _LASTING_SHARE):
+        yield f"{cause} adds more than {_LASTING_SHARE:.0%} to a launch"
 
 
 def no_more_overhead(ours: Mapping[str, float], theirs: Mapping[str, float]) -> Problems:

@@ -15,6 +15,7 @@ class TorchGpu:
 
     device = "cuda"
     idle_seconds = 3.0  # Long enough for its clock to slow down.
+    long_run_replays = 1500  # More records than CUPTI's smallest pool of GPU memory has room for.
 
     def __init__(self) -> None:
         try:
@@ -40,6 +41,7 @@ class TorchGpu:
     def prepare(self) -> None:
         """Run each kernel once, so that none is loaded while it is being measured."""
         self._counter = self._torch.zeros(1, dtype=self._torch.int64, device=self.device)
+        self._spare = self._counter.clone()
         self.tick(1)
         self._cycles_per_ms = 100_000.0
         for _ in range(4):  # The first rounds also wake the GPU's clock.
@@ -119,6 +121,9 @@ class TorchGpu:
             first.sum()  # A reduction over many blocks begins with a memset.
 
         return copy
+
+    def copy_on_device(self) -> None:
+        self._spare.copy_(self._counter)
 
     @contextlib.contextmanager
     def nvtx_range(self, name: str) -> Iterator[None]:

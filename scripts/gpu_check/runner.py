@@ -20,6 +20,10 @@ from .timeline import Timeline, read_timeline
 _REPOSITORY = Path(__file__).parents[2]
 _LOG = "log.txt"
 _UNDER_MAREY_RUN = (workloads.whole_program, workloads.nvtx)
+_VARIABLES = {
+    workloads.only_listening: {"MAREY_LISTEN": "1"},
+    workloads.around_torch_with_teardown: {"TEARDOWN_CUPTI": "1"},
+}
 
 Workload = Callable[..., None]
 
@@ -70,7 +74,8 @@ class Runner:
         command = ["-m", workloads.__name__, workload.__name__, self._gpu_class, self.source]
         if workload in _UNDER_MAREY_RUN:
             command = ["-m", "marey", "run", "-o", workloads.RECORDING, *command]
-        status = run_with_timeout([sys.executable, *command], folder, timeout)
+        variables = _VARIABLES.get(workload, {})
+        status = run_with_timeout([sys.executable, *command], folder, timeout, **variables)
         if status is None:
             return f"did not end within {timeout:.0f} s. See {folder / _LOG}"
         if status != (-signal.SIGKILL if workload is workloads.killed else 0):
@@ -79,14 +84,16 @@ class Runner:
         return None
 
 
-def run_with_timeout(command: list[str], folder: Path, timeout: float) -> int | None:
+def run_with_timeout(
+    command: list[str], folder: Path, timeout: float, **variables: str
+) -> int | None:
     """Returns the status, or None if the time ran out. The command's children end with it."""
     path = os.pathsep.join(filter(None, [str(_REPOSITORY), os.environ.get("PYTHONPATH")]))
     with (folder / _LOG).open("w") as log:
         process = subprocess.Popen(
             command,
             cwd=folder,
-            env={**os.environ, "PYTHONPATH": path},
+            env={**os.environ, **variables, "PYTHONPATH": path},
             stdin=subprocess.DEVNULL,
             stdout=log,
             stderr=log,

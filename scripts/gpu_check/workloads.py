@@ -5,6 +5,7 @@ python -m scripts.gpu_check.workloads WORKLOAD MODULE:GPU_CLASS SOURCE
 
 import collections
 import contextlib
+import ctypes
 import faulthandler
 import multiprocessing
 import os
@@ -13,6 +14,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import threading
 import time
 from collections.abc import Callable
 from typing import Any
@@ -29,10 +31,12 @@ REPLAYS = 3
 REPEATS = 8
 OVERHEAD_TICKS = 5000
 OVERHEAD_ROUNDS = 5
+LONG_RUN_TICKS = 1000  # In the graph of a long run.
 RECORDING = "out.marey"
 
 _LONGER_THAN_A_FLUSH_MS = 250
 _FLUSH_PATIENCE_SECONDS = 20
+_CUPTI_POOL_LIMIT, _SMALL_POOL = 2, 8
 
 
 def _burst(gpu: TorchGpu, name: str = "burst") -> None:
@@ -42,6 +46,15 @@ def _burst(gpu: TorchGpu, name: str = "burst") -> None:
         timer_ns = gpu.timed_spin(5)
         gpu.synchronize()
     note(f"{name} timer_ns", timer_ns)
+
+
+def _wait_for_kernels(count: int, meanwhile: Callable[[], object] = lambda: None) -> None:
+    deadline = time.monotonic() + _FLUSH_PATIENCE_SECONDS
+    while time.monotonic() < deadline:
+        if marey.load(RECORDING).events.filter(category="kernel").height >= count:
+            break
+        meanwhile()
+        time.sleep(0.1)
 
 
 def _make_graph(gpu: TorchGpu, midway: Callable[[], object]) -> Callable[[], object]:
@@ -122,22 +135,23 @@ def mixture_under_marey(gpu: TorchGpu) -> None:
     _profile_mixture(marey.torch_profiler, mixture)
 
 
-def _measure_overhead(gpu: TorchGpu, recorder: contextlib.AbstractContextManager[object]) -> None:
-    def fastest_launch_ns() -> float:
-        times = []
-        for _ in range(OVERHEAD_ROUNDS):
-            start = time.perf_counter_ns()
-            gpu.tick(OVERHEAD_TICKS)
-            gpu.synchronize()
-            times.append(time.perf_counter_ns() - start)
-        return min(times) / OVERHEAD_TICKS
+def _fastest_launch_ns(gpu: TorchGpu) -> float:
+    times = []
+    for _ in range(OVERHEAD_ROUNDS):
+        start = time.perf_counter_ns()
+        gpu.tick(OVERHEAD_TICKS)
+        gpu.synchronize()
+        times.append(time.perf_counter_ns() - start)
+    return min(times) / OVERHEAD_TICKS
 
-    note("bare_ns", fastest_launch_ns())
+
+def _measure_overhead(gpu: TorchGpu, recorder: contextlib.AbstractContextManager[object]) -> None:
+    note("bare_ns", _fastest_launch_ns(gpu))
     with recorder:
-        note("recorded_ns", fastest_launch_ns())
+        note("recorded_ns", _fastest_launch_ns(gpu))
         start = time.perf_counter_ns()
     note("stop_ns", time.perf_counter_ns() - start)
-    note("afterwards_ns", fastest_launch_ns())
+    note("afterwards_ns", _fastest_launch_ns(gpu))
 
 
 def overhead_of_torch(gpu: TorchGpu) -> None:
@@ -148,6 +162,107 @@ def overhead_of_marey(gpu: TorchGpu) -> None:
     _measure_overhead(gpu, marey.profile(RECORDING))
     note("kernels", marey.load(RECORDING).events.filter(category="kernel").height)
     shutil.rmtree(RECORDING)  # It is too large to keep.
+
+
+def only_listening(gpu: TorchGpu) -> None:
+    note("listening_ns", _fastest_launch_ns(gpu))
+    with marey.profile(RECORDING):
+        _burst(gpu)
+
+
+def _cupti_of(recording: str) -> ctypes.CDLL:
+    return ctypes.CDLL(marey.load(recording).metadata["cupti_path"])
+
+
+def finalised(gpu: TorchGpu) -> None:
+    replay = _make_graph(gpu, lambda: gpu.spin(1))
+    for recording in ("first.marey", "second.marey", RECORDING):
+        with marey.profile(recording):
+            replay()
+            _burst(gpu)
+        note("status", _cupti_of(recording).cuptiFinalize())
+    note("finalised_ns", _fastest_launch_ns(gpu))
+
+
+def another_subscriber(gpu: TorchGpu) -> None:
+    marey.profile("first.marey").start().stop()
+    cupti, subscriber = _cupti_of("first.marey"), ctypes.c_void_p()
+    callback = ctypes.CFUNCTYPE(None)(lambda: None)
+    with marey.profile(RECORDING):
+        _burst(gpu, "before")
+        note("status", cupti.cuptiSubscribe(ctypes.byref(subscriber), callback, None))
+        cupti.cuptiUnsubscribe(subscriber)
+        _wait_for_kernels(TICKS + 3, meanwhile=lambda: gpu.tick(1))  # Until marey is back.
+        _burst(gpu, "after")
+
+
+def waits(gpu: TorchGpu) -> None:
+    with marey.profile(RECORDING):
+        _burst(gpu)
+        for _ in range(TICKS):
+            gpu.is_busy()
+    note("waits", marey.load(RECORDING).events.filter(category="cuda_sync")["name"].to_list())
+
+
+def long_graph_run(gpu: TorchGpu) -> None:
+    def launch() -> None:
+        gpu.copy_on_device()
+        gpu.tick(LONG_RUN_TICKS)
+
+    marey.profile("first.marey").start().stop()
+    size, limit = ctypes.c_size_t(ctypes.sizeof(ctypes.c_size_t)), ctypes.c_size_t(_SMALL_POOL)
+    set_attribute = _cupti_of("first.marey").cuptiActivitySetAttribute
+    note("status", set_attribute(_CUPTI_POOL_LIMIT, ctypes.byref(size), ctypes.byref(limit)))
+    with marey.profile(RECORDING):
+        replay = gpu.capture_graph(launch)
+        for _ in range(gpu.long_run_replays):
+            replay()
+            gpu.synchronize()
+    trace = marey.load(RECORDING)
+    note("launched", gpu.long_run_replays * LONG_RUN_TICKS)
+    note("kernels", trace.events.filter(category="kernel").height)
+    note("health", [entry["code"] for entry in trace.health])
+    shutil.rmtree(RECORDING)  # It is too large to keep.
+
+
+def starts_stops_and_forks_under_load(gpu: TorchGpu) -> None:
+    is_over = threading.Event()
+
+    def launch() -> None:
+        while not is_over.is_set():
+            gpu.tick(10)
+            gpu.synchronize()
+
+    thread = threading.Thread(target=launch)
+    thread.start()
+    for _ in range(REPEATS):
+        with marey.profile("load.marey"):
+            for _ in range(5):
+                os.waitpid(os.fork() or os._exit(0), 0)
+                time.sleep(0.025)
+        shutil.rmtree("load.marey")
+    is_over.set()
+    thread.join()
+    with marey.profile(RECORDING):
+        _burst(gpu)
+
+
+def stop_past_its_deadline(gpu: TorchGpu) -> None:
+    os.environ["MAREY_GPU_WAIT"] = "10ms"
+    with marey.profile(RECORDING):
+        _burst(gpu)
+        gpu.spin(2 * _LONGER_THAN_A_FLUSH_MS)
+
+
+def inside_graph_capture(gpu: TorchGpu) -> None:
+    def launch() -> None:
+        with marey.profile("inside.marey"):
+            gpu.tick(GRAPH_TICKS)
+            time.sleep(_LONGER_THAN_A_FLUSH_MS / 1000)
+
+    replay = gpu.capture_graph(launch)
+    with marey.profile(RECORDING):
+        replay()
 
 
 def stop_with_work_queued(gpu: TorchGpu) -> None:
@@ -234,6 +349,15 @@ def around_torch(gpu: TorchGpu) -> None:
         _burst(gpu, "after")
 
 
+def around_torch_with_teardown(gpu: TorchGpu) -> None:
+    with marey.profile(RECORDING):
+        _burst_under_torch(gpu)
+        for _ in range(10):  # Kineto finalises CUPTI at the end of some later call.
+            gpu.synchronize()
+            time.sleep(gpu.idle_seconds / 10)
+        _burst(gpu, "after")
+
+
 def after_torch(gpu: TorchGpu) -> None:
     _burst_under_torch(gpu)
     with marey.profile(RECORDING):
@@ -264,11 +388,7 @@ def fork_before_driver(gpu: TorchGpu) -> None:
 def killed(gpu: TorchGpu) -> None:
     marey.profile(RECORDING).start()
     _burst(gpu)
-    deadline = time.monotonic() + _FLUSH_PATIENCE_SECONDS
-    while time.monotonic() < deadline:
-        if marey.load(RECORDING).events.filter(category="kernel").height >= TICKS + 2:
-            break
-        time.sleep(0.1)
+    _wait_for_kernels(TICKS + 2)
     os.kill(os.getpid(), signal.SIGKILL)
 
 
@@ -285,7 +405,8 @@ def main(name: str, gpu_class: str, source: str) -> None:
     workload, make_gpu = globals()[name], pkgutil.resolve_name(gpu_class)
     leaves_driver_alone = workload in (describe, doctor, fork_before_driver)
     # rocprofiler-sdk serves only the tools that were there when torch loaded and HIP began.
-    is_early = source == "rocm" and workload not in (mixture_under_torch, overhead_of_torch)
+    without_capture = (mixture_under_torch, overhead_of_torch, only_listening)
+    is_early = source == "rocm" and workload not in without_capture
     try:
         with marey.profile("registration.marey") if is_early else contextlib.nullcontext():
             gpu = make_gpu()

@@ -20,6 +20,7 @@ class SimulatedGpu:
     profiler = marey.torch_profiler
     span = marey.span
     idle_seconds = 0
+    long_run_replays = 3
     synchronize = staticmethod(gpu.synchronize)
 
     def describe(self):
@@ -83,6 +84,9 @@ class SimulatedGpu:
                 gpu.fill(64)
 
         return copy
+
+    def copy_on_device(self):
+        gpu.copy(8, "DtoD", "Device", stream=_STREAM)
 
     def nvtx_range(self, name):
         return importlib.import_module("nvtx").annotate(name)
