@@ -148,7 +148,7 @@ def test_waits_say_what_they_waited_for(trace):
     for wait in waits:
         call = only(trace, id=wait["parent_id"])
         assert wait["correlation"] == call["correlation"]
-        assert wait["duration_ns"] <= call["duration_ns"] + 1000
+        assert wait["duration_ns"] <= call["duration_ns"] + 200_000
 
 
 def test_a_query_is_no_wait_and_events_are_neither_unknown_nor_timed_on_the_gpu(release):

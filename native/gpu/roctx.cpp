@@ -7,6 +7,7 @@
 namespace marey::roctx {
 namespace {
 
+// A range that is pushed deeper than this is recorded as a mark.
 constexpr size_t kDeepestStack = 64, kMostStartedRanges = 1 << 20;
 
 // It has no destructor, because libraries annotate their own.

@@ -54,6 +54,7 @@ class Session:
         self._given_up: set[ProcessFile] = set()
         self._told: set[tuple[ProcessFile, str]] = set()
         self._errands_lock = threading.Lock()  # Orders turning on and off. No callback needs it.
+        self._counting_lock = threading.RLock()  # A stop and a handover may count the same losses.
         self._tracer: Tracer | None = None
         self._is_ready = False
         self._is_on = False
@@ -178,6 +179,8 @@ class Session:
                     tracer = self._tracer
                 if tracer is not None and self._is_on:
                     tracer.drain(captures, mark, deadline)
+                    if tracer.is_displaced():  # Once it is off, it no longer knows why.
+                        self._report_losses(bits, mark)
                     for file in bits:  # Frameworks load NCCL only when they first need it.
                         _describe(tracer, file)
             finally:
@@ -185,13 +188,13 @@ class Session:
 
         self._run(work, list(bits), seconds + _VENDOR_PATIENCE_SECONDS)
         self._report_losses(bits, mark)
-        self._native.stop_awaiting(captures, mark)
 
     def _report_losses(self, bits: dict[ProcessFile, int], mark: int) -> None:
-        if (tracer := self._tracer) is None:
-            return
         for file, bit in bits.items():
-            for loss in tracer.find_losses(bit, mark):
+            with self._counting_lock:
+                losses = self._tracer.find_losses(bit, mark) if self._tracer else []
+                self._native.stop_awaiting(bit, mark)
+            for loss in losses:
                 if loss.launches:
                     file.report(*loss)
 
