@@ -46,6 +46,7 @@ def _check_clock() -> str:
 
 def _check_torch(build: bool) -> tuple[bool, str]:
     from marey.sources import torch_bridge
+    from marey.sources.torch_compiler import BridgeError, find_compiler
 
     try:
         import torch
@@ -53,14 +54,15 @@ def _check_torch(build: bool) -> tuple[bool, str]:
         return False, f"torch cannot be imported ({error}). Install it to record operators."
     try:
         if build:
+            torch_bridge.forget_failures()
             for library in (OPERATORS, DETAILS):
                 torch_bridge.load_bridge(library)
-        if torch_bridge.cached_bridge(torch, OPERATORS):
+        if torch_bridge.cached_bridge(torch.version, OPERATORS):
             return (
                 True,
                 f"{torch.__version__}, with {torch_bridge.load_bridge(OPERATORS).path}",
             )
-        compiler = torch_bridge.find_compiler()[0]
-    except torch_bridge.BridgeError as error:
+        compiler = find_compiler()[0]
+    except BridgeError as error:
         return False, str(error)
     return True, f"{torch.__version__}. {compiler} builds the bridge on first use, or with --build."

@@ -13,6 +13,7 @@ from collections.abc import Iterator
 
 from marey import _native
 from marey.capture import folder, process_steps
+from marey.capture.child_watch import HELPER_FLAG
 from marey.capture.notices import tell, warn
 from marey.control import kineto_config, loop, places
 from marey.control.kineto_config import Config, ConfigError
@@ -113,7 +114,7 @@ def _convert_elsewhere(
     """In a process that is not the program's child, and that may outlive it."""
     task = json.dumps([recording, output, allowed, categories])
     packages = os.path.dirname(os.path.dirname(_native.__file__))
-    command = [sys.executable, "-P", "-c", _CONVERT, task, packages]
+    command = [sys.executable, "-P", HELPER_FLAG, "-c", _CONVERT, task, packages]
     environment = {
         key: value for key, value in os.environ.items() if not key.startswith(("MAREY_", "KINETO_"))
     }
