@@ -139,8 +139,9 @@ def test_the_program_can_take_any_id_of_sys_monitoring(ids):
         seen = [monitoring.get_tool(tool) for tool in range(6)]
         for tool in {ids}:
             monitoring.use_tool_id(tool, "mine")
-            monitoring.register_callback(tool, monitoring.events.PY_START, lambda *_: seen.append(1))
-            monitoring.set_local_events(tool, leaf.__code__, monitoring.events.PY_START)
+            start = monitoring.events.PY_START
+            monitoring.register_callback(tool, start, lambda *_: seen.append(1))
+            monitoring.set_local_events(tool, leaf.__code__, start)
         leaf()
         print(seen)
     """)

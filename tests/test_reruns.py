@@ -1,4 +1,4 @@
-"""A job's id can outlive a run. The launchers of one run share a folder, and the next never joins."""
+"""A job's id can outlive a run. One run's launchers share a folder, and the next never joins."""
 
 import sys
 from pathlib import Path

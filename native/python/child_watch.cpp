@@ -137,7 +137,8 @@ void look_below(ChildWatch& watch) {
     const auto facts = split(status.substr(status.rfind(')') + 1), ' ');
     if (facts.size() < 21) continue;
     const int64_t started_ns = std::atoll(facts[20].c_str()) * tick_ns;
-    if (pid != watch.root && started_ns < watch.since_ns) continue;
+    // The kernel rounds a start down to its tick.
+    if (pid != watch.root && started_ns + tick_ns <= watch.since_ns) continue;
     // A forked Python joins at once, or says why not.
     const bool is_forked = std::atoll(facts[7].c_str()) & kHasNotExecuted;
     const int64_t age_ns = clock_ns(CLOCK_BOOTTIME) - started_ns;

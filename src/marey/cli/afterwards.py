@@ -67,6 +67,7 @@ def _summarise_in_child(path: str) -> str | None:
 def _summarise_and_exit(path: str) -> NoReturn:
     try:
         die_with_parent()
+        signal.pthread_sigmask(signal.SIG_SETMASK, _SKIPPING_SIGNALS)
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
         with contextlib.suppress(OSError):  # If memory runs out, the kernel is to end this first.
             Path("/proc/self/oom_score_adj").write_text("1000")

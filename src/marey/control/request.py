@@ -44,10 +44,10 @@ def decode(fields: Any, known_sources: Collection[str]) -> Request:
     try:
         given = {name: fields["options"][name] for name in _OPTION_NAMES}
         size = given.pop("max_size")
-        sizes = {"ring": None, "max_size": size if given.pop("is_size_chosen") else None}
-        if given.pop("is_ring"):
-            sizes = {"ring": size, "max_size": None}
-        options = Options.parse(known_sources, scope="process", **sizes, **given)
+        is_size_chosen, is_ring = given.pop("is_size_chosen"), given.pop("is_ring")
+        given["ring"] = size if is_ring else None
+        given["max_size"] = size if is_size_chosen and not is_ring else None
+        options = Options.parse(known_sources, scope="process", **given)
         request = Request(**{**fields, "options": options})
     except (TypeError, KeyError) as error:
         raise ValueError(f"the request is not one that this marey knows ({error})") from None

@@ -1,4 +1,4 @@
-"""Finds, loads and if need be builds the libraries that join the installed torch to the recorder."""
+"""Finds, builds and loads the libraries that join the installed torch to the recorder."""
 
 from __future__ import annotations
 

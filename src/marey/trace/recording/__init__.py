@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import copy
-import os
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -102,8 +101,7 @@ class Recording:
         for skipped in (each for each in entries if each.suffix == layout.SKIPPED_SUFFIX):
             reason = skipped.read_text(errors="replace")[:1000] or "the disk was full."
             self._note_absence("process_not_recorded", f"A process was not recorded: {reason}")
-        files = [each for each in entries if each.name.endswith(layout.FILE_SUFFIXES)]
-        return files
+        return [each for each in entries if each.name.endswith(layout.FILE_SUFFIXES)]
 
     def _note_if_empty(self, path: Path, files: list[Path]) -> None:
         if files or self._absences:
