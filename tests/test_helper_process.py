@@ -246,7 +246,7 @@ def test_the_helper_is_not_recorded_and_does_not_listen():
         use_everything()
         listed = subprocess.check_output([sys.executable, "-m", "marey", "ps", "--json"], env={
             name: value for name, value in os.environ.items() if name != "MAREY_CAPTURES"
-        }) if "MAREY_LISTEN" in os.environ else "[]"
+        }) if "MAREY_CAPTURES" not in os.environ else "[]"
         print(json.dumps([os.getpid(), [each["pid"] for each in json.loads(listed)]]))
     """)
     pid, listening = json.loads(run_python(source, env={"MAREY_LISTEN": "1"}).stdout)

@@ -96,6 +96,15 @@ def test_a_password_in_a_url_may_hold_a_slash_or_an_at_sign():
 
 
 @pytest.mark.parametrize(
+    "command", ["--repo https://{}@host/r", "--db me:{}@tcp(h:1)/db", "--api-keys {} {} --lr fast"]
+)
+def test_short_secrets_are_known_by_their_place(command):
+    assert mask_command(command.replace("{}", "made4up").split()) == (
+        command.replace("{}", "***").split()
+    )
+
+
+@pytest.mark.parametrize(
     "shaped",
     [
         *map(token, ("hf_", "ghp_", "github_pat_", "glpat-", "sk-", "sk-proj-", "xoxb-", "AIza")),

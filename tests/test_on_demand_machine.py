@@ -319,7 +319,7 @@ def test_any_request_ends_once_and_meets_its_terms_or_says_why_not(fields, event
 
 
 def test_a_request_survives_the_wire():
-    options = OPTIONS._replace(sources=("gc",), is_ring=True, shapes=True)
+    options = OPTIONS._replace(sources=("gc",), is_ring=True, is_size_chosen=True, shapes=True)
     request = Request("/out", options, steps=3, round_up=5, preempt=True, trace_id="x")
     assert decode(request.encode(), ["gc"]) == request
 

@@ -186,3 +186,23 @@ def test_a_dump_does_not_join_or_replace_another_recording_of_its_job():
 
     assert process_files("other.marey") == []
     assert Path("other.marey").is_dir()
+
+
+def test_a_retry_does_not_take_the_place_of_a_rank_that_never_started():
+    def attempt(rank, *clock, status):
+        env = ALLOCATION | {"RANK": str(rank), "WORLD_SIZE": "2"}
+        run(*clock, MAREY, "run", "-o", OUTPUT, marking(f"rank_{rank}"), env=env, status=status)
+
+    attempt(0, status=0)
+    shift_clock = "import time; now = time.time_ns; time.time_ns = lambda: now() + 60 * 10**9"
+    later = write_script(f"{shift_clock}\nimport sys, marey.cli\ndel sys.argv[1]\nmarey.cli.main()")
+    attempt(1, sys.executable, later, status=1)
+
+    assert marks() == [("rank_0", 0)]
+    assert "ranks_missing" in health_counts(marey.load(OUTPUT))
+
+
+def test_a_batch_script_is_one_process_whatever_was_allocated():
+    run_marey("run", "-o", OUTPUT, marking("only"), env=SHELLS["sbatch"])
+
+    assert health_counts(marey.load(OUTPUT)) == {}

@@ -179,6 +179,8 @@ def test_a_build_that_was_not_foreseen_is_in_no_table(slow_compiler):
     assert during.is_empty()
     [process] = trace.summary()["processes"]
     assert not any("bridge" in row["name"] for row in process["top"])
+    trace.export("stacks.folded")
+    assert "bridge" not in Path("stacks.folded").read_text()
     ends = trace.events["start_ns"] + trace.events["duration_ns"]
     assert process["duration_ns"] < ends.max() - trace.events["start_ns"].min() - 1.5e9
 

@@ -11,12 +11,14 @@ import time
 
 from marey.capture import layout, roster, seats
 from marey.capture.disk_share import ACCOUNT_PREFIX
+from marey.capture.processes import own_start_ns
 from marey.capture.runs import Run
 from marey.capture.shortage import is_shortage
 from marey.capture.staging import staged_copy_of
 
 _OUR_SUFFIXES = (*layout.FILE_SUFFIXES, layout.SKIPPED_SUFFIX, layout.ROSTER_SUFFIX)
 _ATTEMPTS = 20
+_LONGEST_LAUNCH_SKEW_NS = 10 * 10**9
 _NAMES_REMEMBERED = 64
 
 _named: dict[str, object] = {}
@@ -81,7 +83,7 @@ def claim(folder: str, run: Run | None, *, force: bool, remedy: str) -> bool:
     _make(folder)
     # Listed before the manifest is read, and a run writes files only after its manifest. So if the
     # manifest is not ours, neither is any listed file, however many launchers race.
-    listed = {entry.name: _version_of(entry.path) for entry in os.scandir(folder)}
+    listed = {name: _version_of(os.path.join(folder, name)) for name in os.listdir(folder)}
     names = [name for name in listed if not name.startswith(".")]
     taken = FileExistsError(f"{folder} already holds a recording. {remedy}")
     generation = 0
@@ -89,8 +91,10 @@ def claim(folder: str, run: Run | None, *, force: bool, remedy: str) -> bool:
         manifest = read_manifest(folder) or {}
         generation = _generation_of(manifest)
         is_same = run is not None and run.job is not None and manifest.get("run") == run.identity
-        if run is not None and is_same and seats.take(folder, generation, run):
-            return True
+        if run is not None and is_same:
+            is_retry = not run.is_job_chosen and _ended_before_we_began(folder, names)
+            if not is_retry and seats.take(folder, generation, run):
+                return True
         if names and not any(
             name.endswith((*_OUR_SUFFIXES, layout.MANIFEST_NAME)) for name in names
         ):
@@ -105,6 +109,19 @@ def claim(folder: str, run: Run | None, *, force: bool, remedy: str) -> bool:
     if run is not None and not seats.take(folder, generation, run):
         raise taken
     return False
+
+
+def _ended_before_we_began(folder: str, names: list[str]) -> bool:
+    """A rank that never started leaves its seat free, which a later attempt must not fill."""
+    ends_ns = []
+    for path in (os.path.join(folder, name) for name in names):
+        if path.endswith(layout.FILE_SUFFIX):
+            if layout.is_live(path) or layout.is_dump(path):
+                return False
+            with contextlib.suppress(OSError), open(path, "rb") as file:
+                if header := layout.read_header(file.fileno()):
+                    ends_ns.append(header.latest.realtime_ns)
+    return bool(ends_ns) and own_start_ns() - max(ends_ns) > _LONGEST_LAUNCH_SKEW_NS
 
 
 def _remove_recording(folder: str, listed: dict[str, object], generation: int) -> None:

@@ -17,13 +17,19 @@ def _number(variable: str) -> int | None:
     return int(text) if text.isdecimal() and len(text) < 10 else None
 
 
+def _is_outside_slurm_step() -> bool:
+    return "SLURM_JOB_ID" in os.environ and "SLURM_STEP_ID" not in os.environ
+
+
 def environment_ranks() -> dict[str, tuple[int, int | None]]:
     """Rank and world size, by who says so. A scheduler may count launchers instead of workers."""
     ranks = {}
     for source, pairs in (("launcher", [("RANK", "WORLD_SIZE")]), ("scheduler", _SCHEDULER_RANKS)):
         for rank_variable, size_variable in pairs:
             if (rank := _number(rank_variable)) is not None:
-                ranks[source] = (rank, _number(size_variable))
+                # Outside a step, Slurm's count is what was allocated, not what was started.
+                is_batch_script = rank_variable == "SLURM_PROCID" and _is_outside_slurm_step()
+                ranks[source] = (rank, None if is_batch_script else _number(size_variable))
                 break
     return ranks
 

@@ -33,9 +33,10 @@ _TOKEN_SHAPES = {
 }
 # What stands between "://" and the host. A password may hold a raw / or @, and a port is none.
 _USER_AND_PASSWORD = (
-    r"""://(?P<user>[^\s/:"\[?]*)"""
+    r"""(?P<web>https?)?://(?P<user>[^\s/:"\[?]*)"""
     r"""(?::(?!\d{1,5}(?![^\s/?#,;"')\]]))(?P<password>(?:(?!://)[^\s"])+))?@"""
 )
+_GO_PASSWORD = r"(?<=\w:)[^\s:]{1,200}(?=@(?:tcp|unix)\()"  # As in me:X@tcp(host:3306)/db.
 _LONGEST_USER_NAME = 19  # A longer one is a token.
 
 _NAME_AND_SEPARATOR = (
@@ -57,6 +58,7 @@ _SHELL_TEXT_OPTIONS = ("-c", "-lc", "-ec", "-xc", "-ic", "-exc", "--wrap")
 # Programs that take a secret after a word that does not say so.
 _SECRET_AFTER = {"wandb": "login", "sshpass": "-p", "login": "-p", "redis-cli": "-a"}
 _SETTING_ENDINGS = ("_key", "_token", "_secret", "_pass", "_password", ".password", ".token")
+_SECRET_LIST_ENDINGS = ("keys", "tokens", "secrets", "passwords")  # As in --api-keys X Y.
 _USER_OPTIONS = ("-u", "--user", "--proxy-user")
 
 
@@ -75,10 +77,13 @@ def mask_command(words: Sequence[str]) -> list[str]:
 
 def mask_option_values(words: Sequence[str]) -> Iterator[str]:
     """Masks the values that end with their word, and so may hold spaces and quotes."""
+    option = ""
     for index, word in enumerate(words):
         before = words[index - 1] if index else ""
         name, _, value = word.partition("=")
-        if _takes_a_secret(before, words[index - 2] if index > 1 else ""):
+        option = word if word.startswith("-") else option
+        is_in_list = option.endswith(_SECRET_LIST_ENDINGS) and is_secret_name(option) and not value
+        if is_in_list or _takes_a_secret(before, words[index - 2] if index > 1 else ""):
             yield word if is_harmless_value(word) or re.match(_OPTION, word) else MASK
         elif before in _USER_OPTIONS and _is_user_and_password(word):
             yield f"{word.partition(':')[0]}:{MASK}"
@@ -116,12 +121,16 @@ def mask_text(text: str) -> str:
             text = re.sub(f"(?<![A-Za-z0-9]){re.escape(start)}{rest}", MASK, text)
     if "://" in text and "@" in text:
         text = re.sub(_USER_AND_PASSWORD, _without_password, text)
+    if "@tcp(" in text or "@unix(" in text:
+        text = re.sub(_GO_PASSWORD, MASK, text)
     return _mask_named_values(text) if _may_have_named_secrets(text) else text
 
 
 def _without_password(match: re.Match[str]) -> str:
-    user = match["user"] if len(match["user"]) <= _LONGEST_USER_NAME else MASK
-    return f"://{user}:{MASK}@" if match["password"] else f"://{user}@"
+    # On the web, a user with no password is a token, as in a git remote or Sentry's DSN.
+    is_token = len(match["user"]) > _LONGEST_USER_NAME or (match["web"] and not match["password"])
+    start = f"{match['web'] or ''}://{MASK if is_token else match['user']}"
+    return f"{start}:{MASK}@" if match["password"] else f"{start}@"
 
 
 def _may_have_named_secrets(text: str) -> bool:

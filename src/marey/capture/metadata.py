@@ -35,7 +35,7 @@ FRAMEWORKS = (
 )
 
 _DEEPEST = 32
-_MOST_COMMAND_WORDS = 30
+_MOST_COMMAND_WORDS = 100
 _SHORTEST_SECRET = 8
 
 
@@ -63,7 +63,8 @@ def own_command() -> list[str]:
     for name, value in posix.environ.copy().items():  # Other threads may be changing it.
         if len(value) >= _SHORTEST_SECRET and value in line and is_secret_name(os.fsdecode(name)):
             words = [word.replace(os.fsdecode(value), MASK) for word in words]
-    return [word[:LONGEST_COMMAND_WORD] for word in mask_command(words)]
+    rest = ["..."] if len(sys.orig_argv) > len(words) else []
+    return [word[:LONGEST_COMMAND_WORD] for word in mask_command(words)] + rest
 
 
 def describe_process() -> dict[str, object]:

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import os
+import time
+
 
 def process_facts(pid: int) -> list[str]:
     """The fields of /proc/PID/stat from the state on. Empty if it is gone."""
@@ -17,3 +20,9 @@ def process_facts(pid: int) -> list[str]:
 def start_time(pid: int) -> int | None:
     """Tells a process from a later one with the same pid. None if it is gone."""
     return int(facts[19]) if (facts := process_facts(pid)) else None
+
+
+def own_start_ns() -> int:
+    """When this process began, in Unix time."""
+    since_boot_ns = (start_time(os.getpid()) or 0) * 10**9 // os.sysconf("SC_CLK_TCK")
+    return time.time_ns() - time.clock_gettime_ns(time.CLOCK_BOOTTIME) + since_boot_ns

@@ -24,6 +24,7 @@ class Run(NamedTuple):
     holder: str  # Launchers with one holder can have the same seat.
     command: str = ""  # The process of the `marey` command. While it lives, the recording does.
     is_seat_shared: bool = False  # With any launcher that comes while that command lives.
+    is_job_chosen: bool = False
 
 
 def of_this_process(kind: str = "record") -> Run | None:
@@ -48,7 +49,7 @@ def of_command(
     # Launchers that name their job may have no ranks yet by which to tell them apart.
     is_named = bool(chosen_job or job.torchrun_id(command))
     is_seat_shared = is_named and "launcher" not in job.environment_ranks()
-    return Run(found, identity, seat, holder, own, is_seat_shared)
+    return Run(found, identity, seat, holder, own, is_seat_shared, bool(chosen_job))
 
 
 def is_running(command: str) -> bool:

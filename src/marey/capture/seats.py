@@ -59,7 +59,8 @@ def take(folder: str, generation: int, run: Run) -> bool:
 
 
 def has_running_command(folder: str, generation: int) -> bool:
-    return any(runs.is_running(command) for _, _, command in _taken(folder, generation))
+    others = {command for _, _, command in _taken(folder, generation)} - {runs.name_of(os.getpid())}
+    return any(map(runs.is_running, others))
 
 
 def give_up_own(folder: str, generation: int) -> None:

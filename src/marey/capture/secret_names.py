@@ -52,7 +52,7 @@ def may_name_a_secret(text: str) -> bool:
 @functools.lru_cache(maxsize=1024)
 def is_secret_name(name: str) -> bool:
     """True for --token, db.password and apiKey. False for --max-tokens and eos_token_id."""
-    if not may_name_a_secret(name) or name == "PWD":
+    if not may_name_a_secret(name) or name in ("PWD", "OLDPWD"):
         return False
     words = _words_of(name)
     if not words or words[0] in _NEGATIONS or words[-1] in _DESCRIPTIONS:

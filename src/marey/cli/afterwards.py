@@ -15,6 +15,7 @@ from typing import NoReturn
 from marey.capture import disk_share, layout, staging
 from marey.capture.notices import describe, tell
 from marey.cli.supervisor import die_with_parent
+from marey.trace.errors import TraceError
 
 # Beyond these, reading the recording would hold up whatever comes after the command.
 _LARGEST_SUMMARISED = 10**9
@@ -30,9 +31,11 @@ def summarise_and_point_on(path: str, verb: str = "recorded") -> None:
         shown = path.removeprefix(os.getcwd() + os.sep)
     name = shlex.quote(shown)
     try:
-        if problem := _summarise_in_child(path):
+        if "polars" in sys.modules:  # A fork would hang in it. `marey run` has not loaded it.
+            _print_summary(Path(path))
+        elif problem := _summarise_in_child(path):
             tell(f"cannot summarise the recording: {problem}. The recording itself is whole.")
-    except OSError as error:
+    except (OSError, TraceError) as error:
         tell(f"cannot summarise the recording: {error}")
     tell(f"{verb} into {shown}. Next:")
     with contextlib.suppress(OSError, AttributeError):

@@ -9,7 +9,14 @@ from typing import BinaryIO
 import polars as pl
 
 from marey._decoder import write_rows
-from marey.trace.stream import BATCH_COLUMNS, SAMPLE_LANE, STEP_LANE, EventStream, Process
+from marey.trace.stream import (
+    BATCH_COLUMNS,
+    IS_OWN_WORK,
+    SAMPLE_LANE,
+    STEP_LANE,
+    EventStream,
+    Process,
+)
 from marey.trace.tracks import title_of
 
 _NOT_WORK = ("gpu_user_annotation", "cuda_sync", "cuda_event", "overhead")
@@ -40,6 +47,7 @@ def _frames(batch: pl.DataFrame) -> pl.DataFrame:
     """Samples and a GPU's work run beside the measured events, so each has a root of its own."""
     is_on_device = pl.col("device").is_not_null()
     is_left_out = (pl.col("lane") == STEP_LANE) | is_on_device & pl.col("category").is_in(_NOT_WORK)
+    is_left_out |= IS_OWN_WORK
     samples = pl.when(pl.col("lane") == SAMPLE_LANE).then(pl.lit("[samples];"))
     return batch.filter(~is_left_out).select(
         "id",

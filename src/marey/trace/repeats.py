@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
@@ -20,7 +21,14 @@ def find_repeats(paths: Iterable[str]) -> dict[str, list[str]]:
         first: others
         for alike in _groups(paths, _FRONT_BYTES)
         for first, *others in _groups(alike, None)
+        if not _is_numbered_series(first, others)
     }
+
+
+def _is_numbered_series(first: str, others: list[str]) -> bool:
+    """As worker0.json and worker1.json are, whose names alone say that they are two ranks."""
+    is_series = len({re.sub(r"\d+", "0", path) for path in (first, *others)}) == 1
+    return is_series and b'"distributedInfo"' not in next(_content(first), b"")
 
 
 def _groups(paths: Iterable[str], size: int | None) -> list[list[str]]:

@@ -45,9 +45,17 @@ def absences(rosters: Rosters, paths: list[Path], files: list[RecordingFile]) ->
             "disk, or allow more with max_size.",
             len(evicted),
         ),
-        *_unrecorded(rosters, paths),
+        *_unrecorded({} if any(map(_is_disabled, files)) else rosters, paths),
     ]
     return [each for each in found if each["count"]]
+
+
+def _is_disabled(file: RecordingFile) -> bool:
+    """A capture that is turned off invites no children."""
+    match file.fact("description", "knobs", dict):
+        case {"disable": {"value": "all"}}:
+            return True
+    return False
 
 
 def _parents_of(files: list[RecordingFile]) -> set[str]:
