@@ -30,6 +30,7 @@ test: $(BOTH_ENVIRONMENTS) .venv/.group-hta build/vendor/.fetched
 lint: .venv/.group-lint .venv/.marey build/node/.installed
 	.venv/bin/ruff check .
 	.venv/bin/ruff format --check .
+	.venv/bin/lint-imports --cache-dir build/import-linter
 	.venv/bin/mypy
 	.venv/bin/mypy --python-version 3.13
 	.venv/bin/clang-format --dry-run --Werror $(NATIVE)

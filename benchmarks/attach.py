@@ -14,10 +14,10 @@ from pathlib import Path
 
 import marey
 from benchmarks.harness import Row, duration
-from marey.capture import folder
-from marey.capture.options import Options
-from marey.control import client
+from marey.base.options import Options
 from marey.control.request import Request
+from marey.operate import client
+from marey.storage import folder
 
 _JOBS = 5
 _CAPTURES = 5

@@ -11,7 +11,7 @@ from typing import Any
 
 import marey
 from benchmarks.harness import Row, duration, in_fresh_process, peak_memory_mb, recording, timed
-from marey.sources import torch_bridge
+from marey.sources.torch.compiler import compile_bridge, find_compiler
 
 _RING, _RING_MB = "64MB", 64
 _EVENTS = 100_000_000
@@ -38,7 +38,7 @@ def _empty_callback() -> _Context:
     with tempfile.TemporaryDirectory() as folder:
         source, built = Path(folder, "empty.cpp"), Path(folder, "empty.so")
         source.write_text(_EMPTY_CALLBACK)
-        torch_bridge._compile(torch_bridge.find_compiler(), torch, [str(source)], built)
+        compile_bridge(find_compiler(), torch, source, built)
         library = ctypes.PyDLL(str(built))
 
     @contextlib.contextmanager

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from marey.trace.helper import client
+from marey.operate.helper import client
 
 
 def helper_peaks_mb() -> list[float]:

@@ -1,5 +1,5 @@
 // The bytes of a recording file. docs/format.md describes them, and
-// src/marey/capture/layout.py repeats the parts that are read once per chunk.
+// src/marey/storage/layout.py repeats the parts that are read once per chunk.
 #pragma once
 
 #include <cstddef>

@@ -11,7 +11,7 @@ import tempfile
 from pathlib import Path
 
 import marey
-from marey.capture.layout import FORMAT_VERSION
+from marey.storage.layout import FORMAT_VERSION
 
 TESTS = Path(__file__).parents[1] / "tests"
 

@@ -18,7 +18,7 @@ from support.processes import wait_until
 import marey
 from marey.analysis.questions import QUESTIONS
 from marey.cli import tables
-from marey.report.tables import write_csv, write_text
+from marey.report.terminal.tables import write_csv, write_text
 
 FORMULAS = ["=1+1", "+1", "-1", "@SUM(A1)", "\t=1", "\r=1", "  =1", "\uff1d1"]
 CONTROLS = ["\x1b[31mred", "\x1b]0;title\x07", "\x9b2J", "a\nb", "\u202eright to left", "\x7f"]

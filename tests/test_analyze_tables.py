@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from support.analysis import PID, US, Kineto, by_name
 
 from marey import analyze
-from marey.analysis.tree import Tree
+from marey.analysis.engine.tree import Tree
 
 ENGINE = "autograd::engine::evaluate_function: "
 AUTOGRAD = {"tid": PID + 1}

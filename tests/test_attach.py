@@ -38,11 +38,11 @@ from support.processes import (
 )
 
 import marey
-from marey.capture.options import Options
-from marey.capture.processes import process_facts
-from marey.cli import attachment, targets
+from marey.base.options import Options
+from marey.base.processes import process_facts
 from marey.cli.attach_window import Window
 from marey.control.request import Request
+from marey.operate import attachment, targets
 
 
 def recorded_steps(said):
@@ -163,7 +163,7 @@ def test_ctrl_c_before_the_start_leaves_nothing():
 )
 def test_a_program_that_ends_first_leaves_what_it_recorded(ending, message):
     source = f"""
-        from marey.control import loop
+        from marey.capture import loop
         print("ready")
         while not loop._parts[-1].job:
             time.sleep(0.002)

@@ -35,7 +35,7 @@ from support.processes import (
 )
 
 import marey
-from marey.cli import attachment, targets
+from marey.operate import attachment, targets
 
 LAUNCHER = """
     import subprocess
@@ -96,7 +96,7 @@ def test_two_commands_with_one_start_time_share_a_folder():
         # Both commands believe that it has yet to come, however slow the machine.
         start_ns = time.time_ns() + 300 * 10**6
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr("marey.cli.attach.time", SimpleNamespace(time_ns=lambda: 0))
+            patch.setattr("marey.cli.commands.attach.time", SimpleNamespace(time_ns=lambda: 0))
             for job in (one, two):
                 attach(job.pid, "--steps", 2, "--start-at", start_ns / 1e9)
         assert "use --force" in attach(one.pid, status=1)

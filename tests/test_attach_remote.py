@@ -9,8 +9,8 @@ from support.listening import IDLE, attach, program, running, sockets, statuses,
 from support.processes import OUTPUT, finish, hear, say, started
 
 import marey
-from marey.cli import targets
-from marey.control import places
+from marey.operate import targets
+from marey.storage import places
 
 pytestmark = pytest.mark.skipif(sys.version_info < (3, 14), reason="needs Python 3.14")
 

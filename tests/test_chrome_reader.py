@@ -7,7 +7,7 @@ import pytest
 from support import PUBLIC, health_counts, only, rows, run_marey
 
 import marey
-from marey.trace.opening import open_trace
+from marey.formats.opening import open_trace
 
 
 def span(name, start, duration, category="cpu_op", pid=1, tid=1, **args):

@@ -15,7 +15,7 @@ from support.cuda import run_on_gpu
 from support.processes import started, wait_until
 
 import marey
-from marey.analysis import scale
+from marey.analysis.engine import scale
 from marey.analysis.questions import QUESTIONS
 
 distributed = pytest.importorskip("distributed")
@@ -116,7 +116,7 @@ def test_recordings_of_torch_on_a_gpu_give_the_same_results(cluster):
 
 
 def test_the_workers_do_the_reading(cluster, monkeypatch):
-    monkeypatch.setattr("marey.trace.opening.Part.open", None)
+    monkeypatch.setattr("marey.formats.opening.Part.open", None)
     assert marey.analyze.kernels(training().write(), cluster=cluster).height == 2
 
 

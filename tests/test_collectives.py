@@ -10,9 +10,12 @@ from support import PUBLIC, needs_public_traces, run, run_marey, write_script
 from support.ranks import TRANSFER_US, Job
 
 import marey
-from marey.analysis import clock_offsets, collectives, stragglers
-from marey.analysis.question import NoDataError, ask
-from marey.trace.opening import find_job
+from marey.analysis.model import clock_offsets
+from marey.analysis.model.collective_calls import calls_of
+from marey.analysis.questions import collectives, stragglers
+from marey.analysis.questions.question import Question, ask
+from marey.formats.opening import find_job
+from marey.trace.errors import NoDataError
 
 DLRM = PUBLIC / "v100-dlrm-8rank"
 CAUSES = {
@@ -24,8 +27,12 @@ CAUSES = {
 }
 
 
+OFFSETS = Question(calls_of, clock_offsets.combine)
+
+
 def answer(module, path="job"):
-    return ask(module.QUESTION, find_job([Path(path)]))
+    question = OFFSETS if module is clock_offsets else module.QUESTION
+    return ask(question, find_job([Path(path)]))
 
 
 def offsets_us(path="job"):

@@ -26,9 +26,8 @@ from support.processes import (
 
 import marey
 from marey.analysis.summary import summarise
-from marey.capture import layout
-from marey.control import places
-from marey.trace.recording import Recording
+from marey.formats.recording import Recording
+from marey.storage import layout, places
 
 DUMP = "dump.marey"
 MANY = 30_000

@@ -8,7 +8,7 @@ from support import health_counts
 from support.processes import OUTPUT, header_of, hear, process_files, started_python, wait_until
 
 import marey
-from marey.control import dumps
+from marey.monitor import dumps
 
 BATCH = 500
 HANDED = 20

@@ -24,8 +24,8 @@ from support.dynolog import (
 from support.processes import finish, hear, say, started_python, wait_until
 
 import marey
-from marey.cli import convert
-from marey.control.kineto import is_confined
+from marey.control.kineto.requests import is_confined
+from marey.operate import kineto_conversion
 from marey.sources.gpu import present_sources
 
 MODES = ["abstract", "files"]
@@ -215,8 +215,8 @@ def test_a_bad_config_names_its_line_and_a_late_one_says_so(env, tmp_path):
 
 def test_iterations_that_never_come_are_given_up_on_in_kinetos_terms(env, tmp_path):
     source = """
-        import marey.control.kineto
-        marey.control.kineto._STEP_TIMEOUT_NS = 10**7
+        import marey.control.kineto.requests
+        marey.control.kineto.requests._STEP_TIMEOUT_NS = 10**7
         marey.step()
         print()
         input()
@@ -247,7 +247,7 @@ def test_only_new_files_and_traces_inside_the_allowed_folder_are_confined(tmp_pa
     with marey.profile("r.marey"):
         marey.mark("any")
     for name in ("allowed/old.json", "allowed/old.json.bak", "outside/old.json"):
-        convert.write_json("r.marey", "ours.json", None)
+        kineto_conversion.write_json("r.marey", "ours.json", None)
         os.rename("ours.json", name)
     Path("allowed/notes.txt").touch()
     Path("allowed/settings.json").write_text('{"marey_health": []}')
@@ -297,15 +297,15 @@ def test_a_file_that_appears_while_the_trace_is_written_is_kept(tmp_path):
         marey.mark("any")
     task = [str(tmp_path / "r.marey"), str(tmp_path / "t.json"), str(tmp_path), None]
     source = """
-        from marey.cli import convert
+        from marey.operate import kineto_conversion
 
-        def write_json(*arguments, original=convert.write_json, **keywords):
+        def write_json(*arguments, original=kineto_conversion.write_json, **keywords):
             original(*arguments, **keywords)
             with open("t.json", "w") as file:
                 file.write("theirs")
 
-        convert.write_json = write_json
-        convert.main()
+        kineto_conversion.write_json = write_json
+        kineto_conversion.main()
     """
     assert "marey did not write" in run_python(source, json.dumps(task), status=1).stderr
     assert (Path("t.json").read_text(), Path("r.marey").exists()) == ("theirs", True)
@@ -378,7 +378,7 @@ def test_a_missing_socket_folder_warns_once_and_the_program_runs_on(env):
 @pytest.mark.parametrize(("listen", "base"), [("1", ""), ("dynolog", "ENABLE_IPC_FABRIC=no")])
 def test_it_polls_only_when_asked_to(listen, base, env):
     Path("base.conf").write_text(base)
-    source = "import sys; print('marey.control.dynolog' in sys.modules)"
+    source = "import sys; print('marey.control.kineto.dynolog' in sys.modules)"
     env = {**env, "MAREY_LISTEN": listen, "KINETO_IPC_SOCKET_DIR": "."}
 
     assert run_python(source, env=env).stdout == "False\n"

@@ -12,9 +12,9 @@ from support.perfetto import import_all, import_cleanly, read_export
 from support.spans import on_thread, record_spans
 
 import marey
-from marey.trace import export, parquet
+from marey.formats import export, parquet
+from marey.formats.opening import open_trace
 from marey.trace.cuts import Cut, Limits
-from marey.trace.opening import open_trace
 from marey.trace.table import Table
 
 ARROWS = """select source.name as source, target.name as target from flow

@@ -18,8 +18,8 @@ from support.timelines import (
 import marey
 from marey import analyze
 from marey.analysis.findings.evidence import Evidence
-from marey.analysis.steps import PARTS
-from marey.trace.opening import open_trace
+from marey.analysis.questions.steps import PARTS
+from marey.formats.opening import open_trace
 
 # Sleeps stand for work: a busy machine stretches them least.
 SLOW_DATASET = """

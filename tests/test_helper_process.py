@@ -13,14 +13,14 @@ from support import run, run_marey, run_python, write_script
 from support.processes import finish, has_ended, hear, say, started_python, wait_until
 
 import marey
-from marey.trace.helper import server
+from marey.operate.helper import server
 
 # Every way to a result that gives no DataFrame. Each call works in a folder of its own.
 EVERYTHING = """
 import json, os, sys, tempfile
 import marey
 from marey import torch_profiler
-from marey.trace.helper import client
+from marey.operate.helper import client
 
 def helper_pids():
     return [each.pid for idle in client._idle.values() for each in idle]

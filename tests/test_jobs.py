@@ -22,7 +22,7 @@ from support.processes import (
 )
 
 import marey
-from marey.capture.job import find_job
+from marey.base.job import find_job
 
 MARKS = "import marey\nmarey.mark('ran')"
 LAUNCHER = """
@@ -121,8 +121,8 @@ def test_racing_launchers_of_one_job_share_the_default_folder(options, job, rank
 def test_processes_that_claim_a_folder_at_the_same_instant_all_keep_their_files(force):
     source = f"""
         import multiprocessing, os, pathlib
-        from marey.capture.folder import claim
-        from marey.capture.runs import Run
+        from marey.storage.folder import claim
+        from marey.storage.runs import Run
         def launch(rank):
             for trial in range(100):
                 barrier.wait(60)

@@ -15,8 +15,8 @@ from support.listening import attach
 from support.processes import OUTPUT, hear, started_python
 
 import marey
-from marey.control import kineto_config
-from marey.control.kineto_config import ConfigError, output_name, request_for
+from marey.control.kineto import config_language
+from marey.control.kineto.config_language import ConfigError, output_name, request_for
 
 CLEAN = """\
 # A request
@@ -38,7 +38,7 @@ ITERATIONS = "ACTIVITIES_ITERATIONS=3\n"
 
 
 def parse(text, **keywords):
-    return kineto_config.parse(text.encode() if isinstance(text, str) else text, "c", **keywords)
+    return config_language.parse(text.encode() if isinstance(text, str) else text, "c", **keywords)
 
 
 def asked_by(text, has_steps=True):
@@ -156,10 +156,12 @@ def test_a_bad_line_is_named(line):
 
 def test_a_huge_file_is_refused_unread():
     with pytest.raises(ConfigError, match="over 1 MB"):
-        kineto_config.read("/dev/zero")
+        config_language.read("/dev/zero")
 
 
-@given(st.binary() | st.tuples(st.sampled_from(list(kineto_config._KEYS)), st.text()).map("=".join))
+@given(
+    st.binary() | st.tuples(st.sampled_from(list(config_language._KEYS)), st.text()).map("=".join)
+)
 def test_any_bytes_are_a_request_or_a_config_error(data):
     with contextlib.suppress(ConfigError):
         asked_by(data)

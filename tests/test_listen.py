@@ -23,8 +23,8 @@ from support.listening import (
 )
 from support.processes import finish, hear, say, started_under_marey, wait_until
 
-from marey.cli import ps
-from marey.control import places
+from marey.cli.commands import ps
+from marey.storage import places
 
 
 def listed():
@@ -106,7 +106,7 @@ def test_children_and_grandchildren_listen_but_not_multiprocessings_helpers(meth
         def child(pipe):
             if (grandchild := os.fork()) == 0:
                 threads = os.listdir("/proc/self/task")
-                from marey.control import loop
+                from marey.capture import loop
                 pipe.send((os.getpid(), os.getppid(), len(threads), len(loop._parts)))
                 pipe.recv()
                 os._exit(0)
@@ -151,7 +151,7 @@ def test_forks_raise_no_warning_and_leave_the_parent_listening():
 def test_a_fork_in_the_middle_of_a_turn_gives_the_child_the_usual_switch_interval():
     source = """
         import os, sys, marey
-        from marey.control import loop
+        from marey.capture import loop
 
         sys.setswitchinterval(0.003)
         usual = sys.getswitchinterval()
@@ -257,7 +257,7 @@ def test_it_leaves_no_trace_in_the_interpreter():
     source = f"""
         usual = sys.getswitchinterval()
         {IDLE}
-        from marey.control import loop
+        from marey.capture import loop
         loop.close()
         print(threading.active_count(), sys.getswitchinterval(), "typer" in sys.modules)
     """

@@ -12,7 +12,8 @@ import pytest
 from support import health_counts
 
 import marey
-from marey.trace import helper, input_snapshot
+from marey.formats import input_snapshot
+from marey.operate import helper
 
 
 @pytest.fixture(autouse=True)

@@ -7,9 +7,9 @@ import pytest
 from support import run_python
 from support.made_up import secret, token
 
-from marey.capture.masking import mask_command, mask_text
-from marey.capture.metadata_masking import mask_metadata
-from marey.capture.secret_names import is_secret_name
+from marey.base.masking import mask_command, mask_text
+from marey.base.metadata_masking import mask_metadata
+from marey.base.secret_names import is_secret_name
 
 VALUE = secret("value")
 

@@ -9,8 +9,8 @@ from support.analysis import cli_json
 from support.cuda import ancestry
 
 import marey
-from marey.capture import layout
-from marey.trace import parquet
+from marey.formats import parquet
+from marey.storage import layout
 
 FOLDER = REPOSITORY / "tests" / "compatibility"
 SAMPLES = [FOLDER / "format-1.marey", FOLDER / "format-1.parquet"]

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from marey.capture.options import Options
+from marey.base.options import Options
 from marey.control.machine import Machine, Outcome, RefusedError, State
 from marey.control.request import Request, decode
 

@@ -7,7 +7,7 @@ from support.processes import OUTPUT
 from support.timelines import write_events
 
 import marey
-from marey.report.terminal import print_summary
+from marey.report.terminal.summary import print_summary
 
 
 def event(name, category, pid, length, tid=None):

@@ -242,7 +242,7 @@ def test_a_stop_in_the_middle_of_a_fork_does_not_wait_for_the_parents_threads():
         import os, threading
         os.register_at_fork(after_in_child=lambda: capture.stop())  # Runs before marey's own.
         import marey
-        from marey.capture import hooks
+        from marey.patching import hooks
         capture = marey.profile("out.marey").start()
         is_held, has_forked = threading.Event(), threading.Event()
 
@@ -267,7 +267,7 @@ def test_a_child_does_not_wait_for_a_thread_that_was_importing_a_part_of_marey()
         is_importing, has_forked = threading.Event(), threading.Event()
 
         def linger(frame, event, argument):
-            if frame.f_globals["__name__"] == "marey.control.places":
+            if frame.f_globals["__name__"] == "marey.storage.places":
                 is_importing.set()
                 has_forked.wait()
 

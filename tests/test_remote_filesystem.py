@@ -21,7 +21,7 @@ from support.processes import (
 )
 
 import marey
-from marey.capture.staging import filesystem_of
+from marey.storage.staging import filesystem_of
 
 REMOTE = f"mount/{OUTPUT}"
 MANY = 100_000

@@ -16,7 +16,7 @@ from support.processes import OUTPUT
 import marey
 from marey.analysis.questions import QUESTIONS
 from marey.capture import metadata
-from marey.control import client
+from marey.operate import client
 from marey.report.web.sections import NEEDS
 from marey.report.web.snapshot import Viewed
 

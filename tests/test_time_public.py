@@ -9,7 +9,7 @@ from support import PUBLIC, needs_public_traces
 from support.timelines import load_public, public_folders
 
 from marey import analyze
-from marey.analysis.steps import PARTS
+from marey.analysis.questions.steps import PARTS
 
 # They are heavy, and do not depend on the version of Python.
 pytestmark = [needs_public_traces, pytest.mark.torch]

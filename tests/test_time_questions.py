@@ -10,8 +10,9 @@ from support.timelines import MAIN, OTHER, US, Timeline
 
 import marey
 from marey import analyze
-from marey.analysis import intervals, kinds
-from marey.analysis.steps import PARTS
+from marey.analysis.engine import intervals
+from marey.analysis.model import kinds
+from marey.analysis.questions.steps import PARTS
 
 ALL_REDUCE = "ncclKernel_AllReduce_RING_LL_Sum_float"
 

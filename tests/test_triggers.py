@@ -13,9 +13,9 @@ from support import health_counts, only, rows, run, run_marey, run_python, write
 from support.processes import OUTPUT, finish, hear, record, say, started_python, wait_until
 
 import marey
-from marey.capture.rules import Limit, Rules, parse_rules
-from marey.control import triggers
-from marey.control.triggers import SlowDetector
+from marey.monitor import triggers
+from marey.monitor.rules import Limit, Rules, parse_rules
+from marey.monitor.triggers import SlowDetector
 
 MS = 10**6
 

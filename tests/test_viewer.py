@@ -15,7 +15,7 @@ from support.processes import OUTPUT, finish, hear, say, started, started_python
 from support.timelines import US, Timeline, write_events
 
 import marey
-from marey.analysis.durations import format_duration
+from marey.base.units import format_duration
 
 pytestmark = pytest.mark.browser
 both_ways = pytest.mark.parametrize("command", ["report", "view"])

@@ -17,12 +17,12 @@ from support.processes import finish, hear, started
 from support.timelines import Timeline, public_folders, write_events
 
 import marey
-from marey.analysis.timeline import Timeline as Rows
-from marey.analysis.timeline import shelf
+from marey.formats.opening import find_job, open_job
 from marey.report.web import groups
 from marey.report.web.report import report
 from marey.report.web.snapshot import Viewed
-from marey.trace.opening import find_job, open_job
+from marey.report.web.timeline import Timeline as Rows
+from marey.report.web.timeline import shelf
 
 
 def small_trace():

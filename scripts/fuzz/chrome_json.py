@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from marey._chrome import Indexer
-from marey.trace.chrome.tracks import Layout, Track
+from marey.formats.chrome.tracks import Layout, Track
 from scripts.fuzz.loading import check_loads_or_is_refused
 
-SOURCES = ["native/chrome/*", "src/marey/trace/chrome/*.py"]
+SOURCES = ["native/chrome/*", "src/marey/formats/chrome/*.py"]
 
 
 def _index(*pieces: bytes) -> tuple[Indexer, bytes]:

@@ -4,21 +4,22 @@ import contextlib
 import os
 from collections.abc import Iterator
 
-from marey.control import kineto, kineto_config, request
+from marey.control import request
+from marey.control.kineto import config_language, requests
 
-SOURCES = ["src/marey/control/kineto_config.py"]
+SOURCES = ["src/marey/control/kineto/config_language.py"]
 
 
 def parse(data: bytes) -> None:
-    with contextlib.suppress(kineto_config.ConfigError):
-        config = kineto_config.parse(data, "the config", is_base=len(data) % 3 == 0)
+    with contextlib.suppress(config_language.ConfigError):
+        config = config_language.parse(data, "the config", is_base=len(data) % 3 == 0)
         allowed = os.getcwd()
         # As a relative name, so that the fuzzer need not guess this folder.
-        name = kineto_config.output_name(config.settings.get("log_file", ""), 1)
-        if kineto.is_confined(path := f"{allowed}/{name}", allowed):
+        name = config_language.output_name(config.settings.get("log_file", ""), 1)
+        if requests.is_confined(path := f"{allowed}/{name}", allowed):
             assert os.path.normpath(path).startswith(f"{allowed}/"), "the trace leaves its folder"
         for has_steps in (False, True):
-            wanted = kineto_config.request_for(config, allowed, has_steps=has_steps)
+            wanted = config_language.request_for(config, allowed, has_steps=has_steps)
             assert request.decode(wanted.encode(), ()).folder == allowed
 
 

@@ -14,8 +14,8 @@ import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from marey.capture.options import Options
-from marey.control.dynolog import DynologClient
+from marey.base.options import Options
+from marey.control.kineto.dynolog import DynologClient
 from marey.control.machine import Machine, RefusedError
 from marey.control.on_demand import Job
 from marey.control.request import Request

@@ -15,7 +15,7 @@ import marey
 from marey._decoder import Decoder
 from scripts.fuzz.loading import check_loads_or_is_refused
 
-SOURCES = ["src/marey/trace/recording/*.py"]
+SOURCES = ["src/marey/formats/recording/*.py"]
 
 _MAGIC, _FILE_HEADER, _CHUNK_HEADER, _COMMITTED = b"CHNK", 576, 48, slice(16, 20)
 _TIMELINE = struct.pack("<QqQq", 0, w.UNIX_START_NS, 10**9, w.UNIX_START_NS + 10**9)

@@ -18,7 +18,12 @@ import atheris
 from scripts.fuzz.build import FOLDER, REPOSITORY
 
 _ONE_LOAD_IN = 64
-_PARSERS = ["marey.trace.recording", "marey.trace.chrome", "marey.control", "marey.capture.layout"]
+_PARSERS = [
+    "marey.formats.recording",
+    "marey.formats.chrome",
+    "marey.control",
+    "marey.storage.layout",
+]
 
 
 def _write_dictionary(path: Path, patterns: list[str]) -> None:

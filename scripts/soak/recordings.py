@@ -8,7 +8,7 @@ from pathlib import Path
 import polars as pl
 
 import marey
-from marey.capture import layout
+from marey.storage import layout
 from scripts.soak.ledger import LANES, Ledger
 from scripts.soak.plans import Plan
 

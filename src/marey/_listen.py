@@ -6,9 +6,10 @@ import os
 from typing import TYPE_CHECKING
 
 from marey import captures
-from marey.capture.notices import warn
-from marey.capture.staging import private_folder
-from marey.control import dumps, listening
+from marey.base.messages import warn
+from marey.control import listening
+from marey.monitor import dumps
+from marey.storage.staging import private_folder
 
 if TYPE_CHECKING:
     from pathlib import Path

@@ -6,10 +6,10 @@ import os
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Literal
 
+from marey.base.options import Options
 from marey.capture import capture, children
-from marey.capture.options import Options
 from marey.capture.process_file import ProcessFile
-from marey.capture.rules import check_rules, parse_rules
+from marey.monitor.rules import check_rules, parse_rules
 from marey.sources import find_sources
 
 if TYPE_CHECKING:
@@ -32,13 +32,13 @@ class Capture(capture.Capture):
 
     def _on_open(self, file: ProcessFile) -> None:
         if file.options.is_ring:
-            from marey.control import places
+            from marey.storage import places
 
             if not file.is_forked:
                 places.remove_stale_ring_links()
             places.link_ring(file.local_path)
         if file.options.dump_on:
-            from marey.control.triggers import Triggers
+            from marey.monitor.triggers import Triggers
 
             try:
                 file.hold(Triggers(file, parse_rules("dump_on", file.options.dump_on)).start())

@@ -32,7 +32,7 @@ def _join_and_listen() -> None:
         # It outlives the program, and its children join captures on their own. They import
         # nothing more for that, since by then the script's folder is on their path.
         __import__("marey._listen")
-        __import__("marey.control.triggers")
+        __import__("marey.monitor.triggers")
         lifecycle.after_continuing_in_child.append(_listen)
     else:
         _listen()
@@ -41,7 +41,7 @@ def _join_and_listen() -> None:
 
 def _start() -> None:
     present_before = set(sys.modules)
-    from marey.capture.startup_modules import hide_all_but
+    from marey.patching.startup_modules import hide_all_but
 
     try:
         _join_and_listen()

@@ -12,11 +12,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from marey.capture.notices import tell
+from marey.base.messages import tell
+from marey.formats.input_snapshot import Input, take_snapshot
+from marey.operate import helper
+from marey.operate.helper import Subject
 from marey.report.web.notebook import EmbeddedReport, report_page, text_as_html
-from marey.trace import helper
-from marey.trace.helper import Subject
-from marey.trace.input_snapshot import Input, take_snapshot
 
 if TYPE_CHECKING:
     import polars as pl
@@ -129,19 +129,19 @@ def _read_now(subject: Subject[Table]) -> Trace:
 
 
 def _read_in_place(inputs: Sequence[Input]) -> Table:
-    from marey.trace.input_reading import read_in_place
+    from marey.operate.input_reading import read_in_place
 
     return read_in_place(inputs)
 
 
 def _read_copies(inputs: Sequence[Input]) -> Table:
-    from marey.trace.input_reading import read_copies
+    from marey.operate.input_reading import read_copies
 
     return read_copies(inputs)
 
 
 def _read_window(path: Path, window_ns: tuple[int, int], owner_pid: int) -> Table:
-    from marey.trace.input_reading import read_window
+    from marey.operate.input_reading import read_window
 
     return read_window(path, window_ns, owner_pid)
 
@@ -169,14 +169,14 @@ def _summarise(table: Table) -> dict[str, Any]:
 
 
 def _summary_as_text(summary: dict[str, Any]) -> str:
-    from marey.report.terminal import summary_as_text
+    from marey.report.terminal.summary import summary_as_text
 
     return summary_as_text(summary)
 
 
 def _export(table: Table, output: str, force: bool) -> None:
-    from marey.analysis.clock_offsets import align
-    from marey.trace.export import export, is_one_timeline
+    from marey.analysis.model.clock_offsets import align
+    from marey.formats.export import export, is_one_timeline
 
     stream: EventStream = table
     if is_one_timeline(output):

@@ -18,11 +18,12 @@ import marey.trace.workers  # noqa: F401
 import polars as pl
 
 from marey._trace import Trace
-from marey.analysis.diff import compare
-from marey.analysis.question import NoDataError, ask
+from marey.analysis.engine.scale import Running
 from marey.analysis.questions import question_named
-from marey.analysis.scale import Running
-from marey.trace.opening import Job, find_job, job_of_stream
+from marey.analysis.questions.diff import compare
+from marey.analysis.questions.question import ask
+from marey.formats.opening import Job, find_job, job_of_stream
+from marey.trace.errors import NoDataError
 
 __all__ = [
     "NoDataError",

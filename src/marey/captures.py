@@ -5,9 +5,9 @@ from __future__ import annotations
 from typing import Literal
 
 from marey._profile import Capture
+from marey.base.messages import describe, warn
+from marey.base.options import SCOPES, choose
 from marey.capture import lifecycle
-from marey.capture.notices import describe, warn
-from marey.capture.options import SCOPES, choose
 
 __all__ = ["get", "pop", "push"]
 

@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 import marey
+from marey.operate import helper
 from marey.torch_profiler import record_function
-from marey.trace import helper
 
 
 @pytest.fixture(autouse=True)

@@ -12,10 +12,10 @@ from unittest import mock
 from typer.testing import CliRunner
 
 from marey import cli
-from marey.capture import folder
-from marey.capture.options import Options
-from marey.control import client, places
+from marey.base.options import Options
 from marey.control.request import Request
+from marey.operate import client
+from marey.storage import folder, places
 from support.processes import MAREY, OUTPUT, hear, started, started_python, wait_until
 
 LISTEN = {"MAREY_LISTEN": "1"}

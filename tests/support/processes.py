@@ -10,7 +10,7 @@ import time
 from pathlib import Path
 
 import marey
-from marey.capture import layout
+from marey.storage import layout
 from support import MAREY, need, run, run_marey, write_script
 
 OUTPUT = "out.marey"

@@ -9,14 +9,14 @@ from typing import Any
 
 import polars as pl
 
-from marey.analysis import step_ranges
+from marey.analysis.engine.scale import HERE, Reduced, Running, each_rank
 from marey.analysis.findings.evidence import Evidence
 from marey.analysis.findings.ranking import Clues, clues_of, findings_of
-from marey.analysis.gpu import totals
-from marey.analysis.in_progress import OpenEvents
-from marey.analysis.kinds import WAITING_FRAME
-from marey.analysis.scale import HERE, Reduced, Running, each_rank
-from marey.trace.opening import Job, by_rank, job_of_stream
+from marey.analysis.model import step_ranges
+from marey.analysis.model.kinds import WAITING_FRAME
+from marey.analysis.questions.gpu import totals
+from marey.analysis.questions.in_progress import OpenEvents
+from marey.formats.opening import Job, by_rank, job_of_stream
 from marey.trace.stream import DEVICE_WORK, IS_OWN_WORK, STEP_LANE, EventStream, Process
 
 DEFAULT_LIMIT = 1000

@@ -12,14 +12,17 @@ import time
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, Self
 
-from marey.capture import child_watch, folder, job, lifecycle, roster, runs, spans
+from marey.base import job
+from marey.base.messages import describe, pass_on_interruption, warn
+from marey.base.options import Options, includes_rank, parse_sources
+from marey.base.shortage import is_shortage
+from marey.capture import child_watch, lifecycle, spans
 from marey.capture.children import Invitation
-from marey.capture.notices import describe, pass_on_interruption, warn
-from marey.capture.options import Options, includes_rank, parse_sources
 from marey.capture.process_file import SPANS, ProcessFile, SourceTypes
 from marey.capture.schedule import Schedule, action_of, schedule
-from marey.capture.shortage import is_shortage
 from marey.capture.stepper import Stepper
+from marey.integrations.process_group import current_rank
+from marey.storage import folder, roster, runs
 
 if TYPE_CHECKING:
     from pathlib import Path
@@ -165,7 +168,7 @@ class Capture:
         while True:
             name = self._folder_name()
             # Other ranks may share the folder, but two captures of one process would be mixed up.
-            run = None if folder.has_own_file(name) else runs.of_this_process()
+            run = None if folder.has_own_file(name) else runs.of_this_process(current_rank())
             try:
                 folder.claim(name, run, force=False, remedy="Delete it, or choose another path.")
                 return

@@ -14,10 +14,11 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from marey import _native
-from marey.capture import children, roster
-from marey.capture.hooks import SharedHook, Undo, wrap
-from marey.capture.imports import wrap_when_imported
-from marey.capture.roster import Roster
+from marey.capture import children
+from marey.patching.hooks import SharedHook, Undo, wrap
+from marey.patching.imports import wrap_when_imported
+from marey.storage import roster
+from marey.storage.roster import Roster
 
 # For the command line of a Python that marey starts for itself. Python ignores it.
 HELPER_FLAG = "-Xmarey_helper"

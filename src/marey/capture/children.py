@@ -8,13 +8,13 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from marey.capture import layout
-from marey.capture.environment import get_variable, set_variable
-from marey.capture.hooks import SharedHook, Undo, wrap
-from marey.capture.imports import wrap_when_imported
+from marey.base.messages import tell
+from marey.base.options import Options
 from marey.capture.knobs import Knob
-from marey.capture.notices import tell
-from marey.capture.options import Options
+from marey.patching.environment import get_variable, set_variable
+from marey.patching.hooks import SharedHook, Undo, wrap
+from marey.patching.imports import wrap_when_imported
+from marey.storage import layout
 
 VARIABLE = "MAREY_CAPTURES"
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import os
 
-from marey.capture.shortage import is_shortage
+from marey.base.shortage import is_shortage
 
 CHOICES = ("auto", "tsc", "system")
 

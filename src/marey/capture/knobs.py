@@ -10,9 +10,9 @@ import time
 from collections.abc import Callable, Collection
 from typing import Any, TypedDict
 
+from marey.base.messages import describe
+from marey.base.options import choose, parse_sources
 from marey.capture import clock
-from marey.capture.notices import describe
-from marey.capture.options import choose, parse_sources
 
 Provider = Callable[[str], object]
 

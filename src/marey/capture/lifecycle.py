@@ -11,8 +11,9 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from marey import _native
-from marey.capture import child_watch, children, hooks, imports, process_steps
-from marey.capture.hooks import SharedHook, Undo, undo_all, wrap
+from marey.capture import child_watch, children, process_steps
+from marey.patching import hooks, imports
+from marey.patching.hooks import SharedHook, Undo, undo_all, wrap
 
 if TYPE_CHECKING:
     from marey.capture.capture import Capture

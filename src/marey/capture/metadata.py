@@ -9,10 +9,10 @@ import posix
 import sys
 
 from marey._native import __version__
-from marey.capture.masking import MASK, mask_command, mask_text
-from marey.capture.metadata_masking import LONGEST_COMMAND_WORD, mask_value
-from marey.capture.notices import pass_on_interruption
-from marey.capture.secret_names import is_secret_name
+from marey.base.masking import MASK, mask_command, mask_text
+from marey.base.messages import pass_on_interruption
+from marey.base.metadata_masking import LONGEST_COMMAND_WORD, mask_value
+from marey.base.secret_names import is_secret_name
 
 FRAMEWORKS = (
     "accelerate",

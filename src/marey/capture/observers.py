@@ -9,10 +9,10 @@ from collections.abc import Callable, Iterable
 from typing import Any, Self
 
 from marey import _native
+from marey.base.messages import describe, pass_on_interruption, warn
+from marey.base.options import SCOPES, choose, parse_sources
 from marey.capture import lifecycle
-from marey.capture.hooks import Undo
-from marey.capture.notices import describe, pass_on_interruption, warn
-from marey.capture.options import SCOPES, choose, parse_sources
+from marey.patching.hooks import Undo
 
 SPAN, RANGE, OPERATOR = 1, 2, 4
 

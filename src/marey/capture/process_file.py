@@ -11,14 +11,16 @@ from collections.abc import Callable, Collection, Mapping
 from types import ModuleType
 
 from marey import _native
-from marey.capture import clock, disk_share, job, knobs, layout, metadata, staging
+from marey.base import job
+from marey.base.messages import describe, pass_on_interruption, warn
+from marey.capture import clock, knobs, metadata
 from marey.capture.children import Invitation
-from marey.capture.hooks import Undo, is_held, taking
-from marey.capture.imports import when_imported
-from marey.capture.notices import describe, pass_on_interruption, warn
-from marey.capture.process_group import watch_process_group
-from marey.capture.roster import Roster
 from marey.capture.source import Source
+from marey.integrations.process_group import watch_process_group
+from marey.patching.hooks import Undo, is_held, taking
+from marey.patching.imports import when_imported
+from marey.storage import disk_share, layout, staging
+from marey.storage.roster import Roster
 
 SourceTypes = Mapping[str, type[Source]]
 

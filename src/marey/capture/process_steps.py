@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from marey import _native
-from marey.capture.hooks import SharedHook, Undo
-from marey.capture.notices import describe, pass_on_interruption, warn
-from marey.capture.optimizer_steps import OptimizerCounts, watch_optimizers
+from marey.base.messages import describe, pass_on_interruption, warn
+from marey.integrations.optimizer_steps import OptimizerCounts, watch_optimizers
+from marey.patching.hooks import SharedHook, Undo
 
 _watchers: dict[object, Callable[[int], None]] = {}
 _counts = OptimizerCounts()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from marey.capture.options import Options
+from marey.base.options import Options
 
 if TYPE_CHECKING:
     from marey.capture.process_file import ProcessFile

@@ -11,7 +11,7 @@ from collections.abc import AsyncGenerator, Callable, Generator
 from typing import Any
 
 from marey import _native
-from marey.capture.notices import pass_on_interruption
+from marey.base.messages import pass_on_interruption
 
 Function = Callable[..., Any]
 

@@ -6,10 +6,10 @@ import threading
 import time
 from collections.abc import Callable
 
-from marey.capture.hooks import Undo, taking
-from marey.capture.optimizer_steps import OptimizerCounts, watch_optimizers
 from marey.capture.process_file import ProcessFile
 from marey.capture.schedule import RECORDING_ACTIONS, ProfilerAction, Schedule, action_of
+from marey.integrations.optimizer_steps import OptimizerCounts, watch_optimizers
+from marey.patching.hooks import Undo, taking
 
 
 class Stepper:

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from marey import __version__
-from marey.cli import (
+from marey.cli.commands import (
     analyze,
     attach,
     diff,

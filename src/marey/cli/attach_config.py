@@ -6,21 +6,21 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from marey.capture import options
-from marey.capture.notices import tell
+from marey.base import options
+from marey.base.messages import tell
 from marey.cli.errors import fail, input_errors
-from marey.control import kineto_config
-from marey.control.kineto_config import Config
+from marey.control.kineto import config_language
+from marey.control.kineto.config_language import Config
 from marey.control.request import Request
 
 
 def read(path: str) -> Config:
     try:
-        with input_errors(f"read the base config, which {kineto_config.BASE_VARIABLE} names"):
-            base = kineto_config.read_base()
+        with input_errors(f"read the base config, which {config_language.BASE_VARIABLE} names"):
+            base = config_language.read_base()
         with input_errors(f"read {path}"):
-            config = kineto_config.read(path)
-    except kineto_config.ConfigError as error:
+            config = config_language.read(path)
+    except config_language.ConfigError as error:
         fail(str(error))
     for warning in (*base.warnings, *config.warnings):
         tell(warning)
@@ -34,8 +34,8 @@ def request_from(
     config: Config, chosen: options.Options, python: str | None, has_steps: bool
 ) -> Request:
     try:
-        request = kineto_config.request_for(config, "", has_steps=has_steps)
-    except kineto_config.ConfigError as error:
+        request = config_language.request_for(config, "", has_steps=has_steps)
+    except config_language.ConfigError as error:
         fail(str(error))
     if config.settings.get("iterations") and not request.steps:
         tell("no step has been taken yet, so the trace is by time, as it would be in Kineto.")
@@ -52,7 +52,7 @@ def request_from(
 def check_json_files(config: Config, pids: Sequence[int], force: bool) -> dict[int, str]:
     """Returns the file of each pid."""
     log_file = config.settings.get("log_file")
-    files = {pid: kineto_config.output_name(log_file, pid) for pid in pids if log_file}
+    files = {pid: config_language.output_name(log_file, pid) for pid in pids if log_file}
     if len(set(files.values())) < len(files):
         fail(f"several processes would write {log_file}. End ACTIVITIES_LOG_FILE in .json.")
     for file in files.values():
@@ -69,7 +69,7 @@ def _can_be_written(file: str) -> bool:
 
 
 def write_json_files(recording: str, pids: Sequence[int], config: Config, force: bool) -> None:
-    from marey.cli.convert import write_json
+    from marey.operate.kineto_conversion import write_json
 
     recorded = {name.split("-")[-2] for name in os.listdir(recording) if name.endswith(".mrec")}
     for pid, file in check_json_files(config, pids, force).items():

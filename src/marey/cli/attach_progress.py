@@ -10,11 +10,11 @@ from collections.abc import Callable, Iterator
 from rich.console import Console
 from rich.text import Text
 
-from marey.capture.notices import tell
-from marey.cli.attachment import Attachment
-from marey.control.client import Target
+from marey.base.messages import tell
 from marey.control.request import Request
-from marey.report.terminal import format_duration
+from marey.operate.attachment import Attachment
+from marey.operate.client import Target
+from marey.report.terminal.summary import format_duration
 
 
 @contextlib.contextmanager

@@ -7,7 +7,7 @@ import re
 import time
 from typing import NamedTuple
 
-from marey.capture import options
+from marey.base import options
 from marey.cli.recording_options import parse_length_ns
 from marey.control.request import Request
 

@@ -8,7 +8,7 @@ from typing import NoReturn
 
 import typer
 
-from marey.capture.notices import tell
+from marey.base.messages import tell
 from marey.trace.errors import TraceError
 
 BAD_INPUT, WRONG_USAGE = 1, 2

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
-from marey.capture import options
+from marey.base import options
 from marey.sources import find_sources
 
 

@@ -13,14 +13,14 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
-from marey.capture.notices import tell
+from marey.base.messages import tell
 from marey.cli.errors import WRONG_USAGE, fail
 
 if TYPE_CHECKING:
     import polars as pl
 
-    from marey.analysis.scale import Running
-    from marey.trace.opening import Job
+    from marey.analysis.engine.scale import Running
+    from marey.formats.opening import Job
     from marey.trace.stream import HealthEntry
 
 Paths = Annotated[
@@ -82,7 +82,7 @@ class _Progress(threading.Thread):
 @contextlib.contextmanager
 def progress(cluster: str | None = None) -> Iterator[Running]:
     """Shows on stderr that long work goes on. Put it inside `input_errors`, so it ends first."""
-    from marey.analysis.scale import Running
+    from marey.analysis.engine.scale import Running
 
     display = _Progress()
     display.start()
@@ -131,7 +131,7 @@ def print_table(
     table: pl.DataFrame, output: Format, limit: int | None = None, *, is_raw: bool = False
 ) -> None:
     """A raw table is the user's own: its rows stay in order, and its numbers get no units."""
-    from marey.report import tables
+    from marey.report.terminal import tables
 
     if limit is None and output == "text":
         limit = _ROWS_AS_TEXT

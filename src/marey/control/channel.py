@@ -7,7 +7,7 @@ import json
 import struct
 from typing import Any
 
-from marey.control.loop import OwnSocket
+from marey.capture.loop import OwnSocket
 
 Message = dict[str, Any]
 

@@ -7,12 +7,15 @@ from collections.abc import Callable
 from typing import Any
 
 from marey import sources
-from marey.capture import hooks, lifecycle, process_steps
-from marey.capture.imports import when_imported
-from marey.capture.notices import pass_on_interruption, warn
-from marey.control import kineto, loop, places, ring_steps
+from marey.base.messages import pass_on_interruption, warn
+from marey.capture import lifecycle, loop, process_steps
+from marey.control.kineto import requests
 from marey.control.on_demand import OnDemand
 from marey.control.server import Server
+from marey.monitor import ring_steps
+from marey.patching import hooks
+from marey.patching.imports import when_imported
+from marey.storage import places
 
 VARIABLE = "MAREY_LISTEN"
 
@@ -50,7 +53,7 @@ def listen(preempt: Callable[[], object], folder: str | None = None) -> None:
 
 def _get_ready(_torch: object) -> None:
     """Next to torch's import this is nothing. In a busy job it would double a request's wait."""
-    __import__("marey.sources.torch_bridge")
+    __import__("marey.sources.torch.bridge")
     sources.find_sources()
 
 
@@ -67,7 +70,7 @@ def _open(preempt: Callable[[], object], folder: str | None, *, is_forked: bool)
     ring_steps.mark_optimizer_steps()
     on_demand.follow_parent()
     has_dynolog = os.environ.get(VARIABLE, "").strip().lower() == "dynolog"
-    for part in kineto.ways_in(on_demand, has_dynolog=has_dynolog, is_forked=is_forked):
+    for part in requests.ways_in(on_demand, has_dynolog=has_dynolog, is_forked=is_forked):
         loop.add(part)
     loop.add(on_demand)  # Last, so that it closes first, while it can still tell its outcome.
 

@@ -12,8 +12,8 @@ import threading
 from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
-from marey.capture.hooks import taking
 from marey.control.request import Request
+from marey.patching.hooks import taking
 
 _WARM_AHEAD_NS = 10**9  # Hooks take time to go in, so they do so this long before a set time.
 _LATE_NS = 50 * 10**6

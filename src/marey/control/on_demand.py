@@ -8,15 +8,15 @@ import threading
 import time
 from collections.abc import Callable
 
-from marey.capture import layout, lifecycle, process_steps
+from marey.base.messages import describe
+from marey.capture import lifecycle, loop, process_steps
 from marey.capture.capture import Capture
 from marey.capture.children import Invitation
-from marey.capture.hooks import Undo
-from marey.capture.notices import describe
-from marey.control import loop
 from marey.control.machine import Machine, Outcome, RefusedError, State
 from marey.control.request import Request
+from marey.patching.hooks import Undo
 from marey.sources import find_sources
+from marey.storage import layout
 
 _EXIT_PATIENCE_SECONDS = 15
 

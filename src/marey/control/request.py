@@ -6,7 +6,7 @@ import os
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
-from marey.capture.options import Options
+from marey.base.options import Options
 
 
 class Request(NamedTuple):

@@ -8,13 +8,15 @@ import os
 import time
 
 from marey import _native
-from marey.capture import job as launcher
-from marey.capture import lifecycle, metadata, process_group, process_steps
-from marey.control import loop, places, request
+from marey.base import job as launcher
+from marey.capture import lifecycle, loop, metadata, process_steps
+from marey.control import request
 from marey.control.channel import PROTOCOL_VERSION, Channel, Message
 from marey.control.machine import RefusedError, State
 from marey.control.on_demand import Job, OnDemand
+from marey.integrations import process_group
 from marey.sources import find_sources
+from marey.storage import places
 
 _MOST_CHANNELS = 32
 _SILENCE_NS = 10 * 10**9

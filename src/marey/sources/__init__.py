@@ -1,7 +1,7 @@
 """Producers of events. They run inside the program, so they import only the standard library."""
 
+from marey.base.plugins import find_plugins
 from marey.capture import children, knobs
-from marey.capture.plugins import find_plugins
 from marey.capture.process_file import SPANS
 from marey.capture.source import Source
 from marey.sources import nvtx

@@ -6,9 +6,9 @@ import contextlib
 import gc
 
 from marey import _native
-from marey.capture.hooks import SharedHook, Undo
 from marey.capture.process_file import ProcessFile
 from marey.capture.source import Source
+from marey.patching.hooks import SharedHook, Undo
 
 
 def _install() -> Undo:

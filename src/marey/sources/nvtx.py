@@ -5,11 +5,11 @@ from __future__ import annotations
 import os
 
 from marey import _native
-from marey.capture.environment import get_variable, set_variable
-from marey.capture.hooks import SharedHook, Undo
-from marey.capture.notices import pass_on_interruption
+from marey.base.messages import pass_on_interruption
 from marey.capture.process_file import ProcessFile
 from marey.capture.source import Source
+from marey.patching.environment import get_variable, set_variable
+from marey.patching.hooks import SharedHook, Undo
 from marey.sources import hook_library
 
 VARIABLE = "NVTX_INJECTION64_PATH"

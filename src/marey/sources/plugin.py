@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from marey import _native
-from marey.capture.plugins import find_plugins
+from marey.base.plugins import find_plugins
 from marey.capture.process_file import ProcessFile
 from marey.capture.source import Source
 

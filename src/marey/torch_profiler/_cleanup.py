@@ -13,8 +13,8 @@ import time
 import weakref
 
 from marey._profile import Capture
-from marey.capture import layout
-from marey.capture.notices import pass_on_interruption
+from marey.base.messages import pass_on_interruption
+from marey.storage import layout
 
 _PREFIX = "marey-profile-"
 _ABANDONED_SECONDS = 24 * 3600  # Until then, a killed job's profile can be read.

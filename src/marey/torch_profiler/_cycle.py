@@ -10,8 +10,8 @@ from types import CodeType, FrameType
 from typing import TYPE_CHECKING, NamedTuple
 
 from marey._profile import Capture
-from marey.capture.notices import warn
-from marey.capture.options import Options
+from marey.base.messages import warn
+from marey.base.options import Options
 from marey.capture.process_file import SPANS
 from marey.sources import find_sources
 from marey.torch_profiler._activities import ProfilerActivity

@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import TypeVar
 
-from marey.capture.notices import printable
+from marey.base.messages import printable
 from marey.torch_profiler._events import FunctionEventAvg, Measures
 from marey.torch_profiler._table import Layout, draw_table
 

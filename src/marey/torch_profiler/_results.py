@@ -8,7 +8,9 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from marey.capture.notices import warn
+from marey.base.messages import warn
+from marey.formats.input_snapshot import names_own_descriptor
+from marey.operate.helper import Subject
 from marey.torch_profiler._cycle import Settings
 from marey.torch_profiler._events import (
     FunctionEvent,
@@ -19,8 +21,6 @@ from marey.torch_profiler._events import (
     side_of,
 )
 from marey.torch_profiler._inputs import parse_inputs
-from marey.trace.helper import Subject
-from marey.trace.input_snapshot import names_own_descriptor
 
 if TYPE_CHECKING:
     from marey.torch_profiler._reading import CycleReader

@@ -7,8 +7,8 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from marey.capture.notices import printable
-from marey.capture.options import choose
+from marey.base.messages import printable
+from marey.base.options import choose
 from marey.torch_profiler._events import TIME_UNITS, Measures, format_time
 
 _GAP = "  "

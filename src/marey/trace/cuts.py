@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import polars as pl
 
-from marey.capture.options import parse_steps
+from marey.base.options import parse_steps
 from marey.trace.errors import TraceError
 from marey.trace.stream import STEP_LANE, EventStream, HealthEntry, Process, merge_metadata
 

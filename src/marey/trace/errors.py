@@ -4,3 +4,7 @@ class TraceError(ValueError):
 
 class NotATraceError(TraceError):
     """A whole file of some other kind, which in a folder of traces is simply passed over."""
+
+
+class NoDataError(TraceError):
+    """The trace lacks what this question needs. The message says what, and how to record it."""

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import polars as pl
 
-from marey.analysis import intervals, kinds
-from marey.analysis.rank import Rank
+from marey.analysis.engine import intervals
+from marey.analysis.model import kinds
+from marey.analysis.model.rank import Rank
 from marey.trace.missing_work import LAUNCH_CALL
 from marey.trace.stream import DEVICE_WORK, GPU_CALLS, STEP_LANE, Process
 

@@ -6,12 +6,13 @@ from typing import NamedTuple
 
 import polars as pl
 
-from marey.analysis import intervals, stragglers
-from marey.analysis.durations import format_duration
+from marey.analysis.engine import intervals
+from marey.analysis.engine.scale import Reduced, stack
 from marey.analysis.findings.local import Problem, shortened
-from marey.analysis.question import NoDataError, stack
-from marey.analysis.rank import Rank
-from marey.analysis.scale import Reduced
+from marey.analysis.model.rank import Rank
+from marey.analysis.questions import stragglers
+from marey.base.units import format_duration
+from marey.trace.errors import NoDataError
 
 _LEAST_SHARE = 0.15
 _LEAST_NS_A_ROUND = 2_000_000

@@ -8,10 +8,11 @@ from typing import NamedTuple
 
 import polars as pl
 
-from marey.analysis import intervals, kinds, step_ranges
-from marey.analysis.durations import format_duration
-from marey.analysis.host import Host
-from marey.analysis.idle import gaps_between
+from marey.analysis.engine import intervals
+from marey.analysis.model import kinds, step_ranges
+from marey.analysis.model.host import Host
+from marey.analysis.questions.idle import gaps_between
+from marey.base.units import format_duration
 
 LEAST_SHARE = {
     "garbage_collection": 0.1,

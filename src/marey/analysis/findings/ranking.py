@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import polars as pl
 
-from marey.analysis.durations import format_duration
+from marey.analysis.engine.scale import Reduced
 from marey.analysis.findings.evidence import Evidence
 from marey.analysis.findings.late_rank import Arrivals, arrivals_of, find_late_rank
 from marey.analysis.findings.local import (
@@ -16,10 +16,10 @@ from marey.analysis.findings.local import (
     problems_of,
     steady_period,
 )
-from marey.analysis.host import main_host
-from marey.analysis.question import NoDataError
-from marey.analysis.rank import Rank
-from marey.analysis.scale import Reduced
+from marey.analysis.model.host import main_host
+from marey.analysis.model.rank import Rank
+from marey.base.units import format_duration
+from marey.trace.errors import NoDataError
 
 _MOST_FINDINGS = 5
 # On a GPU, the others cost only the time that the device's work does not hide.

@@ -10,11 +10,11 @@ from collections.abc import Callable
 
 import polars as pl
 
-from marey.analysis.durations import format_duration
-from marey.analysis.timeline import ALWAYS, NEVER, Slices, Timeline
+from marey.base.units import format_duration
 from marey.report.web import timeline_data
 from marey.report.web.plain import LONGEST_TEXT, Data, columns
 from marey.report.web.room import Room
+from marey.report.web.timeline import ALWAYS, NEVER, Slices, Timeline
 
 _EVENTS_OF_A_PAGE = 4_096
 _SLICES_FOR_A_ROW = 4  # At the least, or else whole tracks are left out.

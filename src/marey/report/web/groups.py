@@ -6,11 +6,11 @@ import dataclasses
 import os
 from collections.abc import Mapping
 
-from marey.analysis.timeline import Timeline
+from marey.formats.opening import Job, Part, open_job
 from marey.report.web import timeline_data
 from marey.report.web.plain import Data
+from marey.report.web.timeline import Timeline
 from marey.trace.missing_ranks import without_missing_ranks
-from marey.trace.opening import Job, Part, open_job
 
 _PARTS = 16
 _MOST_EXTRA_PARTS = 2  # In the last group, since a launcher or a stray file deserves no group.

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import re
 
-from marey.analysis import kinds
+from marey.analysis.model import kinds
 from marey.trace.stream import GPU_CALLS
 
 _KIND_OF_CATEGORY = {

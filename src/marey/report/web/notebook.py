@@ -17,8 +17,8 @@ def text_as_html(text: str) -> str:
 
 
 def report_page(stream: EventStream) -> str:
+    from marey.formats.opening import job_of_stream
     from marey.report.web.report import report
-    from marey.trace.opening import job_of_stream
 
     return report(lambda: job_of_stream(stream), budget_bytes=_BUDGET_BYTES).html.decode()
 

@@ -8,15 +8,15 @@ from typing import NamedTuple
 import polars as pl
 
 from marey import __version__
-from marey.analysis.diff import STEP, Comparison
-from marey.analysis.scale import HERE, Running
+from marey.analysis.engine.scale import HERE, Running
+from marey.analysis.questions.diff import STEP, Comparison
+from marey.formats.opening import Job, Part
 from marey.report.web import groups, timeline_data
 from marey.report.web.document import document
 from marey.report.web.excerpt import excerpt
 from marey.report.web.plain import Data, clipped, records
 from marey.report.web.room import Room
 from marey.report.web.sections import NEEDS, Sections, first_rows
-from marey.trace.opening import Job, Part
 
 BUDGET_BYTES = 15_000_000
 

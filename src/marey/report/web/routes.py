@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 
 from marey import __version__
-from marey.analysis.timeline import Timeline
 from marey.report.web import timeline_data
 from marey.report.web.plain import Data, columns
 from marey.report.web.sections import NEEDS
 from marey.report.web.snapshot import Snapshot, Viewed
+from marey.report.web.timeline import Timeline
 
 _MOST_EVENTS_OF_A_SMALL_JOB = 500_000
 _MOST_SLICES = 2_000_000

@@ -7,17 +7,16 @@ from functools import cached_property
 
 import polars as pl
 
-from marey.analysis import facts, flame, step_grid
-from marey.analysis.breakdowns import BREAKDOWNS
-from marey.analysis.question import Answer, ask_each
-from marey.analysis.questions import question_named
-from marey.analysis.scale import HERE, Running
+from marey.analysis.engine.scale import HERE, Running
+from marey.analysis.questions import facts, flame, question_named, step_grid
+from marey.analysis.questions.breakdowns import BREAKDOWNS
+from marey.analysis.questions.question import Answer, ask_each
 from marey.analysis.summary import summarise_job
-from marey.report.terminal import NOT_TIMED_ON_THE_HOST
+from marey.formats.opening import Job
+from marey.report.terminal.summary import NOT_TIMED_ON_THE_HOST
 from marey.report.web.kinds import kind_of
 from marey.report.web.plain import Data, clipped, columns, records
 from marey.report.web.room import Room
-from marey.trace.opening import Job
 from marey.trace.stream import DEVICE_WORK
 
 _QUESTIONS = {

@@ -12,15 +12,15 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from marey.capture import layout
+from marey.formats.opening import Job, Part, find_job
+from marey.formats.perfetto import write_perfetto
 from marey.report.web import groups, timeline_data
 from marey.report.web.plain import Data
 from marey.report.web.room import Room
 from marey.report.web.sections import Sections
+from marey.storage import layout
 from marey.trace.cuts import Cut, Limits
 from marey.trace.errors import TraceError
-from marey.trace.opening import Job, Part, find_job
-from marey.trace.perfetto import write_perfetto
 
 # Other tabs may still show earlier snapshots.
 _NEWEST_FEW = 3

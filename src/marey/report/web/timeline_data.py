@@ -8,13 +8,13 @@ import re
 
 import polars as pl
 
-from marey.analysis.question import NoDataError
-from marey.analysis.timeline import ABSENT, Label, Slices, Timeline, Track
-from marey.analysis.timeline.counters import Counter
-from marey.analysis.timeline.critical import paths_of
 from marey.report.web.kinds import kind_of
 from marey.report.web.plain import LONGEST_TEXT, Data, clipped, columns, records
+from marey.report.web.timeline import ABSENT, Label, Slices, Timeline, Track
+from marey.report.web.timeline.counters import Counter
+from marey.report.web.timeline.critical import paths_of
 from marey.trace import tracks
+from marey.trace.errors import NoDataError
 from marey.trace.stream import SAMPLE_LANE, STEP_LANE
 
 _LONGEST_TITLE = 200

@@ -6,8 +6,8 @@ import _thread
 from collections.abc import Callable
 
 from marey import _native
+from marey.base.messages import pass_on_interruption
 from marey.capture import lifecycle
-from marey.capture.notices import pass_on_interruption
 
 
 class Errand:

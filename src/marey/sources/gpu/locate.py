@@ -8,9 +8,9 @@ import sys
 from collections.abc import Iterable, Iterator
 
 from marey import _native
-from marey.capture.environment import set_variable
-from marey.capture.hooks import SharedHook, Undo
-from marey.capture.notices import pass_on_interruption
+from marey.base.messages import pass_on_interruption
+from marey.patching.environment import set_variable
+from marey.patching.hooks import SharedHook, Undo
 from marey.sources import hook_library
 
 CUPTI_VARIABLE = "MAREY_CUPTI_LIBRARY"

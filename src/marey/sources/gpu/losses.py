@@ -5,8 +5,8 @@ from __future__ import annotations
 import os
 from typing import NamedTuple
 
-from marey.capture.notices import pass_on_interruption, warn
-from marey.capture.options import parse_duration_ns
+from marey.base.messages import pass_on_interruption, warn
+from marey.base.options import parse_duration_ns
 
 WAIT_VARIABLE = "MAREY_GPU_WAIT"
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from ctypes import c_void_p
 
 from marey import _native
-from marey.capture.hooks import Undo
+from marey.patching.hooks import Undo
 from marey.sources.gpu import locate
 from marey.sources.gpu.library import Library
 

@@ -8,10 +8,10 @@ from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING
 
 from marey import _native
+from marey.base.messages import describe, pass_on_interruption, warn
 from marey.capture import lifecycle
-from marey.capture.hooks import SharedHook
-from marey.capture.notices import describe, pass_on_interruption, warn
 from marey.capture.process_file import ProcessFile
+from marey.patching.hooks import SharedHook
 from marey.sources.gpu import torch_hooks
 from marey.sources.gpu.bounded import Errand
 from marey.sources.gpu.losses import wait_seconds

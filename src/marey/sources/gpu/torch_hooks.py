@@ -8,8 +8,8 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from marey.capture.hooks import Undo, undo_all, wrap
-from marey.capture.imports import wrap_when_imported
+from marey.patching.hooks import Undo, undo_all, wrap
+from marey.patching.imports import wrap_when_imported
 
 
 def is_profiler_running(*, may_be_warming_up: bool) -> bool:
@@ -17,7 +17,7 @@ def is_profiler_running(*, may_be_warming_up: bool) -> bool:
     during a warm-up. Only the profilers themselves tell, and finding them takes a walk of the heap.
     """
     module = sys.modules.get("torch.autograd.profiler")
-    slot = sys.modules.get("marey.sources.torch_slot")
+    slot = sys.modules.get("marey.sources.torch.slot")
     is_ours = slot is not None and slot.is_flag_ours()
     is_flagged = getattr(module, "_is_profiler_enabled", False) and not is_ours
     if not (is_flagged or may_be_warming_up) or (kind := getattr(module, "profile", None)) is None:

@@ -1,0 +1,1 @@
+"""Reduces each rank on its own, and the column algebra that analyses are written in."""

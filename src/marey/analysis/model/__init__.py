@@ -1,0 +1,1 @@
+"""The one definition of each thing that answers are made of."""

@@ -1,0 +1,102 @@
+"""Finds one rank's part in each collective."""
+
+from __future__ import annotations
+
+import polars as pl
+
+from marey.analysis.model.kinds import (
+    CUSTOM_COLLECTIVES,
+    HOST_COLLECTIVE,
+    is_named,
+    is_named_as_collective,
+)
+from marey.analysis.model.rank import Rank
+from marey.trace.errors import NoDataError
+
+_DESCRIBING_OPERATOR = "record_param_comms"
+
+# The first that fits a name wins.
+_KINDS = {
+    **CUSTOM_COLLECTIVES,
+    "barrier": "barrier",
+    "broadcast": "broadcast",
+    "send_recv": "send_?recv",
+    "send": r"(^|:)send",
+    "recv": r"(^|:)recv",
+    "reduce": r"(^|:|kernel_)reduce",
+    "gather": r"(^|:)gather",
+    "scatter": r"(^|:)scatter",
+}
+_ELEMENT_BYTES = {
+    "complexdouble": 16,
+    "double|^long|complexfloat|int64": 8,
+    "half|float16|short|int16": 2,
+    "byte|char|bool|float8": 1,
+    "float|int": 4,
+}
+
+
+def is_collective(events: pl.DataFrame) -> pl.Expr:
+    """Gloo and MPI work on the host, so their range is the collective and not just its launch."""
+    is_kernel = (pl.col("category") == "kernel") & is_named_as_collective(events)
+    return is_kernel | is_named(events, HOST_COLLECTIVE) & pl.col("device").is_null()
+
+
+def relevant(batch: pl.DataFrame) -> pl.DataFrame:
+    """The few rows that `calls_of` needs."""
+    describes = pl.col("name") == _DESCRIBING_OPERATOR
+    return batch.filter(is_collective(batch) | describes)
+
+
+def _first_fit(text: pl.Expr, patterns: list[tuple[str, str | int]]) -> pl.Expr:
+    return pl.coalesce(
+        pl.when(text.str.contains(f"(?i){pattern}")).then(pl.lit(value))
+        for pattern, value in patterns
+    )
+
+
+def _argument(key: str) -> pl.Expr:
+    return pl.col("facts").str.extract(rf'"{key}": ?("[^"]*|\d+)').str.strip_prefix('"')
+
+
+def _size() -> pl.Expr:
+    elements = pl.max_horizontal(
+        _argument(f"{side} msg nelems").cast(pl.Int64, strict=False) for side in ("In", "Out")
+    )
+    shape = pl.col("facts").str.extract(r'"Input Dims": ?\[\[([\d, ]+)\]').str.extract_all(r"\d+")
+    of_shape = shape.list.eval(pl.element().cast(pl.Int64, strict=False).product()).list.first()
+    input_type = pl.col("facts").str.extract(r'"Input type": ?\["([^"]*)"')
+    width = _first_fit(pl.coalesce(_argument("dtype"), input_type), list(_ELEMENT_BYTES.items()))
+    return pl.coalesce(elements, of_shape) * width
+
+
+def calls_of(rank: Rank) -> pl.DataFrame:
+    """One row for each collective, in the order in which the program asked for them."""
+    events = rank.events
+    calls = events.filter(is_collective(events))
+    if calls.is_empty():
+        raise NoDataError(
+            "the trace has no collectives. Record a distributed job with the torch source, and "
+            "with cuda or rocm for NCCL's kernels (--sources)."
+        )
+    operators = events.filter(pl.col("name") == _DESCRIBING_OPERATOR).select(
+        external_id="id", operator_args="args"
+    )
+    calls = calls.join(operators.unique("external_id"), on="external_id", how="left").with_columns(
+        facts=pl.concat_str("args", "operator_args", ignore_nulls=True)
+    )
+    kinds: list[tuple[str, str | int]] = [(pattern, kind) for kind, pattern in _KINDS.items()]
+    launcher = pl.when(pl.col("launcher").str.contains(":")).then("launcher")
+    names = (_argument("Collective name"), launcher, pl.col("name"))
+    return calls.sort(pl.coalesce("launch_ns", "start_ns"), "start_ns", "id").select(
+        "host",
+        "step",
+        "start_ns",
+        "duration_ns",
+        "finished",
+        group=_argument("Process Group Name"),
+        members=_argument("Process Group Ranks"),
+        collective=pl.coalesce(*(_first_fit(name, kinds) for name in names), pl.lit("other")),
+        sequence=_argument("Seq").cast(pl.Int64, strict=False),
+        bytes=_size(),
+    )

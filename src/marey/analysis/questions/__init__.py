@@ -1,0 +1,31 @@
+"""The questions by name. Listing them imports nothing heavy, so the command's help can."""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from marey.analysis.questions.question import Question
+
+QUESTIONS = {
+    "steps": "What each step's time went to, and which steps are outliers",
+    "gpu": "Busy and idle time of each rank, device and stream",
+    "idle": "Why streams stood idle, and what the host was doing",
+    "kernels": "Kernels by name",
+    "operators": "Operators by shape, with their device time and FLOP/s",
+    "modules": "Each nn.Module, forward and backward",
+    "launches": "Launch latency and queue depth",
+    "copies": "Bytes and bandwidth of copies and sets",
+    "memory": "The peak, what was live then, and the curve",
+    "collectives": "Waiting for the last rank, and transfer",
+    "stragglers": "Which ranks are late, and what they were doing",
+    "critical-path": "What a step's elapsed time depended on",
+}
+
+
+def question_named(name: str, step: int | None = None) -> Question:
+    """Only critical-path takes a step."""
+    module = importlib.import_module(f"{__name__}.{name.replace('-', '_')}")
+    question: Question = module.QUESTION if step is None else module.question(step)
+    return question

@@ -1,0 +1,117 @@
+"""Operators, kernels and modules, added up over all ranks and split by shape and by caller."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import polars as pl
+
+from marey.analysis.engine import arguments
+from marey.analysis.model.rank import Rank
+from marey.analysis.questions import kernels, modules, operators
+from marey.analysis.questions.question import Question
+
+_KEYS = ("name", "shape", "caller")
+_SHAPES = arguments.integer_lists("Input [Dd]ims")
+
+
+class Breakdown(NamedTuple):
+    """Its question gives a row for each `name`, `shape` and `caller`. The last two may be null."""
+
+    reduce: Callable[[Rank], pl.DataFrame]
+    add_up: Callable[[pl.DataFrame, tuple[str, ...]], pl.DataFrame]
+    finish: Callable[[pl.DataFrame], pl.DataFrame]  # Adds what cannot be summed, and sorts.
+
+    @property
+    def question(self) -> Question:
+        return Question(self.reduce, merge=lambda table: self.add_up(table, _KEYS))
+
+    def by(self, table: pl.DataFrame, *keys: str) -> pl.DataFrame:
+        """Largest first."""
+        return self.finish(self.add_up(table, keys).sort(keys))
+
+
+def _operators(rank: Rank) -> pl.DataFrame:
+    tree = rank.tree
+    calls = operators.calls_of(tree)
+    calls = calls.with_columns(
+        shape=pl.concat_str("shapes", _plain("types"), separator="  ", ignore_nulls=True).replace(
+            "", None
+        ),
+        caller=rank.events["name"].gather(tree.parents.gather(calls["row"])),
+    )
+    return operators.add_up(calls, *_KEYS)
+
+
+def _plain(column: str) -> pl.Expr:
+    return pl.col(column).str.replace_all(r'["\[\]]|,""', "").replace("", None)
+
+
+def _finish_operators(sums: pl.DataFrame) -> pl.DataFrame:
+    weight = pl.max_horizontal("self_ns", "device_ns")
+    return operators.with_rates(sums).sort(-weight, maintain_order=True)
+
+
+def _kernels(rank: Rank) -> pl.DataFrame:
+    """A kernel's shape is its operator's, or else that of its grid."""
+    runs = kernels.runs_of(rank)
+    launchers = rank.events.join(runs.select(id="external_id").unique(), "id", "semi")
+    shapes = launchers.select(external_id="id", shape=_SHAPES).unique("external_id")
+    grid = pl.format("grid {}  block {}", *map(arguments.integer_lists, ("grid", "block")))
+    calls = runs.join(shapes, "external_id", "left").select(
+        "name",
+        shape=pl.coalesce("shape", grid),
+        caller="operator",
+        count=pl.lit(1, pl.Int64),
+        total_ns="duration_ns",
+        min_ns="duration_ns",
+        max_ns="duration_ns",
+    )
+    return _add_up_kernels(calls, _KEYS)
+
+
+def _add_up_kernels(table: pl.DataFrame, keys: tuple[str, ...]) -> pl.DataFrame:
+    sums = pl.col("count", "total_ns").sum()
+    return table.group_by(keys).agg(sums, pl.col("min_ns").min(), pl.col("max_ns").max())
+
+
+def _finish_kernels(sums: pl.DataFrame) -> pl.DataFrame:
+    total = pl.col("total_ns")
+    return sums.with_columns(
+        mean_ns=total // pl.col("count"), share=total / total.sum().clip(1)
+    ).sort(-total, maintain_order=True)
+
+
+def _modules(rank: Rank) -> pl.DataFrame:
+    """A module's shapes are those of the operators in it, and its callers the modules around it."""
+    tree = rank.tree
+    placed = modules.place_or_refuse(tree)
+    is_aten = tree.mask(operators.IS_OPERATOR & pl.col("name").str.starts_with("aten::"))
+    titles = rank.events.select(pl.concat_str("name", _SHAPES, separator="  ", ignore_nulls=True))
+    placed = placed.with_columns(
+        shape=titles.to_series().gather(tree.outermost(is_aten)).fill_null("(outside operators)")
+    )
+    return modules.of_placed(rank, placed, "shape").with_columns(
+        name=pl.col("name").str.replace(r"(?s)^.*/", ""),
+        caller=pl.col("name").str.extract(r"(?s)^(.*)/"),
+    )
+
+
+def _add_up_modules(table: pl.DataFrame, keys: tuple[str, ...]) -> pl.DataFrame:
+    return table.group_by(keys).agg(pl.col("^.*_ns$").sum())
+
+
+def _finish_modules(sums: pl.DataFrame) -> pl.DataFrame:
+    on_device = pl.col("forward_device_ns") + pl.col("backward_device_ns")
+    on_host = pl.col("forward_ns") + pl.col("backward_ns")
+    return sums.sort(-on_device, -on_host, maintain_order=True)
+
+
+BREAKDOWNS = {
+    "operators": Breakdown(
+        _operators, lambda table, keys: operators.add_up(table, *keys), _finish_operators
+    ),
+    "kernels": Breakdown(_kernels, _add_up_kernels, _finish_kernels),
+    "modules": Breakdown(_modules, _add_up_modules, _finish_modules),
+}

@@ -1,0 +1,64 @@
+"""Each rank's collectives, with their time split into waiting for the last rank and transfer.
+
+One row for each rank, process group and kind of collective. Collectives are the kernels of NCCL,
+RCCL and custom all-reduces, and the ranges of gloo and MPI. They are matched across ranks by group,
+kind, step and order. The rank that arrives last waits for nobody, so the shortest duration is a
+collective's `transfer_ns`, and the rest of each rank's duration is its `wait_ns`. No clocks are
+compared, so both are right when the hosts' clocks differ. They cover the `matched` ones of `count`,
+and are null if there are none, as with a single rank. `last` is how often this rank arrived last.
+With only some ranks of a group, waiting for the others counts as transfer.
+"""
+
+from __future__ import annotations
+
+import polars as pl
+
+from marey.analysis.model import clock_offsets
+from marey.analysis.model.collective_calls import calls_of
+from marey.analysis.model.collective_matching import number_matches, without_lone_matches
+from marey.analysis.questions.question import Question
+
+_SLACK_NS = 1_000_000
+
+
+def split(calls: pl.DataFrame) -> pl.DataFrame:
+    """Adds `member`, `match`, `transfer_ns`, `wait_ns` and `is_last` to all ranks' calls."""
+    matched = number_matches(calls)
+    offsets = clock_offsets.estimate(matched).select("member", "offset_ns")
+    matched = matched.join(offsets, on="member", how="left", maintain_order="left")
+    offset, duration = pl.col("offset_ns"), pl.col("duration_ns")
+    # Calls that were never under way together are not one collective, whatever their order says.
+    gap = (pl.col("start_ns") - offset).max() - (pl.col("end_ns") - offset).min()
+    is_apart = clock_offsets.ENDS_TOGETHER & (gap.over("match") > _SLACK_NS).fill_null(False)
+    matched = without_lone_matches(matched.with_columns(match=pl.when(~is_apart).then("match")))
+    transfer = pl.when(pl.col("match").is_not_null()).then(duration.min().over("match"))
+    return matched.drop("offset_ns").with_columns(
+        transfer_ns=transfer,
+        wait_ns=duration - transfer,
+        is_last=(duration == transfer) & (duration < duration.max().over("match")),
+    )
+
+
+def sum_or_null(name: str) -> pl.Expr:
+    return pl.when(pl.col(name).count() > 0).then(pl.col(name).sum())
+
+
+def combine(calls: pl.DataFrame) -> pl.DataFrame:
+    return (
+        split(calls)
+        .group_by("member", "rank", "source", "group", "collective")
+        .agg(
+            count=pl.len().cast(pl.Int64),
+            bytes=sum_or_null("bytes"),
+            total_ns=pl.col("duration_ns").sum(),
+            matched=pl.col("match").count().cast(pl.Int64),
+            wait_ns=sum_or_null("wait_ns"),
+            transfer_ns=sum_or_null("transfer_ns"),
+            last=pl.when(pl.col("match").count() > 0).then(pl.col("is_last").sum().cast(pl.Int64)),
+        )
+        .sort("member", -pl.col("total_ns"), "group", "collective")
+        .drop("member")
+    )
+
+
+QUESTION = Question(calls_of, combine)

@@ -1,0 +1,45 @@
+"""Copies and sets by name, which gives their direction and kinds of memory."""
+
+from __future__ import annotations
+
+import polars as pl
+
+from marey.analysis.engine import arguments
+from marey.analysis.model.rank import Rank
+from marey.analysis.questions.gpu import how_to_record
+from marey.analysis.questions.question import Question
+from marey.trace.errors import NoDataError
+
+
+def copies(rank: Rank) -> pl.DataFrame:
+    transfers = rank.events.filter(pl.col("category").is_in(("gpu_memcpy", "gpu_memset")))
+    if transfers.is_empty():
+        reason = "Its GPU ran only kernels." if rank.work.height else how_to_record(rank)
+        raise NoDataError(f"the trace has no copies or sets. {reason}")
+    size, duration = pl.col("bytes"), pl.col("duration_ns")
+    is_measured = size.is_not_null() & (duration > 0)
+    sized = transfers.join(_own_calls(rank, transfers), "parent_id", "left").with_columns(
+        bytes=pl.coalesce(arguments.integer("bytes"), "call_bytes")
+    )
+    by_name = sized.group_by("name").agg(
+        count=pl.len().cast(pl.Int64),
+        bytes=pl.when(size.count() > 0).then(size.sum()),
+        total_ns=duration.sum(),
+        bytes_per_second=size.filter(is_measured).sum() * 1e9 / duration.filter(is_measured).sum(),
+        host_ns=pl.when(pl.col("call_ns").count() > 0).then(pl.col("call_ns").sum()),
+    )
+    return by_name.with_columns(pl.col("bytes_per_second").fill_nan(None)).sort(
+        "total_ns", "name", descending=[True, False]
+    )
+
+
+def _own_calls(rank: Rank, transfers: pl.DataFrame) -> pl.DataFrame:
+    """Calls that launched one transfer and nothing else. Older ROCm has the size only there."""
+    alone = rank.work.select(pl.col("parent_id").filter(pl.col("parent_id").is_unique()))
+    ids = alone.join(transfers, "parent_id", "semi")["parent_id"]
+    return rank.events.filter(pl.col("id").is_in(ids.implode())).select(
+        parent_id="id", call_ns="duration_ns", call_bytes=arguments.integer("bytes|size")
+    )
+
+
+QUESTION = Question(copies)

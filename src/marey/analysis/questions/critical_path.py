@@ -1,0 +1,193 @@
+"""What a step was waiting for at each moment. The rows' `time_ns` add up to the step.
+
+The path is followed back from the step's end, or from the last work launched by then if that ran
+longer. Work waits for whichever came last of its launch and the work before it on its stream. If it
+began over 30 us after both, it waited for the work that ended last on another stream. A blocking
+call waits for the work that ended last during it. The step's thread waits for autograd's threads,
+and for collectives on the host.
+
+`kind` is `compute`, `communication` or `copy` for work, `queued` for the time before it began, and
+`operator`, `sync`, `data_loading`, `gc`, `compilation` or `host` on a thread. A null name means
+that nothing was recorded. Pieces that agree share a row, whose `start_ns` is that of the first. The
+default is each rank's median step, or the whole trace if it has no steps.
+"""
+
+from __future__ import annotations
+
+import functools
+from bisect import bisect_right
+from typing import NamedTuple
+
+import polars as pl
+
+from marey.analysis.engine import intervals
+from marey.analysis.model import step_ranges
+from marey.analysis.model.host import Host, main_host
+from marey.analysis.model.rank import Rank
+from marey.analysis.questions.idle import TURNAROUND_NS
+from marey.analysis.questions.question import Question
+from marey.analysis.questions.steps import NO_STEPS
+from marey.trace.errors import NoDataError
+
+_STREAM = ("device", "stream")
+_KEYS = ("kind", "name", "tid", *_STREAM)
+_MOST_ROWS = 200
+
+
+class _Run(NamedTuple):
+    """Work that ran back to back on a stream, and when the first of it was let go."""
+
+    first: int
+    last: int
+    ready_ns: int
+
+
+def _with_causes(work: pl.DataFrame) -> pl.DataFrame:
+    """By stream, with `row`, `ready_ns`, the `first` row of its run, and any row it `awaited`."""
+    start_ns = pl.col("start_ns")
+    work = work.sort(*_STREAM, "start_ns", "id").with_columns(
+        row=pl.int_range(pl.len()),
+        queued_ns=pl.col("end_ns").shift().over(_STREAM),
+        # A call that outlasts the start of its work has done its part by then.
+        launched_ns=pl.when(pl.col("call_end_ns") > start_ns)
+        .then(pl.col("launch_ns").clip(upper_bound=start_ns))
+        .otherwise("call_end_ns"),
+    )
+    ends = work.select("device", awaited="row", awaited_ns="end_ns").sort("awaited_ns", "awaited")
+    free_ns = pl.max_horizontal("queued_ns", "launched_ns")
+    has_awaited = (start_ns - free_ns >= TURNAROUND_NS) & (pl.col("awaited_ns") > free_ns)
+    is_queued = (pl.col("queued_ns") >= free_ns).fill_null(False) & pl.col("awaited").is_null()
+    return (
+        work.sort("start_ns")
+        .join_asof(
+            ends,
+            left_on="start_ns",
+            right_on="awaited_ns",
+            by="device",
+            check_sortedness=False,
+        )
+        .sort("row")
+        .with_columns(pl.when(has_awaited).then(pl.col("awaited", "awaited_ns")))
+        .with_columns(
+            ready_ns=pl.coalesce("awaited_ns", free_ns, start_ns).clip(upper_bound=start_ns),
+            first=pl.when(~is_queued).then("row").forward_fill(),
+        )
+    )
+
+
+class _Walk:
+    """Goes back in time. It takes one turn for each change of stream or thread, not each event."""
+
+    def __init__(self, host: Host, start_ns: int, end_ns: int) -> None:
+        self._host, self._start_ns = host, start_ns
+        is_near = (pl.col("end_ns") >= start_ns) & (pl.coalesce("launch_ns", "start_ns") < end_ns)
+        self.work = _with_causes(host.work.filter(is_near))
+        self.runs: list[_Run] = []
+        self.on_host: list[tuple[int, int, int]] = []
+        self._waits: dict[int, tuple[list[int], list[int]]] = {}
+
+        now_ns, row, tid = end_ns, None, host.main_thread
+        if (last := self.work["end_ns"].arg_max()) is not None and self._end_of(last) >= end_ns:
+            now_ns, row = self._end_of(last), last
+        seen: set[int] = set()
+        while now_ns > start_ns:
+            if row is None:
+                row = self._awaited_by_host(tid, now_ns)
+                then_ns = start_ns if row is None else self._end_of(row)
+                self.on_host.append((then_ns, now_ns, tid))
+                now_ns = then_ns
+                continue
+            seen.add(row)
+            first = self.work.row(self.work["first"][row], named=True)
+            now_ns = min(first["ready_ns"], now_ns)
+            self.runs.append(_Run(first["row"], row, now_ns))
+            row = None if first["awaited"] in seen else first["awaited"]
+            tid = host.main_thread if first["tid"] is None else first["tid"]
+
+    def _end_of(self, row: int) -> int:
+        return int(self.work["end_ns"][row])
+
+    def _awaited_by_host(self, tid: int, now_ns: int) -> int | None:
+        if tid not in self._waits:
+            self._waits[tid] = self._find_waits(tid)
+        returns, rows = self._waits[tid]
+        index = bisect_right(returns, now_ns) - 1
+        while index >= 0 and self._end_of(rows[index]) >= now_ns:
+            index -= 1
+        return rows[index] if index >= 0 else None
+
+    def _find_waits(self, tid: int) -> tuple[list[int], list[int]]:
+        tids = self._host.partners if tid in self._host.partners else [tid]
+        calls = self._host.blocking_calls.filter(pl.col("tid").is_in(tids)).sort("end_ns", "id")
+        ends = self.work.select("row", work_end_ns="end_ns").sort("work_end_ns", "row")
+        waits = calls.join_asof(ends, left_on="end_ns", right_on="work_end_ns").filter(
+            pl.col("work_end_ns") > pl.col("start_ns")
+        )
+        return waits["end_ns"].to_list(), waits["row"].to_list()
+
+    def pieces(self) -> pl.DataFrame:
+        runs = pl.DataFrame(self.runs, dict.fromkeys(_Run._fields, pl.Int64), orient="row")
+        rows = runs.select(row=pl.int_ranges("first", pl.col("last") + 1)).explode("row")["row"]
+        work = self.work[rows.drop_nulls()].select(
+            "kind", "name", *_STREAM, "ready_ns", *intervals.TIMES
+        )
+        waiting = work.with_columns(kind=pl.lit("queued"), start_ns="ready_ns", end_ns="start_ns")
+        schema = dict.fromkeys((*intervals.TIMES, "tid"), pl.Int64)
+        threads = pl.DataFrame(self.on_host, schema, orient="row").partition_by("tid")
+        on_host = [self._host.doing(own, own["tid"][0]) for own in threads]
+        nothing = pl.DataFrame(schema=schema)
+        # Kernels of one stream can overlap a little, and each moment must count once.
+        return intervals.outermost(pl.concat([work, waiting, nothing, *on_host], how="diagonal"))
+
+
+def _window(host: Host, step: int | None) -> tuple[int | None, int, int]:
+    if step is not None:
+        steps = host.steps.filter(step=step)
+        if host.steps.is_empty():
+            raise NoDataError(NO_STEPS)
+        if steps.is_empty():
+            first, last = host.steps["step"][0], host.steps["step"][-1]
+            raise NoDataError(f"the trace has no step {step}. Its steps are {first} to {last}.")
+    elif (steps := step_ranges.steady(host.steps, host.process)).is_empty():
+        steps = step_ranges.whole(host.steps, host.process)
+    if steps.height:
+        middle = steps.sort("duration_ns", "start_ns").row(steps.height // 2, named=True)
+        return middle["step"], middle["start_ns"], middle["end_ns"]
+    everything = intervals.union(host.events, host.work)
+    if everything.is_empty():
+        raise NoDataError("the trace has no event that takes time.")
+    return None, everything["start_ns"][0], everything["end_ns"][-1]
+
+
+def path(rank: Rank, step: int | None = None) -> pl.DataFrame:
+    """The path's pieces in order. Each begins where the one before ends."""
+    if (host := main_host(rank)) is None:
+        raise NoDataError("the trace has no events.")
+    step, start_ns, end_ns = _window(host, step)
+    pieces = _Walk(host, start_ns, end_ns).pieces()
+    return intervals.inside(pieces, intervals.between(start_ns, end_ns)).select(
+        pl.lit(step, pl.Int64).alias("step"), *_KEYS, *intervals.TIMES
+    )
+
+
+def _reduce(rank: Rank, step: int | None) -> pl.DataFrame:
+    pieces = path(rank, step).with_columns(total_ns=intervals.LENGTH.sum().over(_KEYS))
+    is_shown = pl.struct("total_ns", *_KEYS).rank("dense", descending=True) <= _MOST_ROWS
+    return (
+        pieces.with_columns(pl.when(is_shown).then("name").otherwise(pl.lit("(others)")))
+        .group_by("step", *_KEYS)
+        .agg(
+            pl.col("start_ns").min(),
+            pieces=pl.len().cast(pl.Int64),
+            time_ns=intervals.LENGTH.sum(),
+        )
+        .with_columns(share=pl.col("time_ns") / pl.col("time_ns").sum())
+        .sort("time_ns", "start_ns", descending=[True, False])
+    )
+
+
+def question(step: int | None = None) -> Question:
+    return Question(functools.partial(_reduce, step=step))
+
+
+QUESTION = question()

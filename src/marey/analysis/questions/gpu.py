@@ -1,0 +1,67 @@
+"""How busy the GPUs were, and with what: for each rank, each device and each stream.
+
+A null `stream` stands for all of the device's streams, and a null `device` for all of the rank's.
+`span_ns` runs from the first start to the last end of kernels, copies and sets, and `idle_ns` is
+the part in which none ran. `communication_ns` is the time in which a collective's kernel ran,
+`compute_ns` that in which any other kernel did, and `overlap_ns` that in which both did.
+"""
+
+from __future__ import annotations
+
+import polars as pl
+
+from marey.analysis.engine import intervals
+from marey.analysis.model import kinds
+from marey.analysis.model.rank import Rank
+from marey.analysis.questions.question import Question
+from marey.trace.errors import NoDataError
+
+
+def how_to_record(rank: Rank) -> str:
+    """Advice for a rank that has no device work."""
+    if kinds.has_launches(rank.events):
+        return (
+            "It has launches, so a GPU was in use, but its work was not traced. `marey doctor` "
+            "checks whether it can be."
+        )
+    return (
+        "Record on a GPU with `marey run` and the cuda or rocm source (`marey doctor` checks "
+        "them), or with torch.profiler's CUDA activity."
+    )
+
+
+def no_work(rank: Rank) -> NoDataError:
+    return NoDataError(f"the trace has no kernels, copies or sets. {how_to_record(rank)}")
+
+
+def totals(work: pl.DataFrame) -> dict[str, int] | None:
+    """Of kernels, copies and sets. None if there are none."""
+    if work.is_empty():
+        return None
+    work = work.select(*intervals.TIMES, kind=kinds.work_kind(work))
+    compute = intervals.union(work.filter(kind="compute"))
+    communication = intervals.union(work.filter(kind="communication"))
+    span_ns = work.select(pl.col("end_ns").max() - pl.col("start_ns").min()).item()
+    return {
+        "events": work.height,
+        "span_ns": span_ns,
+        "idle_ns": span_ns - intervals.length_ns(intervals.union(work)),
+        "compute_ns": intervals.length_ns(compute),
+        "communication_ns": intervals.length_ns(communication),
+        "overlap_ns": int(intervals.overlap_ns(communication, compute).sum()),
+    }
+
+
+def _reduce(rank: Rank) -> pl.DataFrame:
+    work = rank.work.select("name", "category", "device", "stream", *intervals.TIMES)
+    if work.is_empty():
+        raise no_work(rank)
+    rows = []
+    for keys in ((), ("device",), ("device", "stream")):
+        for own in work.drop_nulls(keys).partition_by(keys) if keys else [work]:
+            place = {"device": None, "stream": None} | {key: own[key][0] for key in keys}
+            rows.append(place | (totals(own) or {}))
+    return pl.DataFrame(rows, dict.fromkeys(rows[0], pl.Int64)).sort("device", "stream")
+
+
+QUESTION = Question(_reduce)

@@ -1,0 +1,129 @@
+"""Why each stream stood still between its kernels, copies and sets, and what the host was doing.
+
+Each gap has one `cause`. If the next work was launched only after the gap began, it is `sync` where
+the host had spent at least half of that delay waiting for the device since its previous launch, and
+`late_launch` otherwise. If the work was already queued, it is `launch_overhead` for a gap under
+30 us, `other_stream` if work on another stream of the device ended in the gap, or else `unknown`.
+
+`host_activity` is what took most of the launching thread's time in the gap, up to the launch: a
+garbage collection, data loading, the outermost operator, or else the innermost span or Python
+frame. It is null if nothing was recorded, or if the host was not to blame. Gaps that agree in all
+this share a row, and `longest_start_ns` is when the longest began.
+"""
+
+from __future__ import annotations
+
+import polars as pl
+
+from marey.analysis.engine import intervals
+from marey.analysis.model.host import Host
+from marey.analysis.model.rank import Rank
+from marey.analysis.questions.gpu import no_work
+from marey.analysis.questions.question import Question
+from marey.trace.stream import DEVICE_WORK
+
+# A device needs less than this to go from one queued kernel to the next.
+TURNAROUND_NS = 30_000
+
+_ON_STREAMS = (*DEVICE_WORK, "mtia_ccp_events")
+_MOST_ACTIVITIES = 20
+_PLACE = ("device", "stream")
+
+
+def gaps_between(work: pl.DataFrame, host: Host) -> pl.DataFrame:
+    """The times in which none of `work` ran, with the `tid` and `launch_ns` of what came next.
+
+    That was launched by `launcher`. `blocked_ns` is how long the host waited for the device since
+    the launch before, which was by `last_launcher`.
+    """
+    gaps = work.select(
+        "tid",
+        "launch_ns",
+        "launcher",
+        start_ns=pl.col("end_ns").cum_max().shift(),
+        end_ns="start_ns",
+        last_launch_ns=pl.col("launch_ns").shift(),
+        last_launcher=pl.col("launcher").shift(),
+    ).filter(intervals.LENGTH > 0)
+    since_launch = gaps.select(
+        start_ns=pl.coalesce("last_launch_ns", "start_ns"),
+        # A call that goes on while the device is idle is not waiting for it.
+        end_ns=pl.min_horizontal("launch_ns", pl.col("start_ns") + TURNAROUND_NS),
+    )
+    blocked_ns = intervals.overlap_ns(since_launch, intervals.union(host.blocking_calls))
+    delay_ns = pl.col("launch_ns") - pl.col("start_ns")
+    return gaps.with_columns(blocked_ns=blocked_ns).with_columns(
+        cause=pl.when(delay_ns > 0, 2 * pl.col("blocked_ns") >= delay_ns)
+        .then(pl.lit("sync"))
+        .when(delay_ns > 0)
+        .then(pl.lit("late_launch"))
+        .when(intervals.LENGTH < TURNAROUND_NS)
+        .then(pl.lit("launch_overhead"))
+        .otherwise(pl.lit("unknown"))
+    )
+
+
+def _blame_other_streams(gaps: pl.DataFrame, ends: pl.Series) -> pl.DataFrame:
+    """`ends` are those of all the device's work, in order. The stream's own are in no gap."""
+    has_end = ends.search_sorted(gaps["end_ns"]) > ends.search_sorted(gaps["start_ns"], "right")
+    is_waiting = (pl.col("cause") == "unknown") & has_end
+    return gaps.with_columns(
+        cause=pl.when(is_waiting).then(pl.lit("other_stream")).otherwise("cause")
+    )
+
+
+def _with_host_activity(gaps: pl.DataFrame, host: Host) -> pl.DataFrame:
+    gaps = gaps.with_row_index("gap")
+    late = gaps.filter(pl.col("cause").is_in(["sync", "late_launch"])).select(
+        "gap", "tid", "start_ns", end_ns=pl.min_horizontal("launch_ns", "end_ns")
+    )
+    if late.is_empty():
+        return gaps.with_columns(host_activity=pl.lit(None, pl.String))
+    pieces = pl.concat(host.doing(own, own["tid"][0]) for own in late.partition_by("tid"))
+    longest = (
+        pieces.group_by("gap", "name")
+        .agg(time_ns=intervals.LENGTH.sum())
+        .sort("time_ns", "name")
+        .unique("gap", keep="last")
+    )
+    return gaps.join(longest.select("gap", host_activity="name"), on="gap", how="left")
+
+
+def each_gap(rank: Rank) -> pl.DataFrame:
+    """One row for each gap."""
+    pids = rank.events.filter(pl.col("category").is_in(_ON_STREAMS))["pid"].unique().sort()
+    if pids.is_empty():
+        raise no_work(rank)
+    tables = []
+    for host in (Host(rank, pid) for pid in pids):
+        found = []
+        for device in host.device_rows(_ON_STREAMS).partition_by("device"):
+            ends = device["end_ns"].sort()
+            for stream in device.partition_by("stream"):
+                gaps = _blame_other_streams(gaps_between(stream, host), ends)
+                place = (pl.lit(stream[key][0], pl.Int64).alias(key) for key in _PLACE)
+                found.append(gaps.with_columns(place))
+        tables.append(_with_host_activity(pl.concat(found), host))
+    columns = (*_PLACE, "start_ns", "cause", "host_activity")
+    return pl.concat(tables).select(*columns, idle_ns=intervals.LENGTH).sort(columns[:3])
+
+
+def _reduce(rank: Rank) -> pl.DataFrame:
+    keys, idle_ns = (*_PLACE, "cause", "host_activity"), pl.col("idle_ns")
+    gaps = each_gap(rank).with_columns(total_ns=idle_ns.sum().over(keys))
+    order = pl.struct("total_ns", "host_activity").rank("dense", descending=True).over(keys[:-1])
+    is_shown = (order <= _MOST_ACTIVITIES) | pl.col("host_activity").is_null()
+    return (
+        gaps.with_columns(pl.when(is_shown).then("host_activity").otherwise(pl.lit("(others)")))
+        .group_by(keys)
+        .agg(
+            gaps=pl.len().cast(pl.Int64),
+            idle_ns=idle_ns.sum(),
+            longest_ns=idle_ns.max(),
+            longest_start_ns=pl.col("start_ns").get(idle_ns.arg_max()),
+        )
+        .sort("idle_ns", *keys, descending=[True, False, False, False, False])
+    )
+
+
+QUESTION = Question(_reduce)

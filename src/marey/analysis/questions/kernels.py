@@ -1,0 +1,53 @@
+"""Each kernel's time, by name."""
+
+from __future__ import annotations
+
+import polars as pl
+
+from marey.analysis.engine import arguments
+from marey.analysis.model.rank import Rank
+from marey.analysis.questions.gpu import how_to_record
+from marey.analysis.questions.question import Question
+from marey.trace.errors import NoDataError
+
+
+def runs_of(rank: Rank) -> pl.DataFrame:
+    """The kernels, each with the name of its `operator`."""
+    runs = rank.events.filter(pl.col("category") == "kernel")
+    if runs.is_empty():
+        raise NoDataError(f"the trace has no kernels. {how_to_record(rank)}")
+    return runs.with_columns(operator=pl.when(pl.col("launcher") != "").then("launcher"))
+
+
+def kernels(rank: Rank) -> pl.DataFrame:
+    runs = runs_of(rank).select(
+        "name",
+        "duration_ns",
+        "operator",
+        occupancy=arguments.number(r"est\. achieved occupancy %") / 100,
+    )
+    duration, occupancy = pl.col("duration_ns"), pl.col("occupancy")
+    main_launchers = (
+        runs.drop_nulls("operator")
+        .group_by("name", "operator")
+        .agg(duration.sum())
+        .sort("duration_ns", "operator", descending=[True, False])
+        .unique("name", keep="first")
+    )
+    by_name = runs.group_by("name").agg(
+        count=pl.len().cast(pl.Int64),
+        total_ns=duration.sum(),
+        mean_ns=duration.sum() // pl.len(),
+        min_ns=duration.min(),
+        max_ns=duration.max(),
+        share=duration.sum() / max(int(runs["duration_ns"].sum()), 1),
+        occupancy=(occupancy * duration).sum() / (occupancy.is_not_null() * duration).sum(),
+    )
+    return (
+        by_name.with_columns(occupancy.fill_nan(None).round(4))
+        .join(main_launchers.drop("duration_ns"), "name", "left")
+        .sort("total_ns", "name", descending=[True, False])
+    )
+
+
+QUESTION = Question(kernels)

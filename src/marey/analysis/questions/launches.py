@@ -1,0 +1,69 @@
+"""How far the host ran ahead of each stream.
+
+It covers the kernels, copies and sets whose launch is in the trace. Latency runs from the start of
+the launch call to the start of the work, and `unqueued_latency_ns` is its median for work that
+found the stream empty. `call_ns` is the median length of the calls, and `shorter_than_call` counts
+work that took less time than its share of its call. The queue's depth is the work launched but not
+yet begun, as each launch left it. A depth near 1 means that the device waits for the host.
+"""
+
+from __future__ import annotations
+
+import polars as pl
+
+from marey.analysis.engine import intervals
+from marey.analysis.model.host import Host
+from marey.analysis.model.rank import Rank
+from marey.analysis.questions.gpu import no_work
+from marey.analysis.questions.question import Question
+from marey.trace.errors import NoDataError
+
+_PLACE = ("device", "stream")
+
+
+def _middle(values: pl.Expr, share: float = 0.5) -> pl.Expr:
+    return values.quantile(share, "lower").cast(pl.Int64)
+
+
+def _with_depth(stream: pl.DataFrame) -> pl.DataFrame:
+    stream = stream.with_columns(
+        is_unqueued=(pl.col("launch_ns") >= pl.col("end_ns").cum_max().shift()).fill_null(True)
+    ).drop_nulls("launch_ns")
+    times = stream["launch_ns"]
+    launched = times.sort().search_sorted(times, "right").cast(pl.Int64)
+    begun = stream["start_ns"].search_sorted(times).cast(pl.Int64)
+    return stream.with_columns(depth=(launched - begun).clip(1))
+
+
+def _reduce(rank: Rank) -> pl.DataFrame:
+    if rank.work.is_empty():
+        raise no_work(rank)
+    if not rank.work["launch_ns"].count():
+        raise NoDataError(
+            "the trace has device work, but none of the calls that launched it. "
+            "Record the cuda_runtime activity too."
+        )
+    work = pl.concat(Host(rank, pid).work for pid in rank.work["pid"].unique().sort())
+    streams = work.sort("start_ns", "id").partition_by(_PLACE)
+    latency_ns = pl.col("start_ns") - pl.col("launch_ns")
+    call_ns = pl.col("call_end_ns") - pl.col("launch_ns")
+    return (
+        pl.concat(map(_with_depth, streams))
+        .with_columns(is_short=intervals.LENGTH * pl.len().over("parent_id") < call_ns)
+        .group_by(_PLACE)
+        .agg(
+            launches=pl.len().cast(pl.Int64),
+            call_ns=_middle(call_ns.filter(pl.col("parent_id").is_first_distinct())),
+            shorter_than_call=pl.col("is_short").sum().cast(pl.Int64),
+            unqueued_latency_ns=_middle(latency_ns.filter("is_unqueued")),
+            median_latency_ns=_middle(latency_ns),
+            p95_latency_ns=_middle(latency_ns, 0.95),
+            max_latency_ns=latency_ns.max(),
+            mean_queue_depth=pl.col("depth").mean(),
+            max_queue_depth=pl.col("depth").max(),
+        )
+        .sort(_PLACE)
+    )
+
+
+QUESTION = Question(_reduce)

@@ -1,0 +1,172 @@
+"""The time of each `nn.Module` with those inside it, forward and backward."""
+
+from __future__ import annotations
+
+import re
+
+import polars as pl
+
+from marey.analysis.engine import arguments
+from marey.analysis.engine.tree import Tree
+from marey.analysis.model.rank import Rank
+from marey.analysis.questions.operators import DEVICE_NS, IS_OPERATOR
+from marey.analysis.questions.question import Question
+from marey.trace.errors import NoDataError
+
+_FRAME = "nn.Module: "
+_ENGINE = "autograd::engine::evaluate_function: "
+_MOST_LEVELS = 64  # What is deeper counts towards the module at this level.
+_SCRIPTED = re.compile(r"(\w+\([\w.]+\))::")
+_TIMES = ("forward_ns", "backward_ns", "forward_device_ns", "backward_device_ns")
+
+
+def modules(rank: Rank) -> pl.DataFrame:
+    return of_placed(rank, place_or_refuse(rank.tree))
+
+
+def place_or_refuse(tree: Tree) -> pl.DataFrame:
+    placed = place_in_modules(tree)
+    if not placed["module"].count():
+        raise NoDataError(
+            "the trace names no modules. Record with `marey run --shapes`, "
+            "or with torch.profiler's with_stack=True."
+        )
+    return placed
+
+
+def of_placed(rank: Rank, placed: pl.DataFrame, *keys: str) -> pl.DataFrame:
+    table = module_times(placed, *keys)
+    unknown = set() if rank.work.height else {"forward_device_ns", "backward_device_ns"}
+    if not table["backward_ns"].sum():
+        unknown |= {"backward_ns", "backward_device_ns"}
+    forward, backward, forward_device, backward_device = map(pl.col, _TIMES)
+    return table.sort(
+        -(forward_device + backward_device), -(forward + backward), "name"
+    ).with_columns(pl.lit(None, pl.Int64).alias(name) for name in unknown)
+
+
+def module_times(placed: pl.DataFrame, *keys: str) -> pl.DataFrame:
+    """Takes rows of `place_in_modules`. Further keys split a module's time."""
+    host_ns = pl.col("self_ns") * pl.col("device").is_null()
+    is_backward = pl.col("is_backward")
+    own = (
+        placed.drop_nulls("module")
+        .group_by("module", *keys)
+        .agg(
+            forward_ns=(host_ns * ~is_backward).sum(),
+            backward_ns=(host_ns * is_backward).sum(),
+            forward_device_ns=(DEVICE_NS * ~is_backward).sum(),
+            backward_device_ns=(DEVICE_NS * is_backward).sum(),
+        )
+    )
+    around = [
+        (path, "/".join(names[:depth]))
+        for path in own["module"].unique()
+        for names in [path.split("/")]
+        for depth in range(1, len(names) + 1)
+    ]
+    schema = {"module": pl.String, "name": pl.String}
+    credited = pl.DataFrame(around, schema, orient="row").join(own, "module")
+    return credited.group_by("name", *keys).agg(pl.col(_TIMES).sum())
+
+
+def place_in_modules(tree: Tree) -> pl.DataFrame:
+    """The events, with the path of the innermost `module` of each, and `is_backward`."""
+    paths = _named_by_operators(tree)
+    paths = paths.zip_with(paths.is_not_null(), _named_by_frames(tree))
+    if not paths.count():
+        return tree.events.with_columns(module=paths, is_backward=False)
+    is_engine = tree.mask(IS_OPERATOR & pl.col("name").str.starts_with(_ENGINE))
+    nodes = _backward_nodes(tree, is_engine)
+    starts = is_engine | tree.rows.is_in(nodes["row"].implode())
+    is_backward = tree.nearest(starts).is_not_null()
+
+    paths = _with_whole_paths(paths, is_backward)
+    forward_paths = paths.gather(tree.nearest(paths.is_not_null()).gather(nodes["forward"]))
+    of_nodes = tree.rows.to_frame("row").join(
+        nodes.with_columns(path=forward_paths), "row", "left", maintain_order="left"
+    )["path"]
+    paths = paths.zip_with(paths.is_not_null(), of_nodes)
+    module = paths.gather(tree.nearest(paths.is_not_null()))
+    return tree.events.with_columns(module=module, is_backward=is_backward)
+
+
+def _named_by_operators(tree: Tree) -> pl.Series:
+    given = tree.events.select(pl.when(IS_OPERATOR).then("args").alias("args"))
+    texts = given.select(arguments.text("Module Hierarchy")).to_series()
+    paths = {text: _as_path(text) for text in texts.drop_nulls().unique()}
+    return texts.replace_strict(paths, default=None, return_dtype=pl.String)
+
+
+def _as_path(hierarchy: str) -> str | None:
+    """TorchScript writes TOP(Net)::forward.SELF(Net)::helper.fc(Linear)::forward."""
+    names = [name for name in _SCRIPTED.findall(hierarchy) if not name.startswith("SELF(")]
+    return "/".join((names or hierarchy.split("/"))[:_MOST_LEVELS]) or None
+
+
+def _named_by_frames(tree: Tree) -> pl.Series:
+    is_frame = tree.mask(
+        (pl.col("category") == "python_function") & pl.col("name").str.starts_with(_FRAME)
+    )
+    frames = tree.events.select(
+        pl.col("name").str.strip_prefix(_FRAME),
+        row=tree.rows,
+        outer=tree.nearest(is_frame).gather(tree.parents),
+    ).filter(is_frame)
+    levels = [frames.filter(pl.col("outer").is_null()).select("row", path="name")]
+    while levels[-1].height and len(levels) < _MOST_LEVELS:
+        inner = frames.join(levels[-1].rename({"row": "outer"}), "outer")
+        levels.append(inner.select("row", path=pl.concat_str("path", "name", separator="/")))
+    rows = tree.rows.to_frame("row")
+    return rows.join(pl.concat(levels), "row", "left", maintain_order="left")["path"]
+
+
+def _with_whole_paths(paths: pl.Series, is_backward: pl.Series) -> pl.Series:
+    """Checkpointing calls a module again in the backward pass, without those around it."""
+    places: dict[str, str] = {}
+    for path in sorted(paths.filter(~is_backward).drop_nulls().unique()):
+        names = path.split("/")
+        for depth, name in enumerate(names, 1):
+            places.setdefault(name, "/".join(names[:depth]))
+    whole = {}
+    for path in paths.filter(is_backward).drop_nulls().unique():
+        first, slash, rest = path.partition("/")
+        whole[path] = places.get(first, first) + slash + rest
+    return paths.replace(whole).zip_with(is_backward, paths) if whole else paths
+
+
+def _backward_nodes(tree: Tree, is_engine: pl.Series) -> pl.DataFrame:
+    """The `row` of each, or of the engine's range around it, and that of its `forward` operator."""
+    operators = (
+        tree.events.with_columns(row=tree.rows)
+        .filter(IS_OPERATOR)
+        .select(
+            "id",
+            "row",
+            "pid",
+            "start_ns",
+            "flow_id",
+            sequence=arguments.integer("Sequence number"),
+            is_node=arguments.integer("Fwd thread id").fill_null(0) > 0,
+        )
+    )
+    by_flow = operators.filter(pl.col("flow_id") != pl.col("id"))
+    by_flow = by_flow.select("row", forward=tree.rows_of(by_flow["flow_id"]))
+
+    # Operators repeat the next free number until one of them makes a node, so the last one has.
+    numbered = operators.filter(pl.col("sequence") >= 0).sort("start_ns", "id")
+    forward = numbered.filter(~pl.col("is_node"))
+    by_number = numbered.filter("is_node").join_asof(
+        forward.select("pid", "sequence", "start_ns", forward="row"),
+        on="start_ns",
+        by=["pid", "sequence"],
+        check_sortedness=False,
+    )
+    nodes = pl.concat([by_flow, by_number.select("row", "forward")])
+    parents = tree.parents.gather(nodes["row"])
+    is_wrapped = is_engine.gather(parents).fill_null(False) & ~is_engine.gather(nodes["row"])
+    nodes = nodes.with_columns(row=parents.zip_with(is_wrapped, nodes["row"]))
+    return nodes.group_by("row").agg(pl.col("forward").drop_nulls().first())
+
+
+QUESTION = Question(modules)

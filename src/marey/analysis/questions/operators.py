@@ -1,0 +1,105 @@
+"""Operators by name and input shapes, with the device time that they launched and their FLOP/s."""
+
+from __future__ import annotations
+
+import polars as pl
+
+from marey.analysis.engine import arguments
+from marey.analysis.engine.tree import Tree
+from marey.analysis.model.rank import Rank
+from marey.analysis.questions.question import Question
+from marey.trace import flops
+from marey.trace.errors import NoDataError
+from marey.trace.stream import DEVICE_WORK
+
+IS_OPERATOR = pl.col("category") == "cpu_op"
+DEVICE_NS = pl.col("duration_ns") * pl.col("category").is_in(DEVICE_WORK)
+_KEYS = ("name", "shapes", "types")
+
+
+def operators(rank: Rank) -> pl.DataFrame:
+    table = with_rates(add_up(calls_of(rank.tree), *_KEYS))
+    table = table.sort(-pl.max_horizontal("self_ns", "device_ns"), *_KEYS)
+    if rank.work.is_empty():
+        unknown = pl.lit(None, pl.Int64)
+        return table.with_columns(device_ns=unknown, total_device_ns=unknown)
+    return table
+
+
+def calls_of(tree: Tree) -> pl.DataFrame:
+    """The operators, with their `row`, `shapes`, `types`, and the columns that `add_up` sums."""
+    is_operator = tree.mask(IS_OPERATOR)
+    if not is_operator.any():
+        raise NoDataError(
+            "the trace has no operators. Record a PyTorch program with `marey run --shapes`, "
+            "or with torch.profiler's CPU activity."
+        )
+    is_device_call = pl.col("correlation").is_not_null() & pl.col("device").is_null()
+    calls = (
+        tree.events.with_columns(
+            row=tree.rows,
+            total_device_ns=tree.totals(tree.events.select(DEVICE_NS).to_series()),
+            device_calls=tree.totals(tree.mask(is_device_call).cast(pl.Int64)),
+        )
+        .filter(is_operator)
+        .with_columns(
+            shapes=arguments.integer_lists("Input [Dd]ims"),
+            types=arguments.texts("Input type"),
+        )
+        .join(_launched(tree, is_operator), "row", "left")
+    )
+    calls = calls.drop("flops").join(_flops(tree, calls), "row", "left")
+
+    # The host time of one that only asked a device for the work says nothing of its speed.
+    working_ns = (
+        pl.when(pl.col("total_device_ns") > 0)
+        .then("total_device_ns")
+        .when(pl.col("device_calls") == 0)
+        .then("duration_ns")
+    )
+    counted = pl.col("flops").cast(pl.Int128)  # A GPU does 2**63 in a few hours.
+    is_timed = counted.is_not_null() & (working_ns > 0)
+    return calls.with_columns(
+        count=pl.lit(1, pl.Int64),
+        total_ns="duration_ns",
+        flops=counted,
+        timed_flops=pl.when(is_timed).then(counted),
+        timed_ns=pl.when(is_timed).then(working_ns),
+    )
+
+
+def add_up(calls: pl.DataFrame, *keys: str) -> pl.DataFrame:
+    """Takes calls, or sums of them."""
+    return calls.group_by(keys).agg(
+        pl.col("count", "self_ns", "total_ns", "device_ns", "total_device_ns").sum(),
+        pl.when(pl.col("flops").count() > 0).then(pl.col("flops").sum()),
+        pl.col("timed_flops", "timed_ns").sum(),
+    )
+
+
+def with_rates(sums: pl.DataFrame) -> pl.DataFrame:
+    rate = pl.col("timed_flops").cast(pl.Float64) * 1e9 / pl.col("timed_ns")
+    return sums.with_columns(
+        pl.col("flops").cast(pl.Int64, strict=False), flops_per_second=rate.fill_nan(None)
+    ).drop("timed_flops", "timed_ns")
+
+
+def _launched(tree: Tree, is_operator: pl.Series) -> pl.DataFrame:
+    work = tree.events.select(row=tree.nearest(is_operator), device_ns=DEVICE_NS)
+    return work.filter(pl.col("device_ns") > 0).group_by("row").sum()
+
+
+def _flops(tree: Tree, calls: pl.DataFrame) -> pl.DataFrame:
+    """Of operators inside one another, the outermost with an estimate keeps it."""
+    keys = ["name", "shapes", "concrete"]
+    known = calls.filter(pl.col("name").is_in(flops.OPERATORS) & pl.col("shapes").is_not_null())
+    known = known.select("row", "name", "shapes", concrete=arguments.texts("Concrete Inputs"))
+    known = known.with_columns(pl.col("concrete").fill_null("[]"))
+    distinct = known.select(keys).unique()
+    estimates = pl.Series([flops.estimate(*row) for row in distinct.rows()], dtype=pl.Int64)
+    known = known.join(distinct.with_columns(flops=estimates), keys).drop_nulls("flops")
+    keepers = tree.outermost(tree.rows.is_in(known["row"].implode())).gather(known["row"])
+    return known.filter(known["row"] == keepers).select("row", "flops")
+
+
+QUESTION = Question(operators)

@@ -1,0 +1,51 @@
+"""The table of steps, reduced to what a chart can show. Neighbouring steps share a `column`."""
+
+from __future__ import annotations
+
+import polars as pl
+
+from marey.analysis.questions.steps import PARTS
+
+_MOST_COLUMNS = 200
+_TIMES = ("duration_ns", *PARTS)
+
+
+def with_columns(steps: pl.DataFrame) -> pl.DataFrame:
+    place = pl.col("step").rank("dense").cast(pl.Int64) - 1
+    width = -(-steps["step"].n_unique() // _MOST_COLUMNS)
+    return steps.drop_nulls("step").with_columns(column=place // width)
+
+
+def _means(steps: pl.DataFrame, *keys: str) -> pl.DataFrame:
+    """`start_ns` and `span_ns` are those of the slowest step, which is the one worth a look."""
+    slowest = pl.col("duration_ns").arg_max()
+    return (
+        steps.group_by(keys)
+        .agg(
+            pl.col(_TIMES).mean().round().cast(pl.Int64),
+            pl.col("is_outlier").any(),
+            first_step=pl.col("step").min(),
+            last_step=pl.col("step").max(),
+            start_ns=pl.col("start_ns").get(slowest),
+            span_ns=pl.col("duration_ns").max(),
+            slowest_rank=pl.col("rank").get(slowest),
+        )
+        .sort(keys)
+    )
+
+
+def bars(steps: pl.DataFrame) -> pl.DataFrame:
+    """Each column's mean over its steps and all ranks."""
+    return _means(with_columns(steps), "column")
+
+
+def cells(steps: pl.DataFrame, most_ranks: int) -> pl.DataFrame:
+    """By rank and column. Of too many ranks, those with most `own_ns` are kept.
+
+    That is a step without its exposed communication. Ranks that work in lockstep take equally long,
+    so the late one shows only in that it waits least.
+    """
+    own_ns = pl.col("duration_ns") - pl.col("communication_ns").fill_null(0)
+    table = _means(with_columns(steps), "rank", "column").with_columns(own_ns=own_ns)
+    ranks = table.group_by("rank").agg(pl.col("own_ns").mean()).top_k(most_ranks, by="own_ns")
+    return table.join(ranks, "rank", "semi", nulls_equal=True, maintain_order="left")

@@ -1,0 +1,1 @@
+"""What every layer shares: messages, options, units and the masking of secrets."""

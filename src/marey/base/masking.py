@@ -1,0 +1,191 @@
+"""Masks the secrets in text and in command lines.
+
+Every recorded process runs this, so a pattern is compiled only once a plain search has shown that
+it may match. No pattern reads far and then fails, which keeps the time linear on any text.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Sequence
+
+from marey.base.secret_names import is_secret_name, may_name_a_secret
+
+MASK = "***"
+
+_ALPHANUMERIC, _URL_SAFE = r"[A-Za-z0-9]{20,}", r"[\w-]{20,}"
+# How the tokens of well-known services begin, and what follows.
+_TOKEN_SHAPES = {
+    **dict.fromkeys(("hf_", "api_org_"), _ALPHANUMERIC),  # Hugging Face
+    **dict.fromkeys(("ghp_", "gho_", "ghu_", "ghs_", "ghr_"), _ALPHANUMERIC),  # GitHub
+    **dict.fromkeys(("gsk_", "r8_", "xai-", "pplx-", "npm_"), _ALPHANUMERIC),
+    **dict.fromkeys(("sk_live_", "rk_live_", "sk_test_"), _ALPHANUMERIC),  # Stripe
+    **dict.fromkeys(("github_pat_", "glpat-", "dckr_pat_", "pypi-Ag", "hvs."), _URL_SAFE),
+    **dict.fromkeys(("nvapi-", "wandb_v1_", "lsv2_", "tskey-", "AIza", "GOCSPX-"), _URL_SAFE),
+    **dict.fromkeys(("AKIA", "ASIA"), r"[A-Z0-9]{16,}"),  # AWS
+    "sk-": rf"(?:(?:proj|ant|svcacct|admin|or|lf)-{_URL_SAFE}|{_ALPHANUMERIC}[\w-]*)",
+    "xox": r"[a-z]-[\w-]{10,}",  # Slack
+    "dapi": r"[0-9a-f]{32,}",  # Databricks
+    "ya29.": r"[\w.-]{20,}",  # Google
+    "eyJ": r"[\w-]{14,}[\w.=-]*",  # A JSON Web Token
+    "hooks.slack.com/": r"[\w/]{20,}",
+    "-----BEGIN ": r"[A-Z ]{0,20}PRIVATE KEY(?s:.*?)(?:-----END [A-Z ]{0,40}-----|\Z)",
+}
+# What stands between "://" and the host. A password may hold a raw / or @, and a port is none.
+_USER_AND_PASSWORD = (
+    r"""(?P<web>https?)?://(?P<user>[^\s/:"\[?]*)"""
+    r"""(?::(?!\d{1,5}(?![^\s/?#,;"')\]]))(?P<password>(?:(?!://)[^\s"])+))?@"""
+)
+_GO_PASSWORD = r"(?<=\w:)[^\s:]{1,200}(?=@(?:tcp|unix)\()"  # As in me:X@tcp(host:3306)/db.
+_LONGEST_USER_NAME = 19  # A longer one is a token.
+
+_NAME_AND_SEPARATOR = (
+    r"""(?<![\w.-])(?P<name>[\w.-]++)(?P<quote>[\\"']{1,8}+\]?)?+"""
+    r"(?:\s*+(?::\s*+str\s*+)?(?P<sign>:=|=>|==?|:(?!//)|,)[ \t]*+|\s++)"
+)
+_SHELL_APOSTROPHE = r"""(?:'"'"'|'\\'')"""
+# A run of quotes and backslashes is one quote, as it looks from inside other quotes.
+_QUOTED = (
+    r"""(?:[bfru]|\$)?(?:(?:""|'')(?![\\"'])"""
+    rf"""|(?P<quote>[\\"']{{0,7}}["'])(?P<value>(?>{_SHELL_APOSTROPHE}|(?s:.))*?)"""
+    r"""(?:(?<!\\)(?P=quote)(?!"'"'|\\'')|\Z))"""
+)
+_SCHEME = r"(?i:bearer|basic|token) +"
+_UP_TO_THE_NEXT_SETTING = r"""(?:\\.|(?![,;&]\\?["']?[\w.-]{1,40}\\?["']?[=:])\S)*+"""
+_BRACKET_OR_STRING = r"""[][{}()]|"[^"]*+"|'[^']*+'"""
+_OPTION = r"--[A-Za-z]|--?[A-Za-z]?(?!\S)"
+_SHELL_TEXT_OPTIONS = ("-c", "-lc", "-ec", "-xc", "-ic", "-exc", "--wrap")
+# Programs that take a secret after a word that does not say so.
+_SECRET_AFTER = {"wandb": "login", "sshpass": "-p", "login": "-p", "redis-cli": "-a"}
+_SETTING_ENDINGS = ("_key", "_token", "_secret", "_pass", "_password", ".password", ".token")
+_SECRET_LIST_ENDINGS = ("keys", "tokens", "secrets", "passwords")  # As in --api-keys X Y.
+_USER_OPTIONS = ("-u", "--user", "--proxy-user")
+
+
+def is_harmless_value(value: str) -> bool:
+    """Whether it is too plain to be a secret, whatever its name."""
+    # A version follows the name in a list of packages, as in google-auth==2.38.0.
+    numbers = value.removeprefix("=").split(".", 4)
+    is_small_number = all(len(each) <= 3 and each.isdecimal() for each in numbers)
+    return is_small_number or value.lower() in ("", "true", "false", "none", "null")
+
+
+def mask_command(words: Sequence[str]) -> list[str]:
+    """The same number of words, each with its secrets masked."""
+    return [mask_text(word) for word in mask_option_values(words)]
+
+
+def mask_option_values(words: Sequence[str]) -> Iterator[str]:
+    """Masks the values that end with their word, and so may hold spaces and quotes."""
+    option = ""
+    for index, word in enumerate(words):
+        before = words[index - 1] if index else ""
+        name, _, value = word.partition("=")
+        option = word if word.startswith("-") else option
+        is_in_list = option.endswith(_SECRET_LIST_ENDINGS) and is_secret_name(option) and not value
+        if is_in_list or _takes_a_secret(before, words[index - 2] if index > 1 else ""):
+            yield word if is_harmless_value(word) or re.match(_OPTION, word) else MASK
+        elif before in _USER_OPTIONS and _is_user_and_password(word):
+            yield f"{word.partition(':')[0]}:{MASK}"
+        elif before in _SHELL_TEXT_OPTIONS or is_harmless_value(value):
+            yield word
+        else:
+            yield f"{name}={MASK}" if _is_plain(name) and is_secret_name(name) else word
+
+
+def _is_plain(name: str) -> bool:
+    """Hydra puts + or ~ before a name."""
+    return name.lstrip("+~").replace("-", "").replace(".", "").replace("_", "").isalnum()
+
+
+def _takes_a_secret(word: str, before: str) -> bool:
+    """Configurations in the style of yacs have no sign between NAME and value either."""
+    if _SECRET_AFTER.get(before.rpartition("/")[2]) == word:
+        return True
+    is_setting = word.lower().endswith(_SETTING_ENDINGS)
+    return (word.startswith("-") or is_setting) and _is_plain(word) and is_secret_name(word)
+
+
+def _is_user_and_password(word: str) -> bool:
+    """As curl takes them. `python -u` takes a path, and docker two numbers."""
+    user, _, password = word.partition(":")
+    return bool(password) and "/" not in user and not user.isdecimal()
+
+
+def mask_text(text: str) -> str:
+    """For any text: a word of a command, a script, JSON, a URL or a message."""
+    if len(text) < 6:
+        return text
+    for start, rest in _TOKEN_SHAPES.items():
+        if start in text:
+            text = re.sub(f"(?<![A-Za-z0-9]){re.escape(start)}{rest}", MASK, text)
+    if "://" in text and "@" in text:
+        text = re.sub(_USER_AND_PASSWORD, _without_password, text)
+    if "@tcp(" in text or "@unix(" in text:
+        text = re.sub(_GO_PASSWORD, MASK, text)
+    return _mask_named_values(text) if _may_have_named_secrets(text) else text
+
+
+def _without_password(match: re.Match[str]) -> str:
+    # On the web, a user with no password is a token, as in a git remote or Sentry's DSN.
+    is_token = len(match["user"]) > _LONGEST_USER_NAME or (match["web"] and not match["password"])
+    start = f"{match['web'] or ''}://{MASK if is_token else match['user']}"
+    return f"{start}:{MASK}@" if match["password"] else f"{start}@"
+
+
+def _may_have_named_secrets(text: str) -> bool:
+    if " " in text and any(word in text for word in (*_SECRET_AFTER, *_USER_OPTIONS)):
+        return True
+    has_separator = any(separator in text for separator in "=:, \t\n")
+    return has_separator and (may_name_a_secret(text) or ("=" in text and "sig" in text.lower()))
+
+
+def _mask_named_values(text: str) -> str:
+    pieces, copied, position, before = [], 0, 0, ""
+    pattern = re.compile(_NAME_AND_SEPARATOR)
+    while named := pattern.search(text, position):
+        position = named.end()
+        if value := _secret_after(named, before):
+            start, position = value
+            if not is_harmless_value(text[start:position]):
+                pieces += [text[copied:start], MASK]
+                copied = position
+        before = named["name"]
+    return "".join(pieces) + text[copied:]
+
+
+def _secret_after(named: re.Match[str], before: str) -> tuple[int, int] | None:
+    """Where the name's value starts and ends, if it is a secret."""
+    text, name, sign, start = named.string, named["name"], named["sign"], named.end()
+    if sign in (None, ",") and name in _USER_OPTIONS:
+        user = re.compile(r"""[\\"']{0,8}(?!\d+:)[\w.@-]{1,80}:(?=\S)""").match(text, start)
+        return user and _value_at(text, user.end())
+    if sign is None or sign == ",":
+        is_secret = _takes_a_secret(name, before) or (name == "Bearer" and sign is None)
+        # Two strings in a row, as in a list of arguments or os.environ.setdefault().
+        is_separated = sign is None or bool(named["quote"])
+        is_option = re.compile(rf"""[\\"']{{0,8}}(?:{_OPTION})""").match(text, start)
+        return _value_at(text, start) if is_secret and is_separated and not is_option else None
+    is_in_query = named.start() > 0 and text[named.start() - 1] in "?&;\\"
+    if is_in_query and name.lower().endswith(("sig", "signature")):
+        return _value_at(text, start)
+    if not is_secret_name(name):
+        return None
+    if sign == ":" and not named["quote"] and name.lower().endswith(("authorization", "cookie")):
+        header = re.compile(rf"""(?:{_SCHEME})?([^\n"']+)""").match(text, start)
+        return header.span(1) if header else _value_at(text, start)
+    return _value_at(text, start)
+
+
+def _value_at(text: str, start: int) -> tuple[int, int] | None:
+    if quoted := re.compile(_QUOTED).match(text, start):
+        return quoted.span("value") if quoted["quote"] else None
+    if text[start : start + 1] in ("[", "{", "("):
+        depth = 0
+        for found in re.compile(_BRACKET_OR_STRING).finditer(text, start):
+            depth += (found[0] in "[{(") - (found[0] in "]})")
+            if depth == 0:
+                return start, found.end()
+        return start, len(text)
+    bare = re.compile(f"(?:{_SCHEME})?({_UP_TO_THE_NEXT_SETTING})").match(text, start)
+    return bare and (bare.start(1), bare.start(1) + len(bare[1].rstrip("\\\"')]},;")))

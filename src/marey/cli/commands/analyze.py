@@ -1,0 +1,59 @@
+"""`marey analyze`"""
+
+from __future__ import annotations
+
+import difflib
+import sys
+from typing import Annotated
+
+import typer
+
+from marey.analysis.questions import QUESTIONS, question_named
+from marey.cli import tables
+from marey.cli.errors import WRONG_USAGE, fail, input_errors
+
+EPILOG = "\b\nQuestions:\n" + "\n".join(f"  {name:15}{text}" for name, text in QUESTIONS.items())
+
+
+def _known_question(given: str) -> str:
+    name = given.lower().replace("_", "-")
+    if name not in QUESTIONS:
+        close = difflib.get_close_matches(name, QUESTIONS, 1)
+        hint = f"Did you mean {close[0]}?" if close else f"Ask one of {', '.join(QUESTIONS)}."
+        fail(f"there is no question {given!r}. {hint}", WRONG_USAGE)
+    return name
+
+
+def analyze(
+    question: Annotated[
+        str, typer.Argument(metavar="QUESTION", help="See below.", callback=_known_question)
+    ],
+    paths: tables.Paths,
+    step: Annotated[
+        int | None,
+        typer.Option(
+            min=0, max=2**63 - 1, metavar="N", help="For critical-path. [default: the median step]"
+        ),
+    ] = None,
+    as_json: tables.AsJson = False,
+    as_csv: tables.AsCsv = False,
+    limit: tables.Limit = None,
+    cluster: tables.Cluster = None,
+) -> None:
+    """Answer one question about a trace, as a table."""
+    output = tables.choose_format(as_json, as_csv)
+    if step is not None and question != "critical-path":
+        fail("--step is only for critical-path.", WRONG_USAGE)
+
+    from marey.analysis.questions.question import ask
+    from marey.formats.opening import find_job
+    from marey.report.terminal.memory import write_curves
+
+    with input_errors(f"read {', '.join(map(str, paths))}"), tables.progress(cluster) as running:
+        job = find_job(paths)
+        table = ask(question_named(question, step), job, running)
+    if question == "memory" and output == "text":
+        write_curves(table, sys.stdout)
+        table = table.filter(table["kind"] != "curve").drop("start_ns")
+    tables.print_table(table, output, limit)
+    tables.tell_about(job)

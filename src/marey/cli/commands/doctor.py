@@ -1,0 +1,68 @@
+"""`marey doctor`"""
+
+from __future__ import annotations
+
+import sys
+from typing import Annotated
+
+import typer
+
+from marey.base.messages import printable
+from marey.capture import clock, knobs
+from marey.cli.errors import BAD_INPUT
+from marey.operate.gpu_probe import check_gpu
+from marey.sources import find_sources, hook_library, nvtx
+from marey.sources.torch import DETAILS, OPERATORS
+
+
+def doctor(
+    build: Annotated[
+        bool, typer.Option("--build", help="Compile the torch bridge now, as for an image.")
+    ] = False,
+) -> None:
+    """Show which sources work here, and how to fix the rest."""
+    torch_works, torch_state = _check_torch(build)
+    hook = "sys.monitoring" if sys.version_info >= (3, 12) else "the profile hook"
+    print(f"clock   {_check_clock()}")
+    print(f"python  works: {sys.version.split()[0]}, with calls through {hook}")
+    print("gc      works")
+    print(f"torch   {'works' if torch_works else 'unavailable'}: {torch_state}")
+    for name in ("cuda", "rocm"):
+        print(f"{name}    {printable(check_gpu(name))}")
+    taken = nvtx.why_taken()
+    print(
+        f"nvtx    {printable(f'unavailable: {taken}' if taken else f'works: {hook_library.PATH}')}"
+    )
+    if build and not torch_works:
+        raise typer.Exit(BAD_INPUT)
+
+
+def _check_clock() -> str:
+    problems: list[str] = []
+    knob = knobs.resolve(find_sources(), None, problems.append)["clock"]
+    name = "the CPU's counter" if clock.uses_counter(knob["value"]) else "the system clock"
+    return " ".join([f"works: {name} ({knob['value']}, from the {knob['source']}).", *problems])
+
+
+def _check_torch(build: bool) -> tuple[bool, str]:
+    from marey.sources.torch import bridge
+    from marey.sources.torch.compiler import BridgeError, find_compiler
+
+    try:
+        import torch
+    except Exception as error:
+        return False, f"torch cannot be imported ({error}). Install it to record operators."
+    try:
+        if build:
+            bridge.forget_failures()
+            for library in (OPERATORS, DETAILS):
+                bridge.load_bridge(library)
+        if bridge.cached_bridge(torch.version, OPERATORS):
+            return (
+                True,
+                f"{torch.__version__}, with {bridge.load_bridge(OPERATORS).path}",
+            )
+        compiler = find_compiler()[0]
+    except BridgeError as error:
+        return False, str(error)
+    return True, f"{torch.__version__}. {compiler} builds the bridge on first use, or with --build."

@@ -1,0 +1,89 @@
+"""`marey export`"""
+
+from __future__ import annotations
+
+from typing import Annotated
+
+import typer
+
+from marey.base.messages import tell
+from marey.base.options import includes_rank, parse_ranks
+from marey.cli.errors import fail, input_errors, usage_errors
+from marey.cli.tables import Paths, progress
+
+
+def export(
+    paths: Paths,
+    output: Annotated[
+        str,
+        typer.Option(
+            "-o",
+            "--output",
+            metavar="FILE",
+            help="A .json, .json.gz, .pftrace, .parquet or .folded file, "
+            "or FOLDER/ for a JSON file for each rank.",
+        ),
+    ],
+    ranks: Annotated[
+        str | None, typer.Option(metavar="LIST", help="Only these ranks, as in 0,8-15.")
+    ] = None,
+    start: Annotated[
+        str | None,
+        typer.Option("--from", metavar="TIME", help="Only from this long after the start, as 2s."),
+    ] = None,
+    end: Annotated[
+        str | None,
+        typer.Option("--to", metavar="TIME", help="Only until this long after the start."),
+    ] = None,
+    steps: Annotated[
+        str | None,
+        typer.Option(metavar="N|A:B", help="Only the first N steps, or those from A to before B."),
+    ] = None,
+    min_duration: Annotated[
+        str | None, typer.Option(metavar="TIME", help="Leave out shorter events, as 20us.")
+    ] = None,
+    force: Annotated[bool, typer.Option("--force", help="Replace an existing file.")] = False,
+) -> None:
+    """Convert a trace or a part of it: for Perfetto, HolisticTraceAnalysis or a flame graph."""
+    from marey._trace import Trace
+    from marey.analysis.model.clock_offsets import align
+    from marey.formats import export as writer
+    from marey.formats.opening import open_trace
+    from marey.trace.cuts import Aligned, Cut, Limits
+
+    label = ", ".join(map(str, paths))
+    with usage_errors():
+        ranges = None if ranks is None else parse_ranks("--ranks", ranks)
+        limits = Limits.parse(start, end, steps, min_duration)
+        writer.check_output(output)
+    with input_errors(f"write {output}"):
+        writer.plan_files([], output, force=force)  # Before the long read.
+    with input_errors(f"read {label}"), progress():
+        whole = open_trace(paths, tell, lambda rank: ranges is None or includes_rank(ranges, rank))
+    processes = whole.processes
+    if ranges is not None:
+        processes = [p for p in processes if p.rank is not None and includes_rank(ranges, p.rank)]
+        if not processes:
+            fail(f"{label} has no rank in {ranks}. `marey summary` lists the ranks it has.")
+    with input_errors(f"write {output}"), progress():
+        if writer.is_one_timeline(output):
+            stream, notes = align(whole, processes)
+        else:
+            stream, notes = Aligned(whole, processes, {}), []
+        cut = None if limits == Limits() else Cut(stream, limits)
+        written = writer.export(cut or stream, output, force=force, as_trace=Trace)
+
+    tell(f"wrote {written[0] if len(written) == 1 else f'{len(written)} files in {output}'}")
+    if others := {each.rank for each in whole.processes} - {None, *(p.rank for p in processes)}:
+        tell(f"--ranks left out {len(others):,} of the ranks.")
+    if cut is not None and (left_out := cut.left_out()):
+        tell(left_out)
+    for note in notes:
+        tell(note)
+    if writer.is_folder(output) and any(process.rank is None for process in processes):
+        tell("launchers have no rank, and are left out. A single .json file includes them.")
+    if writer.is_one_timeline(output) and len({each.rank for each in processes} - {None}) > 1:
+        tell("this is one timeline of all ranks. For one file for each rank, use -o FOLDER/")
+    if health := whole.health():
+        codes = ", ".join(dict.fromkeys(entry["code"] for entry in health))
+        tell(f"health: {codes}. `marey summary` explains.")

@@ -1,0 +1,51 @@
+"""`marey ps`"""
+
+from __future__ import annotations
+
+import json
+import shlex
+import sys
+from typing import Annotated, Any
+
+import typer
+
+from marey.base.messages import printable, tell
+
+_PATIENCE_SECONDS = 2
+
+
+def ps(
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON instead.")] = False,
+) -> None:
+    """List the processes that `marey attach` can record."""
+    from marey.base.metadata_masking import mask_value
+    from marey.operate import client
+
+    rows: list[dict[str, Any]] = [
+        {
+            "pid": target.pid,
+            "rank": target.status.get("rank"),
+            "step": target.status.get("step"),
+            "state": target.status.get("state") or target.why_silent(),
+            # A job that an earlier marey started answers with its secrets.
+            "command": mask_value(
+                target.status.get("command") or client.command_of(target.pid), "command"
+            ),
+        }
+        for target in client.ask_status(client.find_listeners(), _PATIENCE_SECONDS)
+    ]
+    rows = [row for row in rows if row["state"] != "gone"]
+    if as_json:
+        print(json.dumps(rows, indent=2))
+        return
+    if not rows:
+        tell("no process of yours is listening. Start one with MAREY_LISTEN=1 or `marey run`.")
+        return
+    if hasattr(sys.stdout, "reconfigure"):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    print(f"{'PID':>8}  {'RANK':>5}  {'STEP':>9}  {'STATE':<10}  COMMAND")
+    for row in rows:
+        rank, step = ("-" if row[key] is None else row[key] for key in ("rank", "step"))
+        program, *arguments = row["command"] or [""]
+        command = printable(shlex.join([program.rpartition("/")[2], *arguments]))
+        print(f"{row['pid']:>8}  {rank:>5}  {step:>9}  {row['state']:<10}  {command[:120]}")

@@ -1,0 +1,38 @@
+"""`marey summary`"""
+
+from __future__ import annotations
+
+import json
+import sys
+from typing import Annotated
+
+import typer
+
+from marey.cli.errors import input_errors
+from marey.cli.tables import AsJson, Cluster, Paths, progress, tell_notes
+
+
+def summary(
+    paths: Paths,
+    as_json: AsJson = False,
+    limit: Annotated[
+        int | None,
+        typer.Option(min=1, metavar="N", help="Rows in each table. [default: 12, or 1000 in JSON]"),
+    ] = None,
+    cluster: Cluster = None,
+) -> None:
+    """Show where the time went, what the trace lacks, and what is most worth fixing."""
+    from marey.analysis.summary import DEFAULT_LIMIT, summarise_job
+    from marey.formats.opening import find_job
+    from marey.report.terminal.summary import print_summary
+
+    with input_errors(f"read {', '.join(map(str, paths))}"), progress(cluster) as running:
+        job = find_job(paths)
+        least = 1 if as_json and limit else DEFAULT_LIMIT
+        result = summarise_job(job, max(limit or 0, least), running)
+    tell_notes(job)
+    if as_json:
+        json.dump(result, sys.stdout, indent=2)
+        print()
+    else:
+        print_summary(result, sys.stdout, rows=limit or 12)

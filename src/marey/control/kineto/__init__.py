@@ -1,0 +1,1 @@
+"""Requests in Kineto's terms: its configs, dynolog and SIGUSR2."""

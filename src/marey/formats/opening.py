@@ -1,0 +1,240 @@
+"""Turns the paths that the user gives into parts, each of which can be read on its own."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import polars as pl
+
+from marey.formats.recording import Recording
+from marey.storage import layout
+from marey.trace.combined import Combined, number_ranks
+from marey.trace.errors import NotATraceError, TraceError
+from marey.trace.missing_ranks import ranks_absent_from, without_missing_ranks, world_size_of
+from marey.trace.stream import EventStream, HealthEntry, Process
+
+
+@dataclass
+class Part:
+    """A trace file, or one rank of a recording. It can be sent to another machine."""
+
+    source: str
+    size: int
+    is_named: bool = True  # By the user, and not just found in a folder.
+    stream: EventStream | None = None
+    folder: str = ""  # Where a relative path starts, if not in the current folder.
+
+    def open(self) -> EventStream:
+        """Raises TraceError or OSError."""
+        if self.stream is not None:
+            return self.stream
+        path = Path(self.folder, self.source)
+        from marey.formats.parquet import ParquetTrace, is_parquet
+
+        if is_parquet(path):
+            return ParquetTrace(path)
+        from marey.formats.chrome import ChromeTrace
+
+        return ChromeTrace(path, self.source)
+
+
+@dataclass
+class Job:
+    """All that was asked for. Whoever opens its parts tells it of those that fail."""
+
+    label: str
+    parts: list[Part] = field(default_factory=list)
+    health: list[HealthEntry] = field(default_factory=list)
+    passed_over: list[str] = field(default_factory=list)
+    copies: list[str] = field(default_factory=list)
+    repeats: dict[str, list[str]] = field(default_factory=dict)  # By the part that is read.
+    _first_passed_over: str = ""
+    _failures: list[Exception] = field(default_factory=list)
+
+    def note_failure(self, part: Part, error: TraceError | OSError) -> None:
+        self.repeats.pop(part.source, None)
+        if isinstance(error, NotATraceError) and not part.is_named:
+            self.passed_over.append(os.path.basename(part.source))
+            self._first_passed_over = self._first_passed_over or str(error)
+            return
+        self._failures.append(error)
+        reason = error.strerror if isinstance(error, OSError) else None
+        message = f"{part.source} could not be read: {reason}." if reason else str(error)
+        self.health.append({"code": "file_unreadable", "message": message, "count": 1})
+
+    def check_any_read(self, is_any_read: bool) -> None:
+        if is_any_read or (self.health and not self._failures):
+            return
+        if self._failures:
+            raise self._failures[0]
+        message = f"{self.label} holds no marey recording and no trace file."
+        if folder := next((name for name in self.passed_over if name.endswith(os.sep)), None):
+            raise TraceError(f"{message} If they are in a folder such as {folder}, give that.")
+        raise TraceError(f"{message} {self._first_passed_over}".strip())
+
+    def health_of_files(self, ranks: Iterable[int | None], world_size: int) -> list[HealthEntry]:
+        """What shows only in all the trace files together. A recording speaks for itself."""
+        if all(part.stream is not None for part in self.parts):
+            return []
+        # A recording among them has named the ranks that it lacks, which the files may have.
+        self.health[:] = without_missing_ranks(self.health)
+        health = ranks_absent_from(ranks, world_size)
+        for first, (second, *_) in itertools.islice(self.repeats.items(), 1):
+            count = sum(map(len, self.repeats.values()))
+            names = [os.path.relpath(it, os.path.dirname(first) or ".") for it in (second, first)]
+            others = f" So it is with {count - 1:,} more." if count > 1 else ""
+            message = f"{names[0]} holds the same trace as {names[1]}, which counts once.{others}"
+            health.append({"code": "file_repeated", "message": message, "count": count})
+        return health
+
+    def notes(self) -> list[str]:
+        notes = [f"passed over {name}, a copy of the trace beside it." for name in self.copies[:1]]
+        if not (names := self.passed_over):
+            return notes
+        more = f" and {len(names) - 5:,} more" if len(names) > 5 else ""
+        return [*notes, f"passed over what is no trace: {', '.join(names[:5])}{more}"]
+
+
+def _is_recording(path: Path) -> bool:
+    if not path.is_dir():
+        return path.name.endswith(layout.FILE_SUFFIXES)
+    ours = (*layout.FILE_SUFFIXES, layout.SKIPPED_SUFFIX)
+    return any(name == layout.MANIFEST_NAME or name.endswith(ours) for name in os.listdir(path))
+
+
+def _is_plain_folder(path: Path) -> bool:
+    return path.is_dir() and not (os.access(path, os.R_OK) and _is_recording(path))
+
+
+def _is_second_copy(path: Path) -> bool:
+    """Asked for a file for Perfetto, JAX writes the same events twice."""
+    return path.name == "perfetto_trace.json.gz" and any(path.parent.glob("*.trace.json.gz"))
+
+
+def _natural(path: Path) -> list[tuple[int, str]]:
+    pieces = re.split(r"([0-9]{1,30})", path.name)
+    return [(int(each), "") if index % 2 else (-1, each) for index, each in enumerate(pieces)]
+
+
+def by_rank(processes: Iterable[Process]) -> list[list[Process]]:
+    groups: dict[tuple[int | None, str], list[Process]] = {}
+    for process in processes:
+        groups.setdefault((process.rank, process.source), []).append(process)
+    return list(groups.values())
+
+
+def job_of_recording(recording: Recording, label: str) -> Job:
+    shares = map(recording.share, by_rank(recording.processes))
+    return Job(label, [Part(label, 0, stream=each) for each in shares], recording.health())
+
+
+def job_of_stream(stream: EventStream) -> Job:
+    """For a trace that is in memory."""
+    return Job("the trace", [Part("", 0, stream=stream)])
+
+
+def find_job(paths: Sequence[Path], *, splits_recordings: bool = True) -> Job:
+    """Reads no events. Raises OSError or TraceError for a path that is of no use."""
+    job, seen = Job(", ".join(map(str, paths))), set()
+
+    def add(path: Path, *, is_named: bool) -> None:
+        if (real := os.path.realpath(path)) in seen:
+            return
+        seen.add(real)
+        if _is_recording(path):
+            recording = Recording(path)
+            whole = Job("", [Part(str(path), 0, stream=recording)])
+            found = job_of_recording(recording, str(path)) if splits_recordings else whole
+            job.parts += found.parts
+            job.health += found.health
+        elif path.is_dir() and is_named:
+            visible = (inner for inner in path.iterdir() if not inner.name.startswith("."))
+            contents = sorted(visible, key=_natural)
+            # JAX writes to plugins/profile/DATE, and some jobs give each rank a folder.
+            has_only_folders = all(map(_is_plain_folder, contents))
+            for inner in contents:
+                try:
+                    add(inner, is_named=has_only_folders)
+                except (TraceError, OSError) as error:
+                    job.note_failure(Part(str(inner), 0, is_named=False), error)
+        elif is_named or (path.is_file() and not _is_second_copy(path)):
+            job.parts.append(Part(str(path), path.stat().st_size, is_named))
+        elif path.is_file():
+            job.copies.append(path.name)
+        else:
+            job.passed_over.append(path.name + os.sep * path.is_dir())
+
+    for path in paths:
+        if not path.exists():
+            raise FileNotFoundError(f"{path} does not exist. Give a recording, trace or folder.")
+        add(path, is_named=True)
+    _drop_repeats(job)
+    return job
+
+
+def _drop_repeats(job: Job) -> None:
+    # A pipe can be read only once.
+    files = [it.source for it in job.parts if it.stream is None and os.path.isfile(it.source)]
+    if len(files) > 1:
+        from marey.formats.repeats import find_repeats
+
+        job.repeats = find_repeats(files)
+        dropped = set(itertools.chain.from_iterable(job.repeats.values()))
+        job.parts = [part for part in job.parts if part.source not in dropped]
+
+
+class _Unwanted:
+    """Keeps a file's place among the ranks, and lets go of its events."""
+
+    def __init__(self, stream: EventStream) -> None:
+        self.processes, self.metadata = stream.processes, stream.metadata
+
+    def batches(self, process: Process) -> Iterator[pl.DataFrame]:
+        return iter(())
+
+    def health(self) -> list[HealthEntry]:
+        return []
+
+
+def _unless_unwanted(stream: EventStream, is_wanted: Callable[[int], bool]) -> EventStream:
+    ranks = [process.rank for process in stream.processes]
+    is_needed = not ranks or any(rank is None or is_wanted(rank) for rank in ranks)
+    return stream if is_needed else _Unwanted(stream)
+
+
+def open_trace(
+    paths: Sequence[Path],
+    tell: Callable[[str], None] = lambda note: None,
+    is_wanted: Callable[[int], bool] = lambda rank: True,
+) -> EventStream:
+    """All parts as one stream. Trace files are indexed now, at about 60 bytes for each event.
+
+    A file that has no wanted rank gives its processes, but no events.
+    """
+    return open_job(find_job(paths, splits_recordings=False), tell, is_wanted)
+
+
+def open_job(
+    job: Job,
+    tell: Callable[[str], None] = lambda note: None,
+    is_wanted: Callable[[int], bool] = lambda rank: True,
+) -> EventStream:
+    streams = []
+    for part in job.parts:
+        try:
+            streams.append(_unless_unwanted(part.open(), is_wanted))
+        except (TraceError, OSError) as error:
+            job.note_failure(part, error)
+    job.check_any_read(bool(streams))
+    for note in job.notes():
+        tell(note)
+    processes = list(itertools.chain.from_iterable(each.processes for each in streams))
+    health = number_ranks(processes)
+    health += job.health_of_files((each.rank for each in processes), world_size_of(processes))
+    health = job.health + health
+    return streams[0] if len(streams) == 1 and not health else Combined(streams, health)

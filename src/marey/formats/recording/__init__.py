@@ -1,0 +1,227 @@
+"""Reads a recording: a folder with one file for each process."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+from collections.abc import Iterator
+from pathlib import Path
+
+import polars as pl
+
+from marey.base.options import includes_rank
+from marey.formats.recording import health
+from marey.formats.recording.absences import absences, read_rosters
+from marey.formats.recording.file import (
+    NeverStartedError,
+    RecordingFile,
+    UnreadableFileError,
+    Window,
+    check_version,
+)
+from marey.formats.recording.ranks import assign_ranks
+from marey.storage import layout
+from marey.storage.folder import read_manifest
+from marey.trace.errors import TraceError
+from marey.trace.missing_ranks import ranks_absent_from, world_size_of
+from marey.trace.stream import IS_OWN_WORK, HealthEntry, Process, complete_batch, merge_metadata
+
+_MOST_RANKS = 10**6
+
+
+class Recording:
+    """Opening reads only what the files say about themselves. Events are read as they stream."""
+
+    def __init__(
+        self,
+        path: Path,
+        *,
+        only_host: str | None = None,
+        window_ns: tuple[int, int] | None = None,
+        owner_pid: int = 0,
+    ) -> None:
+        """`window_ns` is on the monotonic clock, and keeps to the capture of `owner_pid`."""
+        self._window_ns = window_ns
+        self._absences: list[HealthEntry] = []
+        self._next_id = 0
+        self._is_shared = self._is_share = False
+        # Read first, since a process lists its file only once that exists.
+        rosters = {} if window_ns else read_rosters(path, only_host)
+        found = self._find_files(path)
+        paths = [each for each in found if only_host in (None, layout.host_of(each.name))]
+        has_all_files = window_ns is None and len(paths) == len(found)
+        opened = self._without_repeats([file for each in paths if (file := self._open(each))])
+        if path.is_dir() and window_ns is None:
+            self._absences += absences(rosters, paths, opened)
+            self._note_if_empty(path, found)
+        if window_ns is not None:
+            own = f"{layout.host_name()}-{owner_pid}-"
+            opened = [file for file in opened if _is_in_window(file, own, window_ns[0])]
+        opened.sort(key=lambda file: file.header.started.realtime_ns)
+        self._files = {_describe(file): file for file in opened}
+        self._by_name = {file.name: process for process, file in self._files.items()}
+        for process, file in self._files.items():
+            process.source = str(path)
+            process.parent = self._by_name.get(str(file.facts("start").get("parent_file")))
+        assign_ranks(self._files)
+        self.processes = sorted(self._files, key=lambda each: (each.rank is None, each.rank or 0))
+        self.metadata = merge_metadata(self.processes)
+        self._missing_ranks = self._find_missing_ranks() if has_all_files else []
+
+    def _find_missing_ranks(self) -> list[HealthEntry]:
+        """Those that `--ranks` left out are not missed."""
+        present, world_size = [each.rank for each in self.processes], world_size_of(self.processes)
+        if chosen := next((file.fact("start", "ranks", list) for file in self._files.values()), []):
+            with contextlib.suppress(TypeError, ValueError):  # The fact is damaged.
+                every = range(min(world_size, _MOST_RANKS))
+                present += [rank for rank in every if not includes_rank(chosen, rank)]
+        return ranks_absent_from(present, world_size)
+
+    def share(self, processes: list[Process]) -> Recording:
+        """Only these processes, in a form that is small to send to another machine."""
+        part = copy.copy(self)
+        owners = {self._files[each].fact("start", "owner_file", str) for each in processes}
+        part._by_name = {name: self._by_name[name] for name in owners & self._by_name.keys()}
+        part._files = {each: self._files[each] for each in (*processes, *part._by_name.values())}
+        part.processes, part.metadata, part._absences = processes, merge_metadata(processes), []
+        part._is_shared, part._is_share, part._missing_ranks = False, True, []
+        return part
+
+    def _find_files(self, path: Path) -> list[Path]:
+        if not path.exists():
+            raise FileNotFoundError(f"{path} does not exist. Give the folder of a recording.")
+        if not path.is_dir():
+            if not path.name.endswith(layout.FILE_SUFFIXES):
+                raise TraceError(f"{path} is not a marey recording. Give a NAME.marey folder.")
+            return [path]
+        manifest = read_manifest(str(path))
+        check_version(path, manifest and manifest.get("format_version"))
+        self._is_shared = bool(manifest and manifest.get("job") and "run" not in manifest)
+        entries = sorted(each for each in path.iterdir() if not each.name.startswith("."))
+        for skipped in (each for each in entries if each.suffix == layout.SKIPPED_SUFFIX):
+            reason = skipped.read_text(errors="replace")[:1000] or "the disk was full."
+            self._note_absence("process_not_recorded", f"A process was not recorded: {reason}")
+        return [each for each in entries if each.name.endswith(layout.FILE_SUFFIXES)]
+
+    def _note_if_empty(self, path: Path, files: list[Path]) -> None:
+        if files or self._absences:
+            return
+        if not (path / layout.MANIFEST_NAME).exists():
+            raise TraceError(f"{path} holds no marey recording. Give a NAME.marey folder.")
+        self._note_absence(
+            "nothing_recorded",
+            "No Python process joined this recording. marey follows Python 3.11 and later, "
+            "unless it is started with -S or without the environment.",
+        )
+
+    def _without_repeats(self, files: list[RecordingFile]) -> list[RecordingFile]:
+        """Of the copies of one process's file, the latest is kept, and of equals the original."""
+        kept: dict[object, RecordingFile] = {}
+        for file in sorted(files, key=lambda each: (-each.header.latest.ticks, len(each.name))):
+            original = kept.setdefault((file.header.pid, file.header.started), file)
+            if original is not file:
+                message = f"The file {original.name} is there twice, and is counted once."
+                self._note_absence("file_repeated", message)
+        return list(kept.values())
+
+    def _note_absence(self, code: str, message: str) -> None:
+        same = next((each for each in self._absences if each["message"] == message), None)
+        if same is None:
+            self._absences.append(health.entry(code, message))
+        else:
+            same["count"] += 1
+
+    def _open(self, path: Path) -> RecordingFile | None:
+        try:
+            return RecordingFile(path)
+        except UnreadableFileError as error:
+            if layout.is_live(str(path)):  # It is just being created.
+                return None
+            if isinstance(error, NeverStartedError):
+                self._note_absence("process_killed", "A process was ended before its first event.")
+            else:
+                self._note_absence("file_unreadable", f"{path.name} could not be read: {error}.")
+            return None
+
+    def batches(self, process: Process) -> Iterator[pl.DataFrame]:
+        file, overhead_ns = self._files[process], 0
+        try:
+            for batch in file.batches(self._next_id, self._window_of(file)):
+                if file.facts("overhead"):
+                    overhead_ns += int(batch.filter(IS_OWN_WORK)["duration_ns"].sum())
+                if file.fact("start", "options", dict).get("memory"):
+                    file.note_allocating_threads(batch)
+                yield complete_batch(batch, host=process.host, rank=process.rank, pid=process.pid)
+        except UnreadableFileError as error:
+            self._note_absence("file_unreadable", f"{file.name} could not be read: {error}.")
+        if file.outcome is not None:
+            self._next_id = file.outcome.next_id
+            process.end_ns = file.outcome.end_ns
+            process.recorded_ns = max(file.outcome.recorded_ns - overhead_ns, 0)
+            process.has_stopped = file.outcome.has_stopped
+            process.thread_names = file.outcome.thread_names
+
+    def _window_of(self, file: RecordingFile) -> Window:
+        """A child notices the end of its capture a little late, and what it wrote since is cut."""
+        owner = self._by_name.get(file.fact("start", "owner_file", str))
+        ends = file.fact("start", "window_ns", list)[1:2]
+        if owner is not None and self._files[owner].header.is_stopped:
+            ends.append(self._files[owner].header.latest.monotonic_ns)
+        from_ns, until_ns = self._window_ns or (None, None)
+        ends = [end for end in (*ends, until_ns) if isinstance(end, int) and end > 0]
+        return Window(from_ns, min(ends, default=None))
+
+    def health(self) -> list[HealthEntry]:
+        by_process = {process: health.health_of(self._files[process]) for process in self.processes}
+        files = [self._files[process] for process in self.processes]
+        if self._is_share and all(process.rank is None for process in self.processes):
+            files = []  # A launcher takes no steps.
+        windows = health.health_of_windows(files) + (
+            health.health_of_reruns(files) if self._is_shared else []
+        )
+        sampling = health.health_of_sampling([self._files[each] for each in self.processes])
+        return [
+            *self._absences,
+            *self._missing_ranks,
+            *windows,
+            *health.merge(by_process),
+            *sampling,
+        ]
+
+
+def _is_in_window(file: RecordingFile, own_prefix: str, from_ns: int) -> bool:
+    is_ours = (file.fact("start", "owner_file", str) or file.name).startswith(own_prefix)
+    return is_ours and not (file.header.is_stopped and file.header.latest.monotonic_ns < from_ns)
+
+
+def _describe(file: RecordingFile) -> Process:
+    header, description = file.header, file.facts("description")
+    host = str(description.get("host_name") or layout.host_of(file.name))
+    metadata = {
+        **description,
+        "pid": header.pid,
+        "clock_source": "tsc" if header.has_counter_clock else "system",
+        "options": file.facts("start").get("options"),
+        "paused_ns": header.paused_ns,
+        **file.notes.get("metadata", {}),
+    }
+    start_ns = header.started.realtime_ns
+    program = (
+        "worker"
+        if file.facts("start").get("is_forked")
+        else _program_of(file.fact("description", "command", list))
+    )
+    return Process(host, header.pid, program, start_ns, metadata, end_ns=start_ns)
+
+
+def _program_of(command: list[object]) -> str:
+    """A short form of the command line."""
+    arguments = [str(argument) for argument in command[1:]]
+    if any(argument.startswith("from multiprocessing.") for argument in arguments):
+        return "worker"
+    for before, argument in zip(["", *arguments], arguments, strict=False):
+        if argument == "-c":
+            return "python -c"
+        if not argument.startswith("-") and before not in ("-W", "-X"):
+            return argument.rpartition("/")[2]
+    return "python"

@@ -1,0 +1,293 @@
+"""One process's file: what it says about itself, and its events."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import gzip
+import os
+import tempfile
+import time
+import zlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import IO, Any, BinaryIO, NamedTuple, TypeVar
+
+import polars as pl
+
+from marey import _native
+from marey._decoder import Decoder
+from marey.base.metadata_masking import mask_metadata, mask_value
+from marey.formats.recording import chunks, timeline
+from marey.formats.recording.chunks import Chunk
+from marey.formats.recording.steps import Steps
+from marey.storage import layout
+from marey.storage.layout import ClockPair, Header
+from marey.storage.staging import staged_copy_of
+from marey.trace.errors import TraceError
+from marey.trace.flops import FlopCounter
+from marey.trace.stream import NativeColumns, frame_of
+
+_T = TypeVar("_T")
+
+_LATEST_MS = 2**32 - 1
+_DEVICE_LIMITS = (
+    "numSms",
+    "maxThreadsPerMultiprocessor",
+    "regsPerMultiprocessor",
+    "sharedMemPerMultiprocessor",
+    "maxBlocksPerMultiprocessor",
+    "reservedSharedMemPerBlock",
+)
+
+
+class UnreadableFileError(Exception):
+    """Nothing can be had from this file, though the others of its recording may be fine."""
+
+
+class NeverStartedError(UnreadableFileError):
+    """The file was allocated, and nothing was ever written to it."""
+
+
+class Window(NamedTuple):
+    """The part of a file to read, on the monotonic clock. The rest counts as never written."""
+
+    from_ns: int | None
+    until_ns: int | None
+
+    def sealed_from_ms(self, header: Header) -> int:
+        """Chunks that were sealed sooner after the file's start hold nothing of it."""
+        from_ns = 0 if self.from_ns is None else self.from_ns - header.started.monotonic_ns
+        return min(max(from_ns // 10**6, 0), _LATEST_MS)
+
+    def in_unix_time(self, header: Header) -> tuple[int, int]:
+        offset_ns, longest = timeline.unix_offset_ns(header), 2**63 - 1
+        return (
+            -longest if self.from_ns is None else self.from_ns + offset_ns,
+            longest if self.until_ns is None else min(self.until_ns + offset_ns, longest),
+        )
+
+
+@dataclass
+class Outcome:
+    """What reading all of a file's events showed."""
+
+    header: Header
+    is_live: bool
+    has_stopped: bool
+    file_size: int
+    is_whole_file: bool = True
+    is_dump: bool = False  # It was copied from a live file.
+    recorded_ns: int = 0
+    last_step: int = 0
+    next_id: int = 0
+    end_ns: int = 0
+    events_read: int = 0
+    events_rescued: int = 0
+    overwritten_until_ns: int = 0
+    wall_clock_step_ns: int = 0
+    totals: dict[str, int] = field(default_factory=dict)
+    thread_names: dict[int, str] = field(default_factory=dict)
+
+
+def check_version(path: Path, version: object) -> None:
+    if isinstance(version, int) and version > layout.FORMAT_VERSION:
+        raise TraceError(
+            f"{path} has format version {version}, and this marey reads up to version "
+            f"{layout.FORMAT_VERSION}. Upgrade marey to read it."
+        )
+
+
+class RecordingFile:
+    def __init__(self, path: Path) -> None:
+        self.name = path.name.removesuffix(".gz")
+        self._path = path.absolute()  # It may be read in another process.
+        self.outcome: Outcome | None = None
+        self.threads_of: dict[str, set[int]] = {"aten::empty": set(), "[memory]": set()}
+        with self._open(lambda header: _LATEST_MS) as (descriptor, self.header, _):
+            listed = chunks.list_chunks(descriptor, self.header)
+            notes = chunks.parse_notes(chunks.read_kept(descriptor, listed))
+        self.notes = {section: _masked(section, each) for section, each in notes.items()}
+
+    def facts(self, key: str) -> dict[str, Any]:
+        found = self.notes.get("process", {}).get(key)
+        return found if isinstance(found, dict) else {}
+
+    def fact(self, key: str, name: str, kind: type[_T]) -> _T:
+        """The empty value of `kind` if the fact is missing or damaged."""
+        found = self.facts(key).get(name)
+        return found if isinstance(found, kind) else kind()
+
+    def note_allocating_threads(self, batch: pl.DataFrame) -> None:
+        for name, threads in self.threads_of.items():
+            threads.update(batch.select("name", "tid").filter(name=name)["tid"].unique())
+
+    @contextlib.contextmanager
+    def _open(self, sealed_from_ms: Callable[[Header], int]) -> Iterator[tuple[int, Header, bool]]:
+        """A descriptor, the header, and whether it is live. A live file is copied first."""
+        if self._path.suffix == ".gz":
+            with self._open_original() as packed, _unpacked(packed) as file:
+                yield file.fileno(), self._read_header(file.fileno()), False
+            return
+        with self._open_original() as file:
+            # Asked first: a writer that finishes in between must not look killed.
+            is_live = layout.is_live(file.name)
+            header = self._read_header(file.fileno())
+            if not is_live:
+                yield file.fileno(), header, False
+                return
+            with tempfile.TemporaryFile() as copy:
+                try:
+                    _native.copy_snapshot(file.fileno(), copy.fileno(), sealed_from_ms(header))
+                except OSError as error:
+                    raise UnreadableFileError(error.strerror) from error
+                yield copy.fileno(), self._read_header(copy.fileno()), True
+
+    def _open_original(self) -> BinaryIO:
+        if staged := staged_copy_of(str(self._path)):
+            with contextlib.suppress(OSError):  # Its writer may just have finished with it.
+                return open(staged, "rb")
+        try:
+            return self._path.open("rb")
+        except OSError as error:
+            raise UnreadableFileError(error.strerror) from error
+
+    def _read_header(self, descriptor: int) -> Header:
+        front = os.pread(descriptor, 12, 0)
+        if front.startswith(layout.FILE_MAGIC) and len(front) == 12:
+            check_version(self._path, int.from_bytes(front[8:], "little"))
+        header = layout.read_header(descriptor)
+        if header is None or header.chunk_size not in [1 << bits for bits in range(12, 25)]:
+            if front == bytes(12) and not any(os.pread(descriptor, 1 << 17, 0)):
+                raise NeverStartedError("its process was killed as it started")
+            is_short = os.fstat(descriptor).st_size < layout.HEADER_SIZE
+            raise UnreadableFileError("it is cut off" if is_short else "its header is damaged")
+        if not all(0 <= number < 2**62 for number in (*header.started[1:], *header.latest[1:])):
+            raise UnreadableFileError("its header is damaged")
+        return header
+
+    def batches(self, first_id: int, window: Window) -> Iterator[pl.DataFrame]:
+        """Sets `outcome` at the end."""
+        with self._open(window.sealed_from_ms) as (descriptor, header, is_live):
+            outcome = Outcome(header, is_live, header.is_stopped, os.fstat(descriptor).st_size)
+            outcome.is_whole_file = window.from_ns is None
+            outcome.is_dump = self.fact("dump", "was_live", bool)
+            from_ms = window.sealed_from_ms(header)
+            listed = [
+                each
+                for each in chunks.list_chunks(descriptor, header)
+                if each.sealed_ms is None or each.sealed_ms >= from_ms or each.kind == chunks.KEPT
+            ]
+            read = functools.partial(chunks.read_body, descriptor)
+            events = [chunk for chunk in listed if chunk.kind == chunks.EVENTS]
+            carried, outcome.events_rescued = chunks.parse_carried(
+                chunks.read_kept(descriptor, listed) if header.events_overwritten else [],
+                {chunk.sequence for chunk in events},
+                header.next_sequence,
+            )
+
+            pairs = _clock_pairs(header, listed, read)
+            outcome.wall_clock_step_ns = timeline.wall_clock_step_ns(header, pairs)
+            unix_window = window.in_unix_time(header)
+            points, offset_ns = timeline.pack_points(header, pairs), timeline.unix_offset_ns(header)
+            decoder = Decoder(points, offset_ns, first_id, unix_window)
+            self._describe_devices(decoder)
+            decoder.survey(carried)
+            with_device_work = [chunk for chunk in events if decoder.survey(read(chunk))]
+            steps, flops = self._settle_times(decoder, outcome, *unix_window), FlopCounter()
+            yield from _frames(steps, flops, decoder.replay(carried, True))
+            for chunk in events:
+                yield from _frames(steps, flops, decoder.replay(read(chunk), False))
+            for chunk in with_device_work:
+                yield from _frames(steps, flops, decoder.replay_devices(read(chunk)))
+        yield from _frames(steps, flops, decoder.finish(outcome.end_ns))
+
+        outcome.totals = decoder.totals()
+        outcome.events_read = outcome.totals["next_id"] - first_id
+        outcome.thread_names = {tid: name for tid, name in decoder.threads() if name}
+        free_id = outcome.totals["next_id"] + outcome.totals["device_annotations"]
+        ranges = steps.ranges(free_id, outcome.end_ns, is_last_finished=outcome.has_stopped)
+        outcome.next_id = free_id + ranges.height
+        outcome.last_step = max((mark[1] for mark in decoder.steps()), default=0)
+        if not ranges.is_empty():
+            yield ranges
+        self.outcome = outcome
+
+    def _describe_devices(self, decoder: Decoder) -> None:
+        devices = self.notes.get("metadata", {}).get("deviceProperties")
+        for device in devices if isinstance(devices, list) else ():
+            # AMD's GPUs lack these keys, and get no occupancy.
+            with contextlib.suppress(KeyError, TypeError, OverflowError):
+                decoder.describe_device(device["id"], *(device[key] for key in _DEVICE_LIMITS))
+
+    def _settle_times(
+        self, decoder: Decoder, outcome: Outcome, from_ns: int, until_ns: int
+    ) -> Steps:
+        header = outcome.header
+        last_ns = decoder.to_unix_ns(max(header.latest.ticks, decoder.totals()["last_ticks"]))
+        # A live child that has not yet noticed its owner's stop has all the same stopped.
+        has_passed = until_ns <= time.monotonic_ns() + timeline.unix_offset_ns(header)
+        outcome.has_stopped |= last_ns >= until_ns or (outcome.is_live and has_passed)
+        is_cut = outcome.has_stopped and not header.is_stopped
+        outcome.end_ns = until_ns if is_cut else min(last_ns, until_ns)
+        start_ns = max(header.started.realtime_ns, from_ns)
+        outcome.recorded_ns = max(
+            outcome.end_ns - start_ns - outcome.is_whole_file * header.paused_ns, 0
+        )
+        if header.events_overwritten:
+            outcome.overwritten_until_ns = decoder.to_unix_ns(header.overwritten_until_ticks)
+
+        marks = decoder.steps()
+        known_from_ns = max(start_ns, outcome.overwritten_until_ns)
+        if not self.fact("start", "is_scheduled", bool):
+            has_lead_in = bool(marks) and marks[0][3]
+            match self.fact("start", "window_ns", list):
+                case [int(delayed_ns), _] if 0 <= delayed_ns < 2**62:
+                    known_from_ns = max(known_from_ns, delayed_ns + timeline.unix_offset_ns(header))
+        else:  # Under `--steps N`, a rank records its first step before it has marked any.
+            has_lead_in = (
+                self.fact("start", "steps", list)[:1] == [0] and bool(marks) and marks[0][1] == 1
+            )
+        return Steps(marks, known_from_ns, has_lead_in=has_lead_in)
+
+
+@contextlib.contextmanager
+def _unpacked(packed: BinaryIO) -> Iterator[IO[bytes]]:
+    """What a damaged or cut-off archive still gives is read like a file that is cut off."""
+    with tempfile.TemporaryFile() as file, gzip.open(packed) as source:
+        try:
+            with contextlib.suppress(EOFError, zlib.error, gzip.BadGzipFile):
+                file.write(source.read(layout.HEADER_SIZE))
+                file.flush()
+                header = layout.read_header(file.fileno())
+                while header and file.tell() < header.max_size and (part := source.read1(1 << 20)):
+                    file.write(part)
+            file.flush()
+        except OSError as error:
+            raise UnreadableFileError(f"it cannot be unpacked ({error.strerror})") from error
+        yield file
+
+
+def _masked(section: str, notes: dict[str, Any]) -> dict[str, Any]:
+    """Early recordings were written unmasked. Only in the metadata does a key name its value."""
+    if section == "metadata":
+        return mask_metadata(notes)
+    return {key: mask_value(value) for key, value in notes.items()}
+
+
+def _clock_pairs(
+    header: Header, listed: list[Chunk], read: Callable[[Chunk], bytes]
+) -> list[ClockPair]:
+    pairs = [chunk.opened for chunk in listed if chunk.sequence < header.next_sequence]
+    for chunk in listed:
+        if chunk.kind == chunks.CLOCK:
+            pairs += chunks.parse_clock_pairs(read(chunk))
+    return timeline.plausible_pairs(header, pairs)
+
+
+def _frames(
+    steps: Steps, flops: FlopCounter, columns: NativeColumns | None
+) -> Iterator[pl.DataFrame]:
+    if columns is not None:
+        yield flops.add_flops(steps.label(frame_of(columns)))

@@ -1,0 +1,1 @@
+"""What marey learns from the libraries that a program uses, without ever importing them."""

@@ -1,0 +1,84 @@
+"""Copies a recording file that may still be written, for a flight recorder's dump."""
+
+from __future__ import annotations
+
+import errno
+import json
+import os
+
+from marey import _native
+from marey.base.processes import start_time
+from marey.capture import lifecycle
+from marey.integrations.process_group import current_rank
+from marey.storage import folder, layout, places, runs
+
+
+def note_for(reason: str, *, was_live: bool = True) -> str:
+    return json.dumps(["process", "dump", {"reason": reason[:300], "was_live": was_live}])
+
+
+def copy_into(target_folder: str, source: str, reason: str) -> None:
+    """Raises OSError."""
+    target = os.path.join(target_folder, os.path.basename(source))
+    if layout.is_live(target):
+        raise OSError(errno.EBUSY, "that file is still being recorded into", target)
+    note = note_for(reason, was_live=layout.is_live(source))
+    _native.write_snapshot(os.fsencode(source), os.fsencode(target), note)
+
+
+def dump_own(path: str, *, force: bool) -> None:
+    files = [file for file in lifecycle.live_files() if not file.is_disabled]
+    if not files:
+        raise RuntimeError(
+            'there is no flight recorder to dump. Start one with marey.profile(ring="64MB") or '
+            "`marey run --ring 64MB`."
+        )
+    # Of equals the oldest, which goes back furthest.
+    file = min(files, key=lambda each: (not each.options.is_ring, each.options.scope != "process"))
+    # The ranks of a job share the folder, but none may replace its own dump unasked.
+    run = (
+        None
+        if folder.has_own_file(path) and not force
+        else runs.of_this_process(current_rank(), "dump")
+    )
+    folder.claim(path, run, force=force, remedy="Choose another path, or pass force=True.")
+    try:
+        copy_into(path, file.local_path, "marey.dump() was called")
+    finally:
+        folder.remove_if_unused(path)
+
+
+def file_of(pid: int) -> str | None:
+    """The flight recorder of a process that may be dead, or else any file that it is recording."""
+    links = [entry for entry in places.entries(".ring", of_everyone=True) if entry.pid == pid]
+    if (started := start_time(pid)) is None:
+        started = max((entry.started for entry in links), default=None)
+    paths = [os.path.realpath(entry.path) for entry in links if entry.started == started]
+    rings = [path for path in paths if os.path.exists(path)]
+    candidates = [path for path in rings if layout.is_live(path)] or _open_files(pid) or rings[-1:]
+    return candidates[0] if candidates else None
+
+
+def files_left_under(pid: int) -> dict[int, str]:
+    """The flight recorders of the last job that ran under a process. Either may be dead."""
+    started = start_time(pid) or 0
+    links = [each for each in places.entries(".ring", of_everyone=True) if pid in each.ancestors]
+    links = sorted((each for each in links if each.started >= started), key=lambda e: e.linked_ns)
+    rings = [(each.pid, os.path.realpath(each.path)) for each in links]
+    rings = [(each, path) for each, path in rings if os.path.exists(path)]
+    last_folder = os.path.dirname(rings[-1][1]) if rings else ""
+    return {each: path for each, path in rings if os.path.dirname(path) == last_folder}
+
+
+def _open_files(pid: int) -> list[str]:
+    try:
+        links = [f"/proc/{pid}/fd/{name}" for name in os.listdir(f"/proc/{pid}/fd")]
+    except OSError:
+        return []
+    paths = {os.path.realpath(link) for link in links}
+    # A child also has its parent's file open, to follow it.
+    return sorted(
+        path
+        for path in paths
+        if path.endswith(layout.FILE_SUFFIX) and path.split("-")[-2:-1] == [str(pid)]
+    )

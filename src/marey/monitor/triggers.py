@@ -1,0 +1,254 @@
+"""Dumps the flight recorder by itself: on a slow step or span, a stall, or an exception."""
+
+from __future__ import annotations
+
+import bisect
+import collections
+import contextlib
+import itertools
+import os
+import shutil
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+from marey import _native
+from marey.base.messages import describe, tell
+from marey.capture import loop, process_steps
+from marey.capture.observers import Event, Observer
+from marey.capture.process_file import ProcessFile
+from marey.monitor import dumps, ring_steps
+from marey.monitor.rules import Limit, Rules
+from marey.patching.hooks import Undo, taking, wrap
+from marey.patching.imports import wrap_when_imported
+from marey.sources.torch import attach_for_observer
+from marey.storage import folder, layout
+
+_RECENT, _FEWEST_FOR_A_MEDIAN = 101, 10
+
+_ids = itertools.count()
+_watching_stalls: dict[int, Triggers] = {}
+
+
+def _took(duration_ns: int) -> str:
+    return f"took {duration_ns / 1e6:,.1f} ms"
+
+
+def _current_exception() -> BaseException | None:
+    return sys.exc_info()[1] or getattr(sys, "last_value", None)
+
+
+def _is_failure(error: BaseException | None) -> bool:
+    return not isinstance(error, SystemExit | GeneratorExit | None)
+
+
+class SlowDetector:
+    def __init__(self, limit: Limit) -> None:
+        self._limit = limit
+        self._recent: collections.deque[int] = collections.deque()
+        self._in_order: list[int] = []
+        self._lock = threading.RLock()
+
+    def judge(self, duration_ns: int) -> str | None:
+        """What is wrong with it, or None."""
+        if not self._limit.factor:
+            return _took(duration_ns) if duration_ns > self._limit.duration_ns else None
+        with taking(self._lock):
+            count = len(self._in_order)
+            median_ns = self._in_order[count // 2] if count >= _FEWEST_FOR_A_MEDIAN else None
+            self._recent.append(duration_ns)
+            bisect.insort(self._in_order, duration_ns)
+            if count >= _RECENT:
+                self._in_order.remove(self._recent.popleft())
+        if median_ns is None or duration_ns <= self._limit.factor * median_ns:
+            return None
+        times = duration_ns / max(median_ns, 1)
+        return f"{_took(duration_ns)}, {times:,.1f} times the recent median"
+
+
+class _Alarm(NamedTuple):
+    duration_ns: int
+    kind: str
+    reason: str
+
+
+class Triggers(loop.Part):
+    """An alarm that comes too soon after a dump waits its turn, unless a worse one replaces it."""
+
+    def __init__(self, file: ProcessFile, rules: Rules) -> None:
+        self._file = file
+        self._rules = rules
+        self._id = next(_ids)
+        self._numbers = itertools.count(1)
+        self._made: collections.deque[str] = collections.deque()
+        self._alarm: _Alarm | None = None
+        self._next_ns = self._next_for_exception_ns = 0
+        self._last_step: tuple[int, int] | None = None
+        self._steps_before = _native.steps_taken()  # The trace numbers its steps from its start.
+        self._known_exception = _current_exception()
+        self._stall_folder = ""
+        self._raising, self._dumping = threading.RLock(), threading.RLock()
+
+    def start(self) -> Undo:
+        """Raises OSError or RuntimeError, and has then left nothing in place."""
+        with contextlib.ExitStack() as undos:
+            undos.callback(self._stop)
+            for undo in self._install():
+                undos.callback(undo)
+            return undos.pop_all().close
+
+    def _install(self) -> Iterator[Undo]:
+        rules = self._rules
+        if rules.step or rules.stall_ns:
+            yield process_steps.count_optimizer_steps()
+            ring_steps.mark_optimizer_steps()
+        if rules.step:
+            detectors = [SlowDetector(limit) for limit in rules.step]
+            yield process_steps.watch(lambda step: self._on_step(step, detectors))
+        for name, limit in rules.spans:
+            yield self._watch_span(name, limit)
+        if rules.has_exception:
+            yield wrap(sys, "excepthook", self._on_exception)
+            yield wrap(threading, "excepthook", self._on_thread_exception)
+            yield wrap_when_imported(  # Its processes print what they raise, and call no hook.
+                "multiprocessing.process", lambda module: wrap(module.BaseProcess, "run", self._run)
+            )
+        if rules.stall_ns:
+            _watching_stalls[self._id] = self
+            if not self._watch_for_stall():
+                raise OSError("no thread could be started. Raise ulimit -u")
+        if rules.step or rules.spans:
+            loop.add(self)
+
+    def _stop(self) -> None:
+        if _watching_stalls.pop(self._id, None) is not None:
+            _native.end_stall_watch(self._id, not _watching_stalls)
+        if self._file.is_inherited:
+            return
+        loop.remove(self)
+        self.close()
+        if self._rules.has_exception:  # It left the `with` block, or the program took our hook.
+            self._dump_last_exception(_current_exception())
+        self._known_exception = None
+
+    def _on_step(self, step: int, detectors: list[SlowDetector]) -> None:
+        now_ns = time.monotonic_ns()
+        last, self._last_step = self._last_step, (step, now_ns)
+        for detector in detectors:
+            if last and last[0] == step - 1 and (verdict := detector.judge(now_ns - last[1])):
+                reason = f"step {last[0] - self._steps_before} {verdict}"
+                self._raise(_Alarm(now_ns - last[1], "step", reason))
+
+    def _watch_span(self, name: str, limit: Limit) -> Undo:
+        detector = SlowDetector(limit)
+
+        def on_end(event: Event, context: object) -> None:
+            duration_ns = (event.end_ns or 0) - event.start_ns
+            if verdict := detector.judge(duration_ns):
+                self._raise(_Alarm(duration_ns, "span", f"the span {name!r} {verdict}"))
+
+        return Observer(
+            None,
+            on_end,
+            scope=self._file.options.scope,
+            categories=["user_annotation"],
+            sample=1,
+            attach_torch=attach_for_observer,
+            only_name=name,
+        ).remove
+
+    def _raise(self, alarm: _Alarm) -> None:
+        with self._raising:
+            waiting = self._alarm
+            self._alarm = max(alarm, waiting or alarm)
+        if waiting is None:
+            loop.wake()
+
+    def due_ns(self) -> int:
+        return loop.NEVER if self._alarm is None else self._next_ns
+
+    def take_turn(self) -> None:
+        if time.monotonic_ns() >= self._next_ns:
+            self.close()
+
+    def close(self) -> None:
+        with self._dumping:
+            with self._raising:
+                alarm, self._alarm = self._alarm, None
+            if alarm is not None:
+                self._dump(alarm.kind, alarm.reason)
+                self._next_ns = time.monotonic_ns() + self._rules.every_ns
+
+    def _on_exception(self, original: Callable[..., Any], *args: Any) -> None:
+        self._dump_last_exception(args[1])
+        original(*args)
+
+    def _run(self, original: Callable[[object], None], process: object) -> None:
+        try:
+            original(process)
+        except BaseException as error:
+            self._dump_last_exception(error)
+            raise
+
+    def _on_thread_exception(self, original: Callable[..., Any], args: Any) -> None:
+        with self._raising:  # Threads may fail by the thousand.
+            now_ns = time.monotonic_ns()
+            if is_due := _is_failure(args.exc_value) and now_ns >= self._next_for_exception_ns:
+                self._next_for_exception_ns = now_ns + self._rules.every_ns
+        if is_due:
+            self._dump("exception", f"nothing caught {describe(args.exc_value)}")
+        original(args)
+
+    def _dump_last_exception(self, error: BaseException | None) -> None:
+        if error is not None and error is not self._known_exception and _is_failure(error):
+            self._known_exception = error
+            self._dump("exception", f"nothing caught {describe(error)}")
+
+    def _new_folder(self, kind: str) -> str:
+        stem = self._file.name.removesuffix(layout.FILE_SUFFIX).rpartition("-")[0]
+        place = os.path.join(os.path.dirname(self._file.path), layout.DUMPS_NAME, stem)
+        paths = (f"{place}-{number}-{kind}.marey" for number in self._numbers)
+        return next(path for path in paths if not os.path.lexists(path))  # An exec keeps the pid.
+
+    def _dump(self, kind: str, reason: str) -> None:
+        target = self._new_folder(kind)
+        try:
+            folder.claim(target, None, force=False, remedy="")
+            dumps.copy_into(target, self._file.local_path, reason)
+        except OSError as error:
+            folder.remove_if_unused(target)
+            self._file.report("dump_failed", f"A dump failed: {error.strerror or error}.")
+            return
+        tell(f"{reason}. Its last events are in {target}")
+        self._keep(target)
+
+    def _keep(self, made: str) -> None:
+        self._made.append(made)
+        with contextlib.suppress(IndexError):
+            while len(self._made) > self._rules.keep:
+                shutil.rmtree(self._made.popleft(), ignore_errors=True)
+
+    def _watch_for_stall(self, not_before_ns: int = 0) -> bool:
+        self._stall_folder = self._new_folder("stall")
+        paths = map(os.fsencode, (self._file.local_path, self._stall_folder, self._file.name))
+        source, target, name = paths
+        limit_ns = self._rules.stall_ns
+        note = dumps.note_for(f"no step came for {limit_ns / 1e9:g} s")
+        return _native.watch_for_stall(
+            self._id, limit_ns, not_before_ns, source, target, name, note, _on_stall
+        )
+
+    def after_stall(self) -> None:
+        if os.path.isdir(self._stall_folder):
+            self._keep(self._stall_folder)
+        else:
+            self._file.report("dump_failed", "The dump of a stall failed.", is_warning=False)
+        if self._id in _watching_stalls:
+            self._watch_for_stall(time.monotonic_ns() + self._rules.every_ns)
+
+
+def _on_stall(watch_id: int) -> None:
+    if (triggers := _watching_stalls.get(watch_id)) is not None:
+        triggers.after_stall()

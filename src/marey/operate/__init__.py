@@ -1,0 +1,1 @@
+"""Acts on other processes: runs, attaches to and asks them."""

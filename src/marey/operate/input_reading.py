@@ -1,0 +1,79 @@
+"""Reads the snapshot that `marey.load` took into a table, in the program or in its helper."""
+
+from __future__ import annotations
+
+import contextlib
+import tempfile
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from marey.formats.input_snapshot import HeldFile, Input
+from marey.formats.opening import open_trace
+from marey.formats.recording import Recording
+from marey.operate.helper import OutdatedRecipeError
+from marey.trace.errors import TraceError
+from marey.trace.table import Table
+
+
+def read_in_place(inputs: Sequence[Input]) -> Table:
+    """Raises OutdatedRecipeError if the paths no longer lead to the files that were kept."""
+
+    def check() -> None:
+        if any(each.is_outdated() for each in inputs):
+            raise OutdatedRecipeError
+
+    check()
+    try:
+        table = Table(open_trace([each.path for each in inputs]))
+    except (TraceError, OSError):
+        check()
+        raise
+    check()
+    return table
+
+
+def read_copies(inputs: Sequence[Input]) -> Table:
+    """The readers go by the names of files and folders, so the copies get the same ones."""
+    with tempfile.TemporaryDirectory(prefix="marey-load-") as root:
+        originals = {_restore(each, root): each.path for each in inputs}
+
+        def with_given_names(text: str) -> str:
+            for copy, original in originals.items():
+                if copy != original:
+                    inside = str(original / "_")[:-1]  # Empty for the current folder.
+                    text = text.replace(f"{copy}/", inside).replace(str(copy), str(original))
+            return text
+
+        try:
+            table = Table(open_trace(list(originals)))
+        except TraceError as error:
+            raise type(error)(with_given_names(str(error))) from None
+    _rename(table, with_given_names)
+    return table
+
+
+def read_window(path: Path, window_ns: tuple[int, int], owner_pid: int) -> Table:
+    return Table(Recording(path, window_ns=window_ns, owner_pid=owner_pid))
+
+
+def _restore(kept: Input, root: str) -> Path:
+    if kept.contents is None:
+        return kept.path
+    place = Path(root + kept.absolute_path)
+    for path, content in kept.contents.items():
+        copy = place / path.relative_to(kept.path)
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        with contextlib.suppress(FileExistsError):  # It was given by name and with its folder.
+            if isinstance(content, HeldFile):
+                copy.symlink_to(content.path())
+            else:
+                with copy.open("xb") as file:
+                    file.write(content)
+    return place
+
+
+def _rename(table: Table, rename: Callable[[str], str]) -> None:
+    for process in table.processes:
+        process.source = rename(process.source)
+    for entry in table.health():
+        entry["message"] = rename(entry["message"])

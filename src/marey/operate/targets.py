@@ -1,0 +1,124 @@
+"""Turns the pids that `marey attach` is given into the processes to record."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+
+from marey.base.options import includes_rank
+from marey.control.channel import Message
+from marey.operate import client, remote
+from marey.operate.client import Target
+
+ANSWER_SECONDS = 10
+
+
+def why_no_answer(target: Target) -> str:
+    pid = target.pid
+    return {
+        "gone": f"process {pid} has ended.",
+        "stopped": f"process {pid} is stopped. Continue it with `kill -CONT {pid}`.",
+    }.get(
+        target.why_silent(),
+        f"process {pid} gave no answer. A call may be holding its GIL. Try again, or if it has a "
+        f"flight recorder, run `marey dump {pid}`.",
+    )
+
+
+def choose(
+    pids: Sequence[int], ranks: list[tuple[int, int]] | None, problems: list[str]
+) -> list[Target]:
+    """No pids means all. Each that comes back has answered, and is still connected."""
+    listeners = {target.pid: target for target in client.find_listeners()}
+    families = [_family(pid, listeners, problems) for pid in pids] if pids else [list(listeners)]
+    wanted = [listeners[pid] for pid in sorted({pid for family in families for pid in family})]
+    is_stopped = {target.pid: target.why_silent() == "stopped" for target in wanted}
+    asked = client.ask_status([each for each in wanted if not is_stopped[each.pid]], ANSWER_SECONDS)
+    answered = [target for target in asked if target.status]
+
+    launchers = _launchers_of(answered)
+    for target in wanted:
+        is_gone = target.why_silent() == "gone" and target.pid not in pids
+        if not target.status and not is_gone and target.pid not in launchers:
+            has_socket = target in asked or is_stopped[target.pid]
+            if has_socket or target.pid in pids:
+                problems.append(why_no_answer(target) if has_socket else _not_listening(target.pid))
+    chosen = [target for target in answered if target.pid not in launchers]
+    if ranks is not None and chosen:
+        chosen = [each for each in chosen if includes_rank(ranks, each.status["rank"] or 0)]
+        problems += [] if chosen else ["none of these processes has such a rank. See `marey ps`."]
+    if not chosen and not problems:
+        problems.append("no process of yours is listening. Start one with MAREY_LISTEN=1.")
+    return chosen
+
+
+def _launchers_of(answered: Sequence[Target]) -> set[int]:
+    """Under Slurm a launcher has a rank too, but has not been given it by another launcher."""
+    statuses = {target.pid: target.status for target in answered}
+
+    def has_launched(pid: int, worker: Message) -> bool:
+        if (own := statuses.get(pid)) is None:
+            return True
+        is_above = own["rank"] is None or (worker["has_launcher"] and not own["has_launcher"])
+        return bool(is_above and not own["step"])
+
+    return {
+        ancestor
+        for target in answered
+        if target.status["rank"] is not None
+        for ancestor in target.ancestors
+        if has_launched(ancestor, target.status)
+    }
+
+
+def _not_listening(pid: int) -> str:
+    return (
+        f"process {pid} is not listening. Start it with MAREY_LISTEN=1 or `marey run`, or have it "
+        "call marey.listen(). From Python 3.14 on, none of that is needed."
+    )
+
+
+def _listening_family(pid: int, listeners: dict[int, Target]) -> list[int]:
+    """An exec leaves a socket behind that nothing answers."""
+    return [each for each in client.family_of(pid, listeners) if listeners[each].connect()]
+
+
+def _family(pid: int, listeners: dict[int, Target], problems: list[str]) -> list[int]:
+    if (owner := client.owner_of(pid)) is None:
+        problems.append(f"there is no process {pid}. `marey ps` lists those that listen.")
+    elif os.geteuid() not in (0, owner):
+        problems.append(
+            f"process {pid} is another user's (uid {owner}). Run this as that user, or as root."
+        )
+    elif family := _listening_family(pid, listeners):
+        return family
+    elif not remote.is_possible():
+        problems.append(_not_listening(pid))
+    else:
+        return _visit(pid, owner, listeners, problems)
+    return []
+
+
+def _visit(pid: int, owner: int, listeners: dict[int, Target], problems: list[str]) -> list[int]:
+    family = client.family_of(pid, client.running_pids())
+    under = [each for each in family if each not in (pid, os.getpid())]
+    for each in (pid, *(each for each in under if _is_python_program(each))):
+        try:
+            remote.make_listen(each, owner, ANSWER_SECONDS)
+        except OSError as error:
+            if each != pid or not under or _is_python_program(pid):
+                problems.append(f"process {each} {error} Start it with MAREY_LISTEN=1.")
+    listeners |= {each.pid: each for each in client.find_listeners() if each.pid not in listeners}
+    family = _listening_family(pid, listeners)
+    problems += [] if family or problems else [_not_listening(pid)]
+    return family
+
+
+def _is_python_program(pid: int) -> bool:
+    """multiprocessing's helpers run no code of the program's, and may never reach a safe point."""
+    command = " ".join(client.command_of(pid))
+    try:
+        is_python = os.path.basename(os.readlink(f"/proc/{pid}/exe")).startswith("python")
+    except OSError:
+        return False
+    return is_python and "multiprocessing.resource_tracker" not in command

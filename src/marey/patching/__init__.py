@@ -1,0 +1,1 @@
+"""Hooks into the interpreter, and the means to undo them."""

@@ -1,0 +1,297 @@
+"""Draws a summary as terminal tables."""
+
+from __future__ import annotations
+
+import io
+import re
+import sys
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from typing import Any, TextIO
+
+from rich.console import Console, RenderableType
+from rich.padding import Padding
+from rich.table import Table
+from rich.text import Text
+
+from marey.analysis.model.kinds import WAITING_FRAME
+from marey.base.messages import printable
+from marey.base.units import format_duration as format_duration
+from marey.trace.stream import DEVICE_WORK
+
+Row = Mapping[str, Any]
+
+_WIDTH_OF_A_LOG = 120
+_MOST_PROCESSES_LISTED = 12
+_MOST_RANKS_DETAILED = 4
+_MOST_ENTRIES_OF_A_CODE = 8
+_FRAMES_IN_PROGRESS = 3
+_MOST_PLACES_DETAILED = 3
+_LIBRARIES = {*sys.stdlib_module_names, "torch", "marey", ""}
+_KINDS = {
+    "cpu_op": "operator",
+    "user_annotation": "span",
+    "python_function": "call",
+    "fee": "call",  # VizTracer's.
+    "python_sample": "sampled",
+    "cpu_instant_event": "mark",
+    "cuda_runtime": "GPU call",
+    "cuda_driver": "GPU call",
+}
+NOT_TIMED_ON_THE_HOST = (
+    *DEVICE_WORK,
+    "cuda_sync",
+    "gpu_user_annotation",
+    "python_sample",
+    "Trace",
+)
+
+
+def make_console(file: TextIO) -> Console:
+    if isinstance(file, io.TextIOWrapper):
+        file.reconfigure(errors="backslashreplace")
+    width = None if file.isatty() else _WIDTH_OF_A_LOG
+    return Console(file=file, width=width, markup=False, emoji=False, highlight=False)
+
+
+def summary_as_text(summary: Row) -> str:
+    text = io.StringIO()
+    print_summary(summary, text)
+    return text.getvalue()
+
+
+def print_summary(
+    summary: Row, file: TextIO = sys.stdout, *, rows: int = 12, detailed: int | None = None
+) -> None:
+    """`detailed` is how many processes get tables. The default is all, unless they are many."""
+    console = make_console(file)
+    processes, is_asked_for = summary["processes"], detailed is None
+    if detailed is None and len(summary["ranks"]) > _MOST_RANKS_DETAILED:
+        detailed = 1
+    elif detailed is None and len(processes) > _MOST_PROCESSES_LISTED:
+        detailed = _MOST_PROCESSES_LISTED
+    if len(processes) > 1:
+        console.print(_process_table(processes, detailed is not None))
+    for process in _most_telling(processes, detailed):
+        for part in _process_parts(process, rows, console.width):
+            console.print(part)
+    if is_asked_for and detailed is not None:
+        console.print(Text("\nFor the other processes' tables, use --json.", "dim"))
+    unchecked = summary["unchecked"] if is_asked_for else []
+    for part in (
+        *_health_parts(summary["health"]),
+        *_finding_parts(summary["findings"], unchecked),
+    ):
+        console.print(part)
+
+
+def _indented(title: str, style: str, message: str) -> Padding:
+    line = Text.assemble((printable(title), style), printable(message))
+    return Padding(line, (0, 0, 0, 2), expand=False)
+
+
+def _health_parts(health: list[Row]) -> Iterator[RenderableType]:
+    yield ""
+    if not health:
+        yield Text.assemble(("Health: ", "bold"), ("nothing is missing", "green"))
+        return
+    yield Text("Health", "bold")
+    seen: Counter[str] = Counter()
+    for entry in health:
+        seen[entry["code"]] += 1
+        if seen[entry["code"]] <= _MOST_ENTRIES_OF_A_CODE:
+            count = f" ({entry['count']:,})" if entry["count"] > 1 else ""
+            yield _indented(f"{entry['code']}{count}: ", "yellow", entry["message"])
+    for code, entries in seen.items():
+        if (more := entries - _MOST_ENTRIES_OF_A_CODE) > 0:
+            yield _indented(f"{code}: ", "yellow", f"And {more:,} more: see --json.")
+
+
+def _finding_parts(findings: list[Row], unchecked: list[Row]) -> Iterator[RenderableType]:
+    if findings:
+        yield ""
+    yield Text.assemble(("Findings", "bold"), "" if findings else ": none")
+    for number, finding in enumerate(findings, 1):
+        yield _indented(f"{number}. {finding['code']}: ", "bold yellow", finding["message"])
+    by_need: dict[str, list[str]] = {}
+    for each in unchecked:
+        by_need.setdefault(each["needs"], []).append(each["code"])
+    if by_need:
+        lacks = (f"{needs} ({', '.join(codes)})" for needs, codes in by_need.items())
+        yield _indented(f"Not checked, for lack of: {'; '.join(lacks)}.", "dim", "")
+
+
+def _most_telling(processes: list[Row], count: int | None) -> list[Row]:
+    if count is None:
+        return processes
+
+    def weight(process: Row) -> tuple[bool, bool, int]:
+        has_spans = any(row["category"] in ("cpu_op", "user_annotation") for row in process["top"])
+        return process["rank"] is None, process["is_worker"], not has_spans
+
+    ordered = sorted(processes, key=weight)
+    chosen = ordered[:count]
+    # Of a hung job, the rank that is somewhere else than the others is the one to look at.
+    if count == 1 and ordered and ordered[0]["in_progress"]:
+        by_place: dict[tuple[str, ...], Row] = {}
+        for process in ordered:
+            if process["in_progress"] and weight(process)[:2] == weight(ordered[0])[:2]:
+                by_place.setdefault(_place_of(process["in_progress"][0]), process)
+        if len(by_place) > 1:
+            return list(by_place.values())[:_MOST_PLACES_DETAILED]
+    # The parent of a pool only waits, so its tables alone would not say where the time goes.
+    if len(chosen) == 1 and _working_ns(chosen[0]) < _sampled_ns(chosen[0]) / 2:
+        busiest = max(processes, key=_working_ns)
+        chosen += [busiest] * (busiest is not chosen[0])
+    return chosen
+
+
+def _place_of(thread: Row) -> tuple[str, ...]:
+    return tuple(each["name"] for each in (*thread["events"][-1:], *thread["frames"][-1:]))
+
+
+def _sampled_ns(process: Row, pattern: str = "") -> int:
+    frames = (row for row in process["top"] if row["category"] == "python_sample")
+    return sum(_without_waits(row)["self_ns"] for row in frames if re.search(pattern, row["name"]))
+
+
+def _working_ns(process: Row) -> int:
+    return _sampled_ns(process) - _sampled_ns(process, WAITING_FRAME)
+
+
+def _table(*numeric: str, last: str) -> Table:
+    table = Table(box=None, pad_edge=False, header_style="dim", padding=(0, 0, 0, 2))
+    for title in numeric:
+        table.add_column(title, justify="right", no_wrap=True)
+    table.add_column(last, overflow="fold")
+    return table
+
+
+def _process_table(processes: list[Row], is_brief: bool) -> Table:
+    has_gpu = any(process["gpu"] for process in processes)
+    shares = ("idle", "compute", "communication") * has_gpu
+    titles = ("GPU idle", "Compute", "Comm") * has_gpu
+    table = _table("Rank", "Pid", "Time", "Events", *titles, last="Process")
+    shown = processes[:_MOST_PROCESSES_LISTED] if is_brief else processes
+    has_hosts = len({process["host"] for process in processes}) > 1
+    for process in shown:
+        table.add_row(
+            "-" if process["rank"] is None else str(process["rank"]),
+            str(process["pid"]),
+            format_duration(process["duration_ns"]),
+            f"{process['events']:,}",
+            *(_gpu_share(process["gpu"], part) for part in shares),
+            printable(process["program"] + (f" on {process['host']}" if has_hosts else "")),
+        )
+    if len(shown) < len(processes):
+        table.add_row(*[""] * (4 + len(titles)), f"and {len(processes) - len(shown):,} more")
+    return table
+
+
+def _gpu_share(gpu: Row | None, part: str) -> str:
+    return f"{gpu[f'{part}_ns'] / max(gpu['span_ns'], 1):.1%}" if gpu else "-"
+
+
+def _process_parts(process: Row, rows: int, width: int) -> Iterator[RenderableType]:
+    facts = [f"pid {process['pid']}", format_duration(process["duration_ns"])]
+    if process["rank"] is not None:
+        facts.insert(0, f"rank {process['rank']}")
+    if steps := process["steps"]:
+        count = "1 step" if steps["count"] == 1 else f"{steps['count']:,} steps"
+        facts.append(f"{count}, median {format_duration(steps['median_ns'])}")
+    yield ""
+    yield Text.assemble((printable(process["program"]), "bold"), (f"  {', '.join(facts)}", "dim"))
+
+    timed = [row for row in process["top"] if row["category"] not in NOT_TIMED_ON_THE_HOST]
+    if timed:
+        yield _host_table(timed, process, rows, width)
+    if any(row["self_ns"] > process["duration_ns"] for row in timed):
+        yield Text("Over 100% means that threads or tasks ran at the same time.", "dim")
+    if process["gpu"]:
+        yield from _gpu_parts(process, rows, width)
+
+    sampled = [_without_waits(row) for row in process["top"] if row["category"] == "python_sample"]
+    sampled = sorted((row for row in sampled if row["self_ns"]), key=lambda row: -row["self_ns"])
+    if sampled:
+        is_ours = any("): " in row["name"] for row in sampled)  # Other tools name frames otherwise.
+        title = "Python, sampled at 100 Hz" if is_ours else "Sampled frames"
+        table = _table("Self", "%", "Total", last=title)
+        for row in sampled[:rows]:
+            table.add_row(*_times(row, process), _name(row, width - 26))
+        if timed:
+            yield ""
+        yield table
+    if not timed and not sampled and not process["gpu"]:
+        yield Text("No events.", "dim")
+    if process["in_progress"]:
+        yield from _in_progress_parts(process["in_progress"], rows, width)
+
+
+def _telling_frames(frames: list[Row]) -> list[Row]:
+    """The innermost ones, after the program's own last if those are all a library's."""
+    innermost = frames[-_FRAMES_IN_PROGRESS:]
+    own = [each for each in frames if re.split(r"\W", each["name"])[0] not in _LIBRARIES]
+    return [each for each in own[-1:] if each not in innermost] + innermost
+
+
+def _in_progress_parts(threads: list[Row], rows: int, width: int) -> Iterator[RenderableType]:
+    yield ""
+    yield Text("In the middle of", "bold")
+    for thread in threads[:rows]:
+        name = printable(f" ({thread['name']})") if thread["name"] else ""
+        table = _table("For", "Kind", last=f"Thread {thread['tid']}{name}, innermost last")
+        for event in (*thread["events"][-rows:], *_telling_frames(thread["frames"])):
+            kind = printable(_KINDS.get(event["category"]) or event["category"])
+            table.add_row(format_duration(event["duration_ns"]), kind, _name(event, width - 22))
+        yield table
+    if len(threads) > rows:
+        yield Text(f"And {len(threads) - rows:,} more threads: see --limit.", "dim")
+
+
+def _host_table(timed: list[Row], process: Row, rows: int, width: int) -> Table:
+    has_gpu = any(row["device_ns"] for row in timed)
+    if has_gpu:  # An operator that only launches takes little time on the host.
+        timed = sorted(timed, key=lambda row: -max(row["self_ns"], row["device_ns"]))
+    table = _table("Self", "%", "Total", *["GPU"] * has_gpu, "Count", "Kind", last="Name")
+    for row in timed[:rows]:
+        launched = [format_duration(row["device_ns"]) if row["device_ns"] else "-"] * has_gpu
+        kind = printable(_KINDS.get(row["category"]) or row["category"])
+        name = _name(row, width - 48 - 9 * has_gpu)
+        table.add_row(*_times(row, process), *launched, f"{row['count']:,}", kind, name)
+    return table
+
+
+def _gpu_parts(process: Row, rows: int, width: int) -> Iterator[RenderableType]:
+    gpu = process["gpu"]
+    span_ns = max(gpu["span_ns"], 1)
+    facts = [f"{format_duration(gpu['span_ns'])} from first to last"]
+    for part in ("idle", "compute", "communication", "overlap")[
+        : 4 if gpu["communication_ns"] else 2
+    ]:
+        facts.append(f"{part} {_gpu_share(gpu, part)}")
+    yield ""
+    yield Text.assemble(("GPU", "bold"), (f"  {', '.join(facts)}", "dim"))
+    table = _table("Time", "%", "Mean", "Count", last="Kernels, copies and sets")
+    for row in [row for row in process["top"] if row["category"] in DEVICE_WORK][:rows]:
+        time_ns = row["total_ns"]
+        share, mean = f"{100 * time_ns / span_ns:.1f}", format_duration(time_ns / row["count"])
+        table.add_row(
+            format_duration(time_ns), share, mean, f"{row['count']:,}", _name(row, width - 38)
+        )
+    yield table
+
+
+def _without_waits(row: Row) -> Row:
+    waits = row["background_wait_ns"]
+    return {**row, "self_ns": row["self_ns"] - waits, "total_ns": row["total_ns"] - waits}
+
+
+def _times(row: Row, process: Row) -> tuple[str, str, str]:
+    share = 100 * row["self_ns"] / max(process["duration_ns"], 1)
+    return format_duration(row["self_ns"]), f"{share:.1f}", format_duration(row["total_ns"])
+
+
+def _name(row: Row, room: int) -> str:
+    """Both ends of a long name tell more than its middle."""
+    name, room = printable(row["name"]), max(room, 30)
+    return name if len(name) <= room else f"{name[: room // 3]}...{name[room // 3 + 3 - room :]}"

@@ -1,0 +1,155 @@
+"""Writes any table as text, JSON or CSV. Whatever a name holds, it stays text."""
+
+from __future__ import annotations
+
+import io
+import json
+import re
+import shutil
+from collections.abc import Callable
+from typing import Any, TextIO
+
+import polars as pl
+from rich.cells import cell_len
+
+from marey.base.messages import printable
+from marey.report.terminal.summary import format_duration
+
+_ROWS_AT_ONCE = 50_000
+_WIDTH_OF_A_LOG = 200
+_NARROWEST_TEXT = 24
+_GAP = "  "
+_FORMULA = r"^(?:[\t\r\n]|\s*[-=+@\uff0d\uff1d\uff0b\uff20])"  # Full-width signs count too.
+_NOT_PLAIN_ASCII = re.compile(r"[^\x00-~]+")
+_MOMENTS = ("start_ns", "end_ns")
+
+
+def _without_bytes(table: pl.DataFrame) -> pl.DataFrame:
+    return table.with_columns(
+        table[name].bin.encode("hex") for name, dtype in table.schema.items() if dtype == pl.Binary
+    )
+
+
+def write_json(table: pl.DataFrame, file: TextIO) -> None:
+    """An array with an object for each row, in ASCII."""
+    file.write("[")
+    for index, rows in enumerate(_without_bytes(table).iter_slices(_ROWS_AT_ONCE)):
+        lines = rows.write_ndjson().rstrip("\n").replace("\n", ",\n")
+        lines = _NOT_PLAIN_ASCII.sub(lambda found: json.dumps(found[0])[1:-1], lines)
+        file.write(("\n" if index == 0 else ",\n") + lines)
+    file.write("\n]\n" if table.height else "]\n")
+
+
+def _inert(texts: pl.Series, is_terminal: bool) -> pl.Series:
+    """A spreadsheet takes what follows an apostrophe as text."""
+    texts = texts.cast(pl.String).str.replace(_FORMULA, "'$0")
+    return texts.map_elements(printable, pl.String) if is_terminal else texts
+
+
+def _for_csv(column: pl.Series, is_terminal: bool) -> pl.Series:
+    if column.dtype.is_nested() or column.dtype == pl.Duration:
+        texts = (
+            None if each is None else json.dumps(each, default=str) for each in column.to_list()
+        )
+        column = pl.Series(column.name, texts, pl.String)
+    is_text = column.dtype in (pl.String, pl.Categorical, pl.Enum)
+    return _inert(column, is_terminal) if is_text else column
+
+
+def write_csv(table: pl.DataFrame, file: TextIO) -> None:
+    if not table.width:
+        return
+    if isinstance(file, io.TextIOWrapper):
+        file.reconfigure(encoding="utf-8")
+    is_terminal = file.isatty()
+    titles = _inert(pl.Series(table.columns), is_terminal)
+    file.write(pl.DataFrame([titles.to_list()], orient="row").write_csv(include_header=False))
+    for rows in _without_bytes(table).iter_slices(_ROWS_AT_ONCE):
+        safe = pl.DataFrame([_for_csv(column, is_terminal) for column in rows])
+        file.write(safe.write_csv(include_header=False))
+
+
+def format_amount(value: float, unit: str) -> str:
+    for prefix, size in (("P", 1e15), ("T", 1e12), ("G", 1e9), ("M", 1e6), ("k", 1e3)):
+        if abs(value) >= size:
+            scaled = value / size
+            digits = 2 if abs(scaled) < 10 else 1 if abs(scaled) < 100 else 0
+            return f"{scaled:,.{digits}f} {prefix}{unit}"
+    return f"{value:.0f} {unit}".rstrip()
+
+
+def _signed_duration(nanoseconds: float, plus: str = "") -> str:
+    sign = "-" if nanoseconds < 0 else plus if nanoseconds else ""
+    return sign + format_duration(abs(nanoseconds))
+
+
+def _style(name: str) -> tuple[str, Callable[[Any], str]]:
+    """The title of a column of numbers, and how to show one, by the way its name ends."""
+    if name == "change_ns":
+        return "change", lambda value: _signed_duration(value, "+")
+    if name == "change":
+        return "%", lambda value: f"{100 * value:+,.1f}"
+    if name == "cause_ns":  # It stands beside `cause`.
+        return "explains", _signed_duration
+    if name.endswith("_ns") and not name.endswith(_MOMENTS):
+        return name.removesuffix("_ns"), _signed_duration
+    if name.endswith("bytes_per_second"):
+        return "bandwidth", lambda value: format_amount(value, "B/s")
+    if name.endswith("flops_per_second"):
+        return "FLOP/s", lambda value: format_amount(value, "")
+    if name.endswith("bytes"):
+        return name, lambda value: format_amount(value, "B")
+    if name.endswith("flops"):
+        return name, lambda value: format_amount(value, "")
+    if name.endswith(("share", "occupancy")):
+        return name, lambda value: f"{value:.1%}"
+    return name, lambda value: str(value) if isinstance(value, int) else f"{round(value, 2):.15g}"
+
+
+def _cells(column: pl.Series, is_raw: bool) -> list[str]:
+    has_units = column.dtype.is_numeric() and not is_raw
+    title, show = _style(column.name) if has_units else (column.name, str)
+    values = ("-" if value is None else show(value) for value in column.to_list())
+    return [printable(each) for each in (title, *values)]
+
+
+def _shorten(text: str, room: int) -> str:
+    """Both ends of a long name tell more than its middle."""
+    kept = room - 3
+    shortened = text
+    while cell_len(shortened) > room:
+        shortened = f"{text[: kept // 2]}...{text[kept // 2 - kept :]}"
+        kept -= 1
+    return shortened
+
+
+def _room_for_text(widths: list[int], room: int) -> int:
+    """The width to cut the widest columns to, so that all fit."""
+    for index, width in enumerate(sorted(widths)):
+        if width > (share := room // (len(widths) - index)):
+            return max(share, _NARROWEST_TEXT)
+        room -= width
+    return max(widths, default=0)
+
+
+def write_text(table: pl.DataFrame, file: TextIO, *, is_raw: bool = False) -> None:
+    """Unless it is raw, numbers get units, and columns that are all null are left out."""
+    if isinstance(file, io.TextIOWrapper):
+        file.reconfigure(errors="backslashreplace")
+    shown = [each for each in table if is_raw or not table.height or each.count()]
+    columns = [_cells(each, is_raw) for each in shown]
+    widths = [max(map(cell_len, cells)) for cells in columns]
+    is_number = [each.dtype.is_numeric() for each in shown]
+    text_widths = [width for width, number in zip(widths, is_number, strict=True) if not number]
+    whole = shutil.get_terminal_size().columns if file.isatty() else _WIDTH_OF_A_LOG
+    taken = sum(widths) - sum(text_widths) + len(_GAP) * (len(widths) - 1)
+    room = _room_for_text(text_widths, whole - taken)
+    for row in zip(*columns, strict=True):
+        cells = []
+        for text, width, number in zip(row, widths, is_number, strict=True):
+            if number:
+                cells.append(" " * (width - cell_len(text)) + text)
+            else:
+                text = _shorten(text, room)
+                cells.append(text + " " * (min(width, room) - cell_len(text)))
+        file.write(_GAP.join(cells).rstrip() + "\n")

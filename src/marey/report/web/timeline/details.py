@@ -1,0 +1,92 @@
+"""What a click on an event shows: its arguments, and the events that it is linked to."""
+
+from __future__ import annotations
+
+from functools import cached_property
+
+import polars as pl
+
+from marey._timeline import Index
+from marey.report.web.timeline.shelf import Shelf
+from marey.trace.stream import BATCH_COLUMNS
+
+_KEYS = ("id", "parent_id", "flow_id", "start_ns")
+_REST = ("duration_ns", "self_ns", "step", "finished", "end_tid", "args")
+_MOST_LINKS_OF_A_ROLE = 200
+
+
+class Details:
+    def __init__(self, index: Index) -> None:
+        self._index = index
+        self._keys: list[pl.DataFrame] = []
+        self._rest = Shelf()
+        self.add(pl.DataFrame(schema=BATCH_COLUMNS))
+
+    @property
+    def count(self) -> int:
+        return self._rest.height
+
+    def add(self, batch: pl.DataFrame) -> None:
+        """In the order in which the index got them."""
+        self._keys.append(batch.select(*_KEYS, is_on_device=pl.col("device").is_not_null()))
+        self._rest.add(batch.select(_REST))
+
+    @cached_property
+    def _events(self) -> pl.DataFrame:
+        return pl.concat(self._keys, rechunk=False)
+
+    def of(self, indexes: list[int]) -> pl.DataFrame:
+        """With each one's `index` and `row`. Raises IndexError."""
+        numbers = pl.Series(self._index.numbers_of(indexes), dtype=pl.Int64)
+        return self._events[numbers].with_columns(
+            *self._labels_of(indexes),
+            *self._rest.rows(numbers),
+            index=pl.Series(indexes, dtype=pl.Int64),
+            row=pl.Series(self._index.rows_of(indexes), dtype=pl.Int64),
+        )
+
+    def _labels_of(self, indexes: list[int]) -> pl.DataFrame:
+        """From the index, which holds each once. As columns they would take 32 bytes an event."""
+        numbers = pl.Series(self._index.label_numbers_of(indexes), dtype=pl.Int64)
+        distinct = numbers.unique().sort()
+        schema = {"name": pl.String, "category": pl.String}
+        labels = pl.DataFrame(self._index.labels(distinct.to_list()), schema, orient="row")
+        return labels[distinct.search_sorted(numbers)]
+
+    def links(self, events: pl.DataFrame) -> pl.DataFrame:
+        """The `index`, `role` and `target` of each link of some events from `of`."""
+        is_on_device, is_forward = pl.col("is_on_device"), pl.col("flow_id") == pl.col("id")
+        launches = self._follow(events.filter(is_on_device), "launch", "parent_id", "id")
+        callers = launches.with_columns(self._events["parent_id"].gather(launches["number"]))
+        found = pl.concat(
+            [
+                self._follow(events.filter(~is_on_device), "parent", "parent_id", "id"),
+                launches,
+                self._follow(callers, "operator", "parent_id", "id"),
+                self._follow(events, "launched", "id", "parent_id", is_on_device),
+                self._follow(events.filter(~is_forward), "origin", "flow_id", "id"),
+                self._follow(
+                    events.filter(is_forward), "continuation", "id", "flow_id", ~is_forward
+                ),
+            ]
+        )
+        targets = self._index.indexes_of(found["number"].to_list())
+        return found.select("index", "role", target=pl.Series(targets, dtype=pl.Int64))
+
+    def _follow(
+        self, events: pl.DataFrame, role: str, own: str, theirs: str, *conditions: pl.Expr
+    ) -> pl.DataFrame:
+        wanted = events.select("index", key=own).drop_nulls()
+        keys = self._events[theirs] if wanted.height else self._events[theirs].clear()
+        is_wanted = (
+            keys == wanted["key"][0] if wanted.height == 1 else keys.is_in(wanted["key"].implode())
+        )
+        numbers = is_wanted.arg_true()
+        targets = self._events[numbers]
+        targets = targets.with_columns(number=numbers, key=theirs).filter(True, *conditions)
+        return (
+            wanted.join(targets, "key")
+            .sort("index", "start_ns")
+            .filter(pl.int_range(pl.len()).over("index") < _MOST_LINKS_OF_A_ROLE)
+            .select("index", "number", role=pl.lit(role))
+        )

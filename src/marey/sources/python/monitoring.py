@@ -1,0 +1,83 @@
+"""Hooks every Python call through sys.monitoring, under an id that the program can take over."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from marey import _native
+from marey.capture import lifecycle
+from marey.patching.hooks import Undo, undo_all, wrap
+
+assert sys.version_info >= (3, 12)
+
+_NAME = "marey"
+_TOOL_IDS = (4, 3, 5, 2, 1, 0)  # The ones that Python has assigned to no kind of tool come first.
+
+# Taken now, since they are wrapped while the hook is in place.
+_get_tool, _use_tool_id = sys.monitoring.get_tool, sys.monitoring.use_tool_id
+_free_tool_id = sys.monitoring.free_tool_id
+
+
+class _Tool:
+    def __init__(self) -> None:
+        events = sys.monitoring.events
+        on_call, on_return = _native.monitoring_callbacks()
+        self._callbacks = {
+            **dict.fromkeys((events.PY_START, events.PY_RESUME, events.PY_THROW), on_call),
+            **dict.fromkeys((events.PY_RETURN, events.PY_YIELD, events.PY_UNWIND), on_return),
+        }
+        self.id: int | None = None
+
+    def move_to(self, new: int | None) -> None:
+        old, self.id = self.id, new
+        events = {} if old is None else {old: 0}
+        if new is not None:
+            if _get_tool(new) is None:
+                _use_tool_id(new, _NAME)
+            for event, callback in self._callbacks.items():
+                sys.monitoring.register_callback(new, event, callback)
+            events[new] = sum(self._callbacks)
+        # No Python code runs between the two, so no call is seen twice or not at all.
+        list(map(sys.monitoring.set_events, events, events.values()))
+        if old is not None:
+            for event in self._callbacks:
+                sys.monitoring.register_callback(old, event, None)
+            _free_tool_id(old)
+
+    def make_way(self, original: Callable[..., Any], *args: Any) -> Any:
+        if self.id is not None and args[:1] == (self.id,):
+            self.move_to(_free_id())
+            if self.id is None:
+                lifecycle.report_to_all(
+                    "calls_missed",
+                    "Python calls are missing from when the program took every id of "
+                    'sys.monitoring. Use python="sample".',
+                )
+        return original(*args)
+
+    def hide(self, original: Callable[..., Any], *args: Any) -> Any:
+        return None if args == (self.id,) else original(*args)
+
+
+def _free_id() -> int | None:
+    return next((each for each in _TOOL_IDS if _get_tool(each) is None), None)
+
+
+def install() -> Undo:
+    # Ctrl-C or a fork can leave one of ours behind.
+    chosen = next((each for each in _TOOL_IDS if _get_tool(each) == _NAME), _free_id())
+    if chosen is None:
+        users = ", ".join(str(_get_tool(each)) for each in sorted(_TOOL_IDS))
+        raise RuntimeError(f"sys.monitoring has no free id. Turn off one of: {users}")
+    tool = _Tool()
+    tool.move_to(chosen)
+    return undo_all(
+        lambda: tool.move_to(None),
+        wrap(sys.monitoring, "get_tool", tool.hide),
+        *(
+            wrap(sys.monitoring, name, tool.make_way)
+            for name in ("use_tool_id", "free_tool_id", "clear_tool_id")
+        ),
+    )

@@ -1,0 +1,138 @@
+"""PyTorch's operators, ranges and allocations, through RecordFunction callbacks."""
+
+from __future__ import annotations
+
+import functools
+import importlib.util
+import sys
+import threading
+from types import ModuleType
+
+from marey import _native
+from marey.base.messages import warn
+from marey.base.options import Options
+from marey.capture.process_file import ProcessFile
+from marey.capture.source import Source
+from marey.patching.hooks import SharedHook, Undo
+from marey.patching.imports import when_imported, wrap_when_imported
+
+OPERATORS, DETAILS = "operators", "details"
+
+
+def libraries_for(options: Options) -> list[str]:
+    """The bridge libraries that a capture uses, if all of them can be built."""
+    if options.shapes:
+        return [DETAILS]
+    return [DETAILS, OPERATORS] if options.memory or options.fast_ranges else [OPERATORS]
+
+
+def _why_not(library: str) -> str | None:
+    """May compile, so it must not be called under the hooks' lock."""
+    from marey.sources.torch.bridge import load_bridge
+    from marey.sources.torch.compiler import BridgeError
+
+    try:
+        load_bridge(library)
+    except BridgeError as error:
+        return str(error)
+    return None
+
+
+def _install_callback(library: str) -> Undo:
+    from marey.sources.torch.bridge import load_bridge
+
+    bridge = load_bridge(library)
+    bridge.attach()
+    return bridge.detach
+
+
+def _install_module_names() -> Undo:
+    call = getattr(sys.modules["torch"].nn.Module, "_call_impl", None)
+    _native.set_module_call(getattr(call, "__code__", None))
+    return lambda: None
+
+
+_callbacks = {
+    library: SharedHook(functools.partial(_install_callback, library))
+    for library in (OPERATORS, DETAILS)
+}
+_module_names = SharedHook(_install_module_names)
+
+
+def attach_for_observer() -> Undo:
+    def attach(torch: ModuleType) -> Undo:
+        if reason := _why_not(OPERATORS):
+            warn(f"PyTorch operators are not observed: {reason}")
+            return lambda: None
+        ticket = object()
+        _callbacks[OPERATORS].hold(ticket)
+        return lambda: _callbacks[OPERATORS].release(ticket)
+
+    return wrap_when_imported("torch", attach)
+
+
+class TorchSource(Source):
+    event_kinds = _native.OPERATORS | _native.DETAILED_OPERATORS | _native.ALLOCATIONS
+    _library: str | None = None  # The one whose callback serves this capture, once torch is there.
+    _has_details = False
+    _is_warm = False
+    _stop_waiting: Undo | None = None
+
+    def kinds(self) -> int:
+        operators = _native.DETAILED_OPERATORS if self._library == DETAILS else _native.OPERATORS
+        return operators | (_native.ALLOCATIONS if self.options.memory else 0)
+
+    def why_unavailable(self) -> str | None:
+        # By default it just waits, since a program may put torch on its path later.
+        if self.options.sources is None or "torch" in sys.modules:
+            return None
+        is_installed = importlib.util.find_spec("torch") is not None
+        return None if is_installed else "torch is not installed in this Python."
+
+    def _wants_details(self) -> bool:
+        return DETAILS in libraries_for(self.options)
+
+    def prepare(self) -> None:
+        if sys.modules.get("torch") is not None:  # `start` reports any failure.
+            if threading.active_count() > 1:
+                __import__("torch")  # Waits, if another thread is in the middle of importing it.
+            has_details = self._wants_details() and _why_not(DETAILS) is None
+            if not (has_details and self.options.shapes):
+                _why_not(OPERATORS)
+
+    def start(self, file: ProcessFile) -> None:
+        self._stop_waiting = when_imported("torch", lambda torch: self._attach(file))
+
+    def _attach(self, file: ProcessFile) -> None:
+        reason = _why_not(DETAILS) if self._wants_details() else None
+        self._has_details = self._wants_details() and reason is None
+        library = DETAILS if self._has_details and self.options.shapes else OPERATORS
+        if missing := _why_not(library):
+            file.report("torch_unavailable", f"PyTorch operators are not recorded: {missing}")
+            return
+        if reason:
+            message = f"Shapes, memory and compiled regions are not recorded: {reason}"
+            file.report("torch_details_unavailable", message)
+        self._library = library
+        file.renew_sources()
+
+    def set_warm(self, file: ProcessFile, is_warm: bool) -> None:
+        if self._library is None or is_warm == self._is_warm:
+            return
+        self._is_warm = is_warm
+        if is_warm:
+            _module_names.hold(self)
+            _callbacks[self._library].hold(self)
+        else:
+            _callbacks[self._library].release(self)
+        if self._has_details:
+            from marey.sources.torch import slot
+
+            slot.hold(file, file.thread) if is_warm else slot.release(file)
+
+    def stop(self, file: ProcessFile) -> None:
+        if self._stop_waiting is not None:
+            self._stop_waiting()
+        self._is_warm = True  # So that even half of a change is undone.
+        self.set_warm(file, False)
+        _module_names.release(self)

@@ -1,0 +1,1 @@
+"""A recording's folder and files, apart from the events in them."""

@@ -1,0 +1,99 @@
+"""The list of a recording's processes on one host, from which a reader can tell who is missing.
+
+Each line is a word, a file's name or a pid, and a remark, with tabs between. Processes only append.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from typing import Literal, NamedTuple
+
+from marey import _native
+from marey.storage import layout
+
+Word = Literal[
+    "joined",  # A file was created.
+    "withdrawn",  # marey removed a file that holds nothing that was asked for.
+    "evicted",  # marey removed a file, to keep the recording within its share of the disk.
+    "started",  # A Python was seen, which may or may not have joined. The remark is its program.
+    "declined",  # A process was not asked for.
+    "unrecorded",  # A process could not join. The remark says why.
+]
+
+
+class Line(NamedTuple):
+    word: str
+    subject: str
+    remark: str
+
+
+def path_in(folder: str) -> str:
+    return os.path.join(folder, layout.host_name() + layout.ROSTER_SUFFIX)
+
+
+class Roster:
+    """Kept open, because a forked child may no longer have the right to open it. Never raises."""
+
+    def __init__(self, folder: str) -> None:
+        self.path = path_in(folder)
+        self._descriptor, self._identity = -1, (0, 0)
+        self._open()
+
+    def _open(self) -> None:
+        with contextlib.suppress(OSError):
+            opened = os.open(self.path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o666)
+            self._descriptor = _native.move_out_of_the_way(opened)
+            self._identity = _identity_of(self._descriptor)
+
+    def _is_open(self) -> bool:
+        """The program may have closed the descriptor, and reused its number."""
+        try:
+            return _identity_of(self._descriptor) == self._identity
+        except OSError:
+            return False
+
+    def add(self, word: Word, subject: object, remark: str = "") -> bool:
+        if not self._is_open():
+            self._open()
+        line = f"{word}\t{subject}\t{' '.join(remark.split())}\n".encode(errors="replace")
+        try:
+            return self._is_open() and os.write(self._descriptor, line) == len(line)
+        except OSError:
+            return False
+
+    def close(self) -> None:
+        if self._is_open():
+            with contextlib.suppress(OSError):
+                os.close(self._descriptor)
+        self._descriptor = -1
+
+
+def _identity_of(descriptor: int) -> tuple[int, int]:
+    found = os.fstat(descriptor)
+    return found.st_dev, found.st_ino
+
+
+def add(folder: str, word: Word, subject: object, remark: str = "") -> bool:
+    with contextlib.closing(Roster(folder)) as roster:
+        return roster.add(word, subject, remark)
+
+
+def report_unrecorded(folder: str, reason: str, inherited: Roster | None = None) -> None:
+    """Tell the reader that this process is missing."""
+    if inherited is not None and inherited.add("unrecorded", os.getpid(), reason):
+        return
+    if not add(folder, "unrecorded", os.getpid(), reason):
+        name = layout.new_file_name().removesuffix(layout.FILE_SUFFIX) + layout.SKIPPED_SUFFIX
+        with contextlib.suppress(OSError):  # An empty file needs no descriptor, and no space.
+            os.mknod(os.path.join(folder, name), 0o666)
+
+
+def read(path: str) -> list[Line]:
+    """Whole lines only, since a process may be writing the last one."""
+    try:
+        with open(path, encoding="utf-8", errors="replace") as file:
+            lines = [line.split("\t") for line in file.read().split("\n")[:-1]]
+    except OSError:
+        return []
+    return [Line(*parts) for parts in lines if len(parts) == len(Line._fields)]

@@ -1,0 +1,84 @@
+"""The files by which launchers take their seats in a recording's folder. See runs.py."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import time
+from collections.abc import Iterator
+
+from marey.storage import runs
+from marey.storage.runs import Run
+
+PREFIX = ".seat-"
+
+_WRITE_PATIENCE_SECONDS = 2
+
+
+def create_first(path: str, text: str) -> bool:
+    """Of many processes that try, exactly one makes the file and gets True. Raises OSError."""
+    try:
+        descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
+    except FileExistsError:
+        return False
+    try:
+        os.write(descriptor, os.fsencode(text))
+    except OSError:
+        os.unlink(path)
+        raise
+    finally:
+        os.close(descriptor)
+    return True
+
+
+def read_created(path: str) -> str:
+    """Waits for the text of a file that another process is just making with `create_first`."""
+    deadline = time.monotonic() + _WRITE_PATIENCE_SECONDS
+    while True:
+        try:
+            with open(path, "rb") as file:
+                text = os.fsdecode(file.read())
+        except FileNotFoundError:
+            return ""
+        if text or time.monotonic() > deadline:
+            return text
+        time.sleep(0.005)
+
+
+def take(folder: str, generation: int, run: Run) -> bool:
+    """False if another run has it. Each recording that replaces an earlier is a new generation."""
+    name = re.sub(r"[^\w.]+", "-", run.seat, flags=re.ASCII).strip("-")[:200]
+    path = os.path.join(folder, f"{PREFIX}{generation}-{name}")
+    if create_first(path, f"{run.holder}\n{run.command}"):
+        return True
+    holder, _, command = read_created(path).partition("\n")
+    if holder == run.holder or (run.is_seat_shared and runs.is_running(command)):
+        return True
+    return any(other == run.holder for _, other, _ in _taken(folder, generation))
+
+
+def has_running_command(folder: str, generation: int) -> bool:
+    others = {command for _, _, command in _taken(folder, generation)} - {runs.name_of(os.getpid())}
+    return any(map(runs.is_running, others))
+
+
+def give_up_own(folder: str, generation: int) -> None:
+    for path, _, command in _taken(folder, generation):
+        if command == runs.name_of(os.getpid()):
+            os.unlink(path)
+
+
+def remove_before(folder: str, generation: int) -> None:
+    for name in os.listdir(folder):
+        number = name.removeprefix(PREFIX).partition("-")[0]
+        if name.startswith(PREFIX) and number.isdecimal() and int(number) < generation:
+            with contextlib.suppress(FileNotFoundError):
+                os.unlink(os.path.join(folder, name))
+
+
+def _taken(folder: str, generation: int) -> Iterator[tuple[str, str, str]]:
+    for name in os.listdir(folder):
+        if name.startswith(f"{PREFIX}{generation}-"):
+            holder, _, command = read_created(path := os.path.join(folder, name)).partition("\n")
+            yield path, holder, command
