@@ -22,25 +22,28 @@ function(marey_library name)
   install(TARGETS ${name} DESTINATION marey)
 endfunction()
 
-file(GLOB recorder_sources CONFIGURE_DEPENDS
-  native/recorder/*.cpp native/gpu/*.cpp native/python/*.c*)
-file(GLOB decoder_sources CONFIGURE_DEPENDS native/decoder/*.cpp)
-file(GLOB chrome_sources CONFIGURE_DEPENDS native/chrome/*.cpp)
-file(GLOB timeline_sources CONFIGURE_DEPENDS native/timeline/*.cpp)
-file(GLOB hook_sources CONFIGURE_DEPENDS native/hooks/*.cpp)
+file(GLOB recorder_sources CONFIGURE_DEPENDS native/record/core/*.cpp
+  native/record/interpreter/*.c* native/record/gpu/*.cpp native/record/python/*.cpp)
+file(GLOB hook_sources CONFIGURE_DEPENDS native/record/hooks/*.cpp)
+file(GLOB common_sources CONFIGURE_DEPENDS native/common/*.cpp)
+file(GLOB decoder_sources CONFIGURE_DEPENDS native/read/recording/*.cpp)
+file(GLOB chrome_sources CONFIGURE_DEPENDS native/read/chrome/*.cpp)
+file(GLOB timeline_sources CONFIGURE_DEPENDS native/read/timeline/*.cpp)
+file(GLOB writer_sources CONFIGURE_DEPENDS native/write/*.cpp)
 Python_add_library(_native MODULE WITH_SOABI ${recorder_sources})
-Python_add_library(_decoder MODULE WITH_SOABI ${decoder_sources})
-Python_add_library(_chrome MODULE WITH_SOABI
-  ${chrome_sources} native/decoder/columns.cpp native/decoder/json.cpp)
+Python_add_library(_decoder MODULE WITH_SOABI ${decoder_sources} ${common_sources})
+Python_add_library(_chrome MODULE WITH_SOABI ${chrome_sources} ${common_sources})
 Python_add_library(_timeline MODULE WITH_SOABI ${timeline_sources})
+Python_add_library(_writer MODULE WITH_SOABI ${writer_sources} ${common_sources})
 add_library(marey_hooks MODULE ${hook_sources})
-foreach(name _native _decoder _chrome _timeline marey_hooks)
+foreach(name _native _decoder _chrome _timeline _writer marey_hooks)
   marey_library(${name})
 endforeach()
 # Vendors keep its functions for the life of the process.
 target_link_options(marey_hooks PRIVATE -Wl,-z,nodelete)
 
 # Compiled on first use, against the user's torch.
-install(DIRECTORY native/torch/ DESTINATION marey/bridge_source)
-install(FILES native/source_api.h native/format.h DESTINATION marey/bridge_source)
+install(DIRECTORY native/record/torch/ DESTINATION marey/bridge_source)
+install(FILES native/common/source_api.h native/common/format.h
+  DESTINATION marey/bridge_source/common)
 install(FILES src/marey.pth DESTINATION .)

@@ -29,8 +29,9 @@ def missing_files() -> list[str]:
     wanted = {
         str(path.relative_to(REPOSITORY / "src")) for path in sources if path.suffix != ".pyc"
     }
-    bridge = [path.name for path in (REPOSITORY / "native" / "torch").iterdir()]
-    wanted |= {f"marey/bridge_source/{name}" for name in (*bridge, "source_api.h", "format.h")}
+    bridge = [path.name for path in (REPOSITORY / "native/record/torch").iterdir()]
+    bridge += ["common/source_api.h", "common/format.h"]
+    wanted |= {f"marey/bridge_source/{name}" for name in bridge}
     wanted.add("marey/libmarey_hooks.so")
     wanted.add(f"marey-{metadata.version('marey')}.dist-info/licenses/LICENSE")
     return sorted(wanted - set(map(str, metadata.files("marey") or ())))

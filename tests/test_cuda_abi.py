@@ -10,7 +10,7 @@ from support.native_build import compiler_for, vendor_kit
 from marey.sources.gpu import cuda_calls, cuda_driver, cupti
 from marey.sources.gpu.calls import Role
 
-OUR_HEADER = REPOSITORY / "native" / "gpu" / "cupti_abi.h"
+OUR_HEADER = REPOSITORY / "native" / "record" / "gpu" / "cupti_abi.h"
 HEADERS = ("12.0", "12.9", "13.0", "13.5")
 
 PREAMBLE = f"""

@@ -1,4 +1,4 @@
-"""native/gpu/nvtx_abi.h against NVIDIA's headers."""
+"""native/record/hooks/nvtx_abi.h against NVIDIA's headers."""
 
 import re
 
@@ -15,7 +15,9 @@ def test_constants_layouts_and_prototypes_agree():
 
 
 def test_every_constant_is_checked():
-    constants = re.findall(r"\b(k[A-Z]\w*) =", (NATIVE / "gpu" / "nvtx_abi.h").read_text())
+    constants = re.findall(
+        r"\b(k[A-Z]\w*) =", (NATIVE / "record" / "hooks" / "nvtx_abi.h").read_text()
+    )
     prefixes = {"SAME_NUMBER": "", "CORE_SLOT": "k", "DOMAIN_SLOT": "kDomain"}
     checks = re.findall(rf"^({'|'.join(prefixes)})\((\w+)", CHECK.read_text(), re.MULTILINE)
     assert {prefixes[macro] + name for macro, name in checks} == set(constants)

@@ -15,7 +15,7 @@ from support.native_build import compiler_for, vendor_kit
 from marey.sources.gpu import hip, hip_calls, hip_streams, rocprofiler, roctracer, roctx
 from marey.sources.gpu.calls import Role
 
-OUR_HEADER = REPOSITORY / "native" / "gpu" / "rocm_abi.h"
+OUR_HEADER = REPOSITORY / "native" / "record" / "gpu" / "rocm_abi.h"
 
 PREAMBLE = f"""
 #define __HIP_PLATFORM_AMD__

@@ -14,8 +14,9 @@ FOLDER = REPOSITORY / "build" / "fuzz"
 
 _ATHERIS = "atheris==3.0.0"
 _MODULES = {
-    "_decoder": ["decoder/*.cpp"],
-    "_chrome": ["chrome/*.cpp", "decoder/columns.cpp", "decoder/json.cpp"],
+    "_decoder": ["read/recording/*.cpp", "common/*.cpp"],
+    "_chrome": ["read/chrome/*.cpp", "common/*.cpp"],
+    "_writer": ["write/*.cpp", "common/*.cpp"],
 }
 _FLAGS = [
     *("-std=c++17", "-O1", "-g1", "-shared", "-fPIC", "-fno-strict-aliasing"),

@@ -9,7 +9,7 @@ from marey._chrome import Indexer
 from marey.formats.chrome.tracks import Layout, Track
 from scripts.fuzz.loading import check_loads_or_is_refused
 
-SOURCES = ["native/chrome/*", "src/marey/formats/chrome/*.py"]
+SOURCES = ["native/read/chrome/*", "src/marey/formats/chrome/*.py"]
 
 
 def _index(*pieces: bytes) -> tuple[Indexer, bytes]:

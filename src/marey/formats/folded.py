@@ -8,7 +8,7 @@ from typing import BinaryIO
 
 import polars as pl
 
-from marey._decoder import write_rows
+from marey._writer import write_rows
 from marey.trace.stream import (
     BATCH_COLUMNS,
     IS_OWN_WORK,

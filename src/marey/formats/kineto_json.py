@@ -11,7 +11,7 @@ from typing import Any, BinaryIO, NamedTuple
 import polars as pl
 
 from marey import __version__
-from marey._decoder import write_rows
+from marey._writer import write_rows
 from marey.trace import tracks as shared
 from marey.trace.stream import WAIT_LANE, EventStream, Process
 from marey.trace.tracks import FIRST_INVENTED_ID
@@ -93,7 +93,7 @@ def _opening(stream: EventStream, processes: Sequence[Process], base_ns: int) ->
     return "{\n" + ",\n".join(lines)
 
 
-# In a template, <column:format> stands for a cell. native/decoder/row_writer.h lists the formats.
+# In a template, <column:format> stands for a cell. native/write/row_writer.h lists the formats.
 _CELL = re.compile(r"<(\w+):(\w)>")
 _NAMED = '{"name":<name:s>,"cat":<category:s>,'
 _PLACE = '"pid":<pid:i>,"tid":<track:i>,"ts":<since_base:u>'

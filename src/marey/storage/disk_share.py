@@ -19,7 +19,7 @@ _SMALLEST_FILE = 80_000
 
 
 class DiskShare(NamedTuple):
-    """See native/recorder/disk_share.h."""
+    """See native/record/core/disk_share.h."""
 
     account_path: bytes
     limit: int = 0

@@ -1,4 +1,4 @@
-"""The parts of the file format that Python reads. native/format.h defines all of it."""
+"""The parts of the file format that Python reads. native/common/format.h defines all of it."""
 
 from __future__ import annotations
 

@@ -3,7 +3,7 @@
 
 #include <type_traits>
 
-#include "gpu/nvtx_abi.h"
+#include "record/hooks/nvtx_abi.h"
 
 using namespace marey::nvtx;
 

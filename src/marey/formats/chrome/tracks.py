@@ -21,7 +21,7 @@ _DEVICE_COUNTERS = re.compile(r"GPU \d+ Counters")
 
 
 class Kind(enum.IntEnum):
-    """native/chrome/index.h has the same numbers."""
+    """native/read/chrome/index.h has the same numbers."""
 
     THREAD = 0
     ASYNC = 1

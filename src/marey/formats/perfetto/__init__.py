@@ -8,7 +8,7 @@ from typing import BinaryIO
 
 import polars as pl
 
-from marey._decoder import write_packets
+from marey._writer import write_packets
 from marey.formats.perfetto import track_descriptors
 from marey.trace import tracks
 from marey.trace.stream import BATCH_COLUMNS, EventStream, Process

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 
 class Role(enum.IntEnum):
-    """native/gpu/tracer.h has the same numbers."""
+    """native/record/gpu/tracer.h has the same numbers."""
 
     PLAIN = 0
     KERNEL = 1

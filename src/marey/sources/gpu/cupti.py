@@ -1,4 +1,4 @@
-"""NVIDIA's tracer, for CUDA 12 and 13. native/gpu/cupti_control.h says how it is shared.
+"""NVIDIA's tracer, for CUDA 12 and 13. native/record/gpu/cupti_control.h says how it is shared.
 
 marey never finalises CUPTI. That might take away what a capture costs the job afterwards, but it
 has crashed programs that use graphs. `make gpu-check` measures both.

@@ -1,4 +1,4 @@
-"""AMD's tracer for ROCm 7: rocprofiler-sdk. native/gpu/rocprofiler.cpp answers its one call."""
+"""AMD's tracer for ROCm 7: rocprofiler-sdk, which native/record/gpu/rocprofiler.cpp answers."""
 
 from __future__ import annotations
 

@@ -115,7 +115,7 @@ def _file_name(version: ModuleType, library: str) -> str:
     size = core_library.stat().st_size if core_library.exists() else 0
     build = (version.__version__, version.git_version, size, os.uname().machine)
     digest = hashlib.sha256(repr(build).encode())
-    for source in sorted(SOURCE_FOLDER.iterdir()):
+    for source in sorted(SOURCE_FOLDER.rglob("*.*")):
         digest.update(source.read_bytes())
     return f"torch-{version.__version__}-{library}-{digest.hexdigest()[:16]}.so"
 

@@ -1,0 +1,52 @@
+// What a separately compiled source, such as the torch bridge, calls to record. No GIL is needed.
+#pragma once
+
+#include <atomic>
+
+#include "common/format.h"
+
+namespace marey {
+
+// All that is needed to end an event, on any thread. Whoever began the event keeps it.
+struct Token {
+  uint32_t captures = 0;  // One bit for each capture that holds the beginning.
+  uint32_t epoch = 0;     // Tells those captures from later ones that got the same bits.
+  uint32_t thread = 0;
+  uint32_t number = 0;
+};
+
+struct Operator {
+  Category category;
+  const char* name;
+  const AutogradField* autograd;  // Or null.
+};
+
+// An event between its beginning and its end. The recorder lends these from a pool of the thread's,
+// since the allocator would be a fifth of an operator's cost.
+struct Pending {
+  alignas(void*) char room[sizeof(void*)];  // For the source's own use.
+  Token token;
+  void* observed;
+  void* thread;
+  bool is_pooled;
+  std::atomic<bool> is_lent;
+};
+
+struct SourceApi {
+  // These return null if nobody wants the event.
+  Pending* (*begin)(const Operator& op);
+  // For the captures that want shapes. `inputs` and `args` are the payloads of those fields.
+  Pending* (*begin_detailed)(const Operator& op, std::string_view inputs, std::string_view args);
+  void (*end)(Pending& pending, bool detached);
+  void (*free_unpooled)(Pending* pending);
+  bool (*wants_allocations)();
+  void (*allocation)(const char* name, const AllocationField& allocation);
+  void (*connect)();
+
+  void give_back(Pending* pending) const {
+    if (!pending->is_pooled) return free_unpooled(pending);
+    pending->is_lent.store(false, std::memory_order_release);
+  }
+};
+
+}  // namespace marey

@@ -1,0 +1,68 @@
+// Reads one element of traceEvents into the index.
+#pragma once
+
+#include "read/chrome/index.h"
+#include "read/chrome/json_cursor.h"
+#include "read/chrome/plain_json.h"
+
+namespace marey::chrome {
+
+class EventReader {
+ public:
+  explicit EventReader(Index& index) : index_(index) {}
+
+  // Reads the object, and changes nothing yet.
+  bool parse(Cursor& cursor);
+  // Adds what `parse` has just read. The input must still be there.
+  void commit();
+  void add_sampled_frame(std::string_view pid, std::string_view tid, std::string_view name,
+                         std::string_view args, int64_t start_ns, int64_t duration_ns);
+
+ private:
+  enum Field {
+    kPhase,
+    kName,
+    kCategory,
+    kPid,
+    kTid,
+    kTime,
+    kDuration,
+    kId,
+    kBinding,
+    kFlowId,
+    kFlowIn,
+    kFlowOut,
+    kFinished,
+    kFields
+  };
+
+  static Field field_of(std::string_view key);
+  void clear();
+  bool parse_args(Cursor& cursor);
+  void note_argument(std::string_view key, std::string_view json);
+  uint32_t find_label(char phase);
+  uint32_t find_track(TrackKind kind);
+  uint64_t pairing_key(bool is_async) const;
+  bool is_finished(const Label& label) const;
+  void add_metadata_event();
+  void add_event(char phase, int64_t time_ns, int64_t duration_ns, TrackKind kind);
+  void add_written_event(char phase, int64_t time_ns);
+  void add_own_flow_point(int64_t time_ns);
+  void add_end(bool is_async, int64_t time_ns);
+  void add_flow_point(char phase, int64_t time_ns);
+
+  Index& index_;
+  std::string_view fields_[kFields];
+  std::string rooms_[kFields];
+  uint32_t seen_ = 0;
+  PlainCopier plain_;
+  std::string_view args_;  // In `plain_` or in `odd_args_`.
+  std::string odd_args_, skipped_, key_;
+  int64_t correlation_, device_, stream_, external_, step_;
+  bool says_unfinished_;  // In its arguments.
+  std::vector<std::string> unknown_fields_;
+  std::unordered_map<std::string, uint32_t> labels_, tracks_, names_;
+  uint32_t last_track_ = kNone;
+};
+
+}  // namespace marey::chrome

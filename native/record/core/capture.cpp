@@ -1,0 +1,239 @@
+#include "record/core/capture.h"
+
+#include <fcntl.h>
+#include <unistd.h>
+
+#include <system_error>
+#include <thread>
+#include <utility>
+
+namespace marey {
+namespace {
+
+using namespace std::chrono_literals;
+using Clock = BackgroundThread::Clock;
+
+constexpr auto kHeartbeat = 20ms;
+constexpr auto kClockPairPeriod = 500ms;
+constexpr auto kClosePatience = 3s;
+constexpr auto kForkPatience = 200ms;
+
+void set_bit(std::atomic<uint32_t>& mask, uint32_t bit, bool on) {
+  on ? mask.fetch_or(bit) : mask.fetch_and(~bit);
+}
+
+std::optional<Status> read_status(std::optional<File>& file) {
+  FileHeader header;
+  if (!file || !file->read_at(&header, sizeof header, 0)) return std::nullopt;
+  return header.status[header.status_serial % 2];
+}
+
+void forget_captures_in_child() {
+  for (auto& mask : routing.wanted) mask &= kObserved;
+  routing.live = routing.open = 0;
+  for (Capture*& capture : routing.captures) {
+    // Leaked, because its threads are gone and may have held its locks.
+    if (capture != nullptr) capture->close_in_child();
+    capture = nullptr;
+  }
+  reset_threads_in_child();
+  reset_fault_guard_in_child();
+}
+
+}  // namespace
+
+Capture::Capture(CaptureOptions options)
+    : options_(std::move(options)),
+      housekeeper_("marey-files", [this] { return keep_house(); }),
+      pool_(options_.path, options_.limits, options_.clock, !options_.copy_to.empty(),
+            [this] { housekeeper_.wake(); }) {
+  clock_writer_.emplace(pool_, ChunkKind::kClock, nullptr);
+  clock_pair_due_ = Clock::now() + kClockPairPeriod;
+  try {
+    if (!options_.owner_path.empty()) owner_.emplace(options_.owner_path, O_RDONLY);
+    if (!options_.copy_to.empty()) mirror_.emplace(pool_, options_.path, options_.copy_to);
+  } catch (const std::system_error&) {
+    unlink(options_.path.c_str());
+    throw;
+  }
+  try {
+    if (!options_.leader_path.empty()) leader_.emplace(options_.leader_path, O_RDONLY);
+  } catch (const std::system_error&) {  // The parent has gone, and its staged file with it.
+  }
+}
+
+bool Capture::attach() {
+  int slot = 0;
+  while (slot < kMaxCaptures && routing.captures[slot] != nullptr) ++slot;
+  if (slot == kMaxCaptures) return false;
+  slot_ = slot;
+  bit_ = 1u << slot;
+  routing.captures[slot] = this;
+  routing.start_epoch[slot] = ++routing.epoch;
+  set_bit(routing.process_wide, bit_, !options_.thread_scope);
+  if (options_.thread_scope) {
+    this_thread().own_captures |= bit_;
+    only_tid_ = this_thread().label.tid;
+  }
+  routing.live |= bit_;
+  routing.open |= bit_;
+  look_outside();
+  return true;
+}
+
+void Capture::route() {
+  const uint32_t paused = paused_ | paused_outside_;
+  const uint32_t sources = routing.live & bit_ ? sources_ & ~paused : 0;
+  for (int source = 0; source < kSourceCount; ++source) {
+    set_bit(routing.wanted[source], bit_, sources >> source & 1);
+  }
+  pool_.set_paused(paused, paused == kAllSources);
+
+  const uint32_t count = change_count_;
+  if ((changes_[(count - 1) % std::size(changes_)] & kAllSources) == sources) return;
+  const uint64_t now_us = clock_ns(CLOCK_MONOTONIC) / 1000;
+  changes_[count % std::size(changes_)] = now_us << kSourceCount | sources;
+  ++change_count_;
+}
+
+bool Capture::wanted_at(Source source, int64_t time_ns) const {
+  const uint32_t count = change_count_;
+  for (uint32_t age = 1; age <= std::min<uint32_t>(count, std::size(changes_)); ++age) {
+    const uint64_t change = changes_[(count - age) % std::size(changes_)];
+    if (static_cast<int64_t>(change >> kSourceCount) * 1000 <= time_ns) return change >> source & 1;
+  }
+  return false;
+}
+
+void Capture::set_sources(uint32_t sources, uint32_t paused) {
+  std::lock_guard lock(sources_mutex_);
+  sources_ = sources;
+  paused_ = paused;
+  route();
+}
+
+void Capture::stop_following() {
+  std::lock_guard lock(sources_mutex_);
+  is_following_ = false;
+  paused_outside_ = 0;
+  route();
+}
+
+void Capture::detach() {
+  std::lock_guard lock(sources_mutex_);
+  routing.live &= ~bit_;
+  route();
+}
+
+void Capture::free_slot() { routing.captures[slot_] = nullptr; }
+
+void Capture::add_worker(const char* name, BackgroundThread::Step step,
+                         std::function<void()> finish) {
+  worker_.emplace(name, std::move(step));
+  finish_worker_ = std::move(finish);
+}
+
+bool Capture::start_threads() {
+  if (!(routing.live & bit_)) return true;
+  return housekeeper_.start() && (!worker_ || worker_->start()) &&
+         (!mirror_ || mirror_->thread.start());
+}
+
+void Capture::stop_threads() {
+  if (worker_) worker_->stop(kForkPatience);
+  housekeeper_.stop(kForkPatience);
+  if (mirror_) mirror_->thread.stop(kForkPatience);
+}
+
+void Capture::look_outside() {
+  const int64_t now_ns = clock_ns(CLOCK_MONOTONIC);
+  const auto owner = read_status(owner_);
+  if (now_ns >= options_.until_ns || (owner && owner->state == FileState::kStopped)) {
+    // Recording ends here and now. Hooks go when the program next runs Python code.
+    is_over_ = true;
+    detach();
+    pool_.set_state(FileState::kStopped);
+    options_.on_over();
+    return;
+  }
+  const auto leader = read_status(leader_);
+  const uint32_t paused = now_ns < options_.from_ns ? kAllSources
+                          : leader                  ? leader->paused_sources & kAllSources
+                                                    : 0;
+  std::lock_guard lock(sources_mutex_);
+  if (is_following_ && std::exchange(paused_outside_, paused) != paused) route();
+}
+
+Clock::time_point Capture::keep_house() {
+  if (is_over_) return Clock::now() + 1h;
+  pool_.maintain();
+  const auto now = Clock::now();
+  if (now < heartbeat_due_) return heartbeat_due_;
+  heartbeat_due_ = now + kHeartbeat;
+
+  renew_fault_guard();
+  pool_.heartbeat();
+  if (now >= clock_pair_due_) {
+    clock_pair_due_ = now + kClockPairPeriod;
+    const ClockPair pair = read_clock_pair(options_.clock);
+    const int64_t times[] = {pair.monotonic_ns, pair.realtime_ns};
+    clock_writer_->record(RecordKind::kClock, 0, pair.ticks,
+                          {reinterpret_cast<const char*>(times), sizeof times, sizeof times});
+  }
+  look_outside();
+  for (const int64_t edge_ns : {options_.from_ns, options_.until_ns}) {
+    const Clock::time_point edge{std::chrono::nanoseconds(edge_ns)};
+    if (edge > now) heartbeat_due_ = std::min(heartbeat_due_, edge);
+  }
+  return heartbeat_due_;
+}
+
+void Capture::set_state(FileState state) {
+  if (is_over_) return;
+  pool_.set_state(state);
+  if (mirror_) mirror_->flush();
+}
+
+bool Capture::retire_writers() {
+  const auto deadline = Clock::now() + kClosePatience;
+  bool all_retired = true;
+  process_barrier();
+  for_each_thread([&](ThreadState& thread) {
+    // Once seen outside a write, a thread can only find this capture detached.
+    while (thread.writing && Clock::now() < deadline) std::this_thread::yield();
+    if (Clock::now() >= deadline && thread.writing) {
+      all_retired = false;
+      return;
+    }
+    thread.own_captures &= ~bit_;
+    thread.writers[slot_].reset();
+  });
+  return all_retired;
+}
+
+bool Capture::close() {
+  routing.open &= ~bit_;
+  bool idle = !worker_ || worker_->stop(kClosePatience);
+  if (idle && finish_worker_) finish_worker_();
+  idle &= retire_writers();
+  idle &= housekeeper_.stop(kClosePatience);
+  pool_.finish();
+  if (mirror_) {
+    if (mirror_->flush()) unlink(options_.path.c_str());
+    idle &= mirror_->thread.stop(kForkPatience);
+  }
+  return idle;
+}
+
+void Capture::close_in_child() {
+  pool_.close_in_child();
+  if (mirror_) mirror_->close_in_child();
+  if (owner_) owner_->close();
+  if (leader_) leader_->close();
+}
+
+void install_fork_handlers() {
+  pthread_atfork(lock_threads_for_fork, unlock_threads_in_parent, forget_captures_in_child);
+}
+
+}  // namespace marey

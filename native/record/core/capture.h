@@ -1,0 +1,129 @@
+// The live captures of this process, and which events each one wants.
+#pragma once
+
+#include <optional>
+
+#include "record/core/mirror.h"
+#include "record/core/threads.h"
+
+namespace marey {
+
+enum Source {
+  kSpans,
+  kCalls,
+  kSamples,
+  kCollections,
+  kOperators,
+  kDetailedOperators,
+  kAllocations,
+  kPlugins,
+  kCuda,
+  kRocm,
+  kNvtx,
+  kSourceCount,
+};
+
+constexpr uint32_t kAllSources = (1u << kSourceCount) - 1;
+// Stands among the captures that want a source, so that one test covers observers too.
+constexpr uint32_t kObserved = 1u << 31;
+
+class Capture;
+
+// Each mask has one bit for each slot.
+struct Routing {
+  std::atomic<uint32_t> wanted[kSourceCount];
+  std::atomic<uint32_t> live;  // A paused capture still gets the ends of what it saw begin.
+  std::atomic<uint32_t> open;  // One whose window has passed still gets its GPU's last records.
+  std::atomic<uint32_t> process_wide;
+  std::atomic<uint32_t> epoch;
+  uint32_t start_epoch[kMaxCaptures];
+  Capture* captures[kMaxCaptures];
+};
+
+inline Routing routing;
+
+struct CaptureOptions {
+  std::string path;
+  std::string copy_to;      // Empty, or where the file belongs if it cannot be mapped there.
+  std::string owner_path;   // Empty, or the file of the capture that this one ends with.
+  std::string leader_path;  // Empty, or the file of the process that this one pauses with.
+  int64_t from_ns = 0;      // The window to record, on the monotonic clock.
+  int64_t until_ns = INT64_MAX;
+  SizeLimits limits;
+  ClockKind clock = ClockKind::kSystem;
+  bool thread_scope = false;
+  void (*on_over)() = nullptr;  // Called on a background thread.
+};
+
+// The GIL must be held for everything but the constructor, `set_note`, `set_state` and `close`.
+class Capture {
+ public:
+  // Throws std::system_error.
+  explicit Capture(CaptureOptions options);
+
+  // Takes a slot. Returns false if none is free.
+  bool attach();
+  // Each has one bit for each Source. Children that follow this process pause what it pauses.
+  void set_sources(uint32_t sources, uint32_t paused);
+  void stop_following();
+  // After this no event is routed here.
+  void detach();
+  // Returns false if a thread is stuck inside the capture, which must then never be destroyed.
+  bool close();
+  void free_slot();
+
+  bool set_note(const std::string& key, std::string_view text) { return pool_.set_note(key, text); }
+  void set_state(FileState state);
+  // Whether its owner has stopped, or its window has passed.
+  bool is_over() const { return is_over_; }
+  bool wants(Source source) const { return routing.wanted[source] & routing.live & bit_; }
+  // The same for a recent moment on the monotonic clock. Any thread may ask.
+  bool wanted_at(Source source, int64_t time_ns) const;
+  // 0 for a process-wide capture.
+  uint32_t only_tid() const { return only_tid_; }
+  uint32_t bit() const { return bit_; }
+  ChunkPool& pool() { return pool_; }
+
+  // Runs `step` on a thread of its own until the capture closes, and then `finish` once.
+  void add_worker(const char* name, BackgroundThread::Step step, std::function<void()> finish);
+
+  void stop_threads();
+  bool start_threads();
+  void close_in_child();
+
+  uint64_t step = 0;
+  bool is_scheduled = false;  // Then Python counts its steps.
+
+ private:
+  BackgroundThread::Clock::time_point keep_house();
+  void look_outside();
+  void route();  // Needs `sources_mutex_`.
+  bool retire_writers();
+
+  const CaptureOptions options_;
+  BackgroundThread housekeeper_;
+  ChunkPool pool_;
+  std::optional<Writer> clock_writer_;
+  std::optional<Mirror> mirror_;
+  std::optional<File> owner_, leader_;
+  std::optional<BackgroundThread> worker_;
+  std::function<void()> finish_worker_;
+  BackgroundThread::Clock::time_point heartbeat_due_{}, clock_pair_due_{};
+  std::atomic<bool> is_over_{false};
+  std::mutex sources_mutex_;
+  uint32_t sources_ = 0;
+  uint32_t paused_ = 0;
+  uint32_t paused_outside_ = 0;
+  bool is_following_ = true;
+  // The latest changes of routing: microseconds on the monotonic clock, above the sources.
+  std::atomic<uint64_t> changes_[256] = {};
+  std::atomic<uint32_t> change_count_{0};
+  int slot_ = -1;
+  uint32_t bit_ = 0;
+  uint32_t only_tid_ = 0;
+};
+
+// Makes sure that a child forked by any means records nothing through its parent's captures.
+void install_fork_handlers();
+
+}  // namespace marey

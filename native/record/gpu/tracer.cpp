@@ -1,0 +1,31 @@
+#include "record/gpu/tracer.h"
+
+#include "record/gpu/calls.h"
+
+namespace marey {
+
+void Tracer::begin_session(VendorClock::Read read, clockid_t system, bool may_use_counter) {
+  enable_process_barrier();
+  launches.allocate();
+  graph_captures.forget_all();
+  has_stray_graph_work = false;
+  clock.restart(read, system, may_use_counter);
+  ++session;
+}
+
+void Tracer::count(std::atomic<uint64_t> Counters::* counter, uint64_t amount) const {
+  if (amount == 0) return;
+  const WritingGuard guard(this_thread());
+  for (uint32_t rest = holders & routing.open; rest != 0; rest &= rest - 1) {
+    routing.captures[__builtin_ctz(rest)]->pool().counters.*counter += amount;
+  }
+}
+
+BackgroundThread::Clock::time_point Tracer::pump_once() {
+  mute_calls_of_this_thread();
+  clock.sample();
+  flush.load()(false);
+  return BackgroundThread::Clock::now() + std::chrono::milliseconds(100);
+}
+
+}  // namespace marey

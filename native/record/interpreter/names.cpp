@@ -1,0 +1,79 @@
+#include "record/interpreter/names.h"
+
+#include <algorithm>
+
+namespace marey {
+namespace {
+
+struct SourceFolders {
+  std::vector<std::string> roots;
+  std::string own;
+};
+
+// Set once and never freed, because the sampler reads it with no lock.
+std::atomic<const SourceFolders*> source_folders{nullptr};
+
+bool starts_with(std::string_view text, std::string_view prefix) {
+  return text.substr(0, prefix.size()) == prefix;
+}
+
+}  // namespace
+
+void append_utf8(std::string& out, int kind, const void* data, size_t length) {
+  for (size_t index = 0; index < length; ++index) {
+    Py_UCS4 point = PyUnicode_READ(kind, data, index);
+    if (point < 0x80) {
+      out += static_cast<char>(point);
+      continue;
+    }
+    if ((point >= 0xd800 && point < 0xe000) || point > 0x10ffff) point = 0xfffd;
+    const int tail = point < 0x800 ? 1 : point < 0x10000 ? 2 : 3;
+    out += static_cast<char>((0xff80 >> tail & 0xff) | point >> 6 * tail);
+    for (int shift = 6 * (tail - 1); shift >= 0; shift -= 6) {
+      out += static_cast<char>(0x80 | (point >> shift & 0x3f));
+    }
+  }
+}
+
+void append_utf8(std::string& out, PyObject* text, size_t max_length) {
+  const size_t length = std::min<size_t>(PyUnicode_GET_LENGTH(text), max_length);
+  if (PyUnicode_IS_ASCII(text)) {
+    out.append(static_cast<const char*>(PyUnicode_DATA(text)), length);
+  } else {
+    append_utf8(out, PyUnicode_KIND(text), PyUnicode_DATA(text), length);
+  }
+}
+
+void set_source_folders(std::vector<std::string> roots, std::string own_folder) {
+  if (source_folders != nullptr) return;
+  std::sort(roots.begin(), roots.end(),
+            [](const std::string& left, const std::string& right) { return left > right; });
+  source_folders = new SourceFolders{std::move(roots), std::move(own_folder)};
+}
+
+Category describe_function(std::string& text, std::string_view file, int line,
+                           std::string_view function, Category category) {
+  if (const SourceFolders* folders = source_folders) {
+    if (starts_with(file, folders->own)) return Category::kHidden;
+    constexpr std::string_view kPackages = "-packages/";  // Some join the path only later.
+    if (const size_t at = file.rfind(kPackages); at != file.npos)
+      file.remove_prefix(at + kPackages.size());
+    // In descending order, a folder comes before the folders above it.
+    const auto root =
+        std::find_if(folders->roots.begin(), folders->roots.end(),
+                     [&](const std::string& root) { return starts_with(file, root); });
+    if (root != folders->roots.end()) file.remove_prefix(root->size());
+  }
+  text.append(file).append("(").append(std::to_string(line)).append("): ").append(function);
+  return category;
+}
+
+Category describe_code(const void* source, std::string& text) {
+  const auto* code = static_cast<const PyCodeObject*>(source);
+  std::string file, function;
+  append_utf8(file, code->co_filename);
+  append_utf8(function, code->co_qualname);
+  return describe_function(text, file, code->co_firstlineno, function, Category::kFunction);
+}
+
+}  // namespace marey

@@ -1,0 +1,204 @@
+// Lists each Python that is started below a process in a recording's roster, so that the reader can
+// name those that did not join. It sees them however they were started, but only now and then.
+#include "record/python/module.h"
+#include "record/python/own_threads.h"
+#include "record/core/clock.h"
+#include "record/core/threads.h"
+
+#include <dirent.h>
+#include <fcntl.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <map>
+#include <memory>
+#include <set>
+
+namespace marey {
+namespace {
+
+using namespace std::chrono_literals;
+
+constexpr auto kShortestPause = 40ms;
+constexpr int kPauseForEachLook = 500;  // So a large job costs no more than 0.2% of a core.
+// A Python that has the invitation is given this long to join.
+constexpr int64_t kStartUpNs = 500'000'000;
+constexpr unsigned kHasNotExecuted = 0x40;  // The kernel's PF_FORKNOEXEC.
+
+struct ChildWatch {
+  pid_t watcher, root;
+  int64_t since_ns;  // On the boot clock. Older children were never invited.
+  std::string roster, invitation;
+  std::vector<std::string> exempt;  // Parts of command lines.
+  std::set<pid_t> listed;
+};
+
+// By the id that Python gave. Guarded by fork_safe_mutex().
+auto& child_watches = *new std::map<uint64_t, std::shared_ptr<ChildWatch>>;
+
+// Opening files must not take a number that the program is about to use. The system calls are made
+// directly, since sanitizers assume that all threads share their descriptors.
+bool has_own_descriptors() {
+  constexpr long kCloseRange = 436, kUnshare = 2;  // Since Linux 5.9.
+  thread_local const bool has = syscall(kCloseRange, 0, ~0u, kUnshare) == 0;
+  return has;
+}
+
+template <class Read>
+std::string read_whole(const std::string& path, Read read) {
+  std::string text;
+  const long descriptor = syscall(SYS_openat, AT_FDCWD, path.c_str(), O_RDONLY);
+  if (descriptor < 0) return text;
+  alignas(8) char buffer[4096];
+  for (long size; (size = read(descriptor, buffer, sizeof buffer)) > 0;) text.append(buffer, size);
+  syscall(SYS_close, descriptor);
+  return text;
+}
+
+std::string text_of(const std::string& path) {
+  return read_whole(path, [](auto... arguments) { return syscall(SYS_read, arguments...); });
+}
+
+void append_to(const std::string& path, const std::string& line) {
+  const long descriptor =
+      syscall(SYS_openat, AT_FDCWD, path.c_str(), O_WRONLY | O_APPEND | O_CREAT, 0666);
+  if (descriptor < 0) return;
+  syscall(SYS_write, descriptor, line.data(), line.size());
+  syscall(SYS_close, descriptor);
+}
+
+std::vector<std::string> split(const std::string& text, char separator) {
+  std::vector<std::string> parts;
+  for (size_t start = 0, end; start < text.size(); start = end + 1) {
+    end = std::min(text.find(separator, start), text.size());
+    parts.push_back(text.substr(start, end - start));
+  }
+  return parts;
+}
+
+std::string folder_of(pid_t pid) { return "/proc/" + std::to_string(pid) + "/"; }
+std::string base_name(const std::string& path) { return path.substr(path.rfind('/') + 1); }
+
+void add_children(pid_t pid, std::vector<pid_t>& found) {
+  const std::string tasks = folder_of(pid) + "task/";
+  const std::string entries =
+      read_whole(tasks, [](auto... arguments) { return syscall(SYS_getdents64, arguments...); });
+  for (size_t at = 0; at < entries.size();
+       at += load<uint16_t>(entries.data() + at + offsetof(dirent64, d_reclen))) {
+    const char* name = entries.data() + at + offsetof(dirent64, d_name);
+    if (name[0] == '.') continue;
+    for (const auto& child : split(text_of(tasks + name + "/children"), ' ')) {
+      found.push_back(std::atoi(child.c_str()));
+    }
+  }
+}
+
+bool runs_python(pid_t pid, const std::vector<std::string>& command) {
+  char path[4096];
+  const ssize_t size = readlink((folder_of(pid) + "exe").c_str(), path, sizeof path);
+  // Another user's cannot be read.
+  return base_name(size > 0 ? std::string(path, size) : command[0]).rfind("python", 0) == 0;
+}
+
+// Never more than a script's name, since arguments may be secret.
+std::string program_of(const std::vector<std::string>& command) {
+  for (const std::string& word : command) {
+    if (word == "-c" || word == "-m") break;
+    const bool is_script = word.size() > 3 && word.compare(word.size() - 3, 3, ".py") == 0;
+    if (is_script && word.find_first_of("\t\n") == word.npos) return base_name(word);
+  }
+  return "python";
+}
+
+// Returns whether it is in the roster now.
+bool list_if_python(const ChildWatch& watch, pid_t pid, int64_t age_ns) {
+  const std::string line = text_of(folder_of(pid) + "cmdline");
+  const auto command = split(line, '\0');
+  const auto is_in_line = [&](const std::string& part) { return line.find(part) != line.npos; };
+  if (command.empty() || !runs_python(pid, command)) return false;
+  if (std::any_of(watch.exempt.begin(), watch.exempt.end(), is_in_line)) return true;
+  const bool may_join = text_of(folder_of(pid) + "environ").find(watch.invitation) != line.npos &&
+                        std::find(command.begin(), command.end(), "-S") == command.end();
+  if (may_join && age_ns < kStartUpNs) return false;
+  append_to(watch.roster, "started\t" + std::to_string(pid) + "\t" + program_of(command) + "\n");
+  return true;
+}
+
+void look_below(ChildWatch& watch) {
+  static const int64_t tick_ns = 1'000'000'000 / sysconf(_SC_CLK_TCK);
+  std::vector<pid_t> waiting;
+  watch.root == watch.watcher ? add_children(watch.root, waiting) : waiting.push_back(watch.root);
+  std::set<pid_t> listed;
+  while (!waiting.empty()) {
+    const pid_t pid = waiting.back();
+    waiting.pop_back();
+    const std::string status = text_of(folder_of(pid) + "stat");
+    const auto facts = split(status.substr(status.rfind(')') + 1), ' ');
+    if (facts.size() < 21) continue;
+    const int64_t started_ns = std::atoll(facts[20].c_str()) * tick_ns;
+    // The kernel rounds a start down to its tick.
+    if (pid != watch.root && started_ns + tick_ns <= watch.since_ns) continue;
+    // A forked Python joins at once, or says why not.
+    const bool is_forked = std::atoll(facts[7].c_str()) & kHasNotExecuted;
+    const int64_t age_ns = clock_ns(CLOCK_BOOTTIME) - started_ns;
+    if (watch.listed.count(pid) || (!is_forked && list_if_python(watch, pid, age_ns))) {
+      listed.insert(pid);
+    }
+    add_children(pid, waiting);
+  }
+  watch.listed = std::move(listed);
+}
+
+BackgroundThread::Clock::time_point look_for_children() {
+  if (!has_own_descriptors()) return BackgroundThread::Clock::now() + 24h;
+  const int64_t cpu_before_ns = clock_ns(CLOCK_THREAD_CPUTIME_ID);
+  std::unique_lock lock(fork_safe_mutex());
+  const auto watches = child_watches;
+  lock.unlock();
+  for (const auto& [id, watch] : watches) {
+    if (watch->watcher == getpid()) look_below(*watch);
+  }
+  const std::chrono::nanoseconds cost(clock_ns(CLOCK_THREAD_CPUTIME_ID) - cpu_before_ns);
+  return BackgroundThread::Clock::now() +
+         std::max<std::chrono::nanoseconds>(kShortestPause, cost * kPauseForEachLook);
+}
+
+OwnThread child_watcher([] { return new BackgroundThread("marey-children", look_for_children); });
+
+PyObject* watch_children(PyObject*, PyObject* args) {
+  unsigned long long id;
+  int root;
+  const char *roster, *invitation, *exempt;
+  if (!PyArg_ParseTuple(args, "Kiyss", &id, &root, &roster, &invitation, &exempt)) return nullptr;
+  const int64_t since_ns = root == getpid() ? clock_ns(CLOCK_BOOTTIME) : 0;
+  const ChildWatch watch{getpid(), root, since_ns, roster, invitation, split(exempt, '\n'), {}};
+  {
+    std::lock_guard lock(fork_safe_mutex());
+    child_watches[id] = std::make_shared<ChildWatch>(watch);
+  }
+  child_watcher.start();
+  Py_RETURN_NONE;
+}
+
+PyObject* end_child_watch(PyObject*, PyObject* id) {
+  std::unique_lock lock(fork_safe_mutex());
+  child_watches.erase(PyLong_AsUnsignedLongLong(id));
+  const auto is_ours = [](const auto& each) { return each.second->watcher == getpid(); };
+  const bool is_last = std::none_of(child_watches.begin(), child_watches.end(), is_ours);
+  lock.unlock();
+  if (is_last) child_watcher.stop();
+  Py_RETURN_NONE;
+}
+
+PyMethodDef child_watch_functions[] = {{"watch_children", watch_children, METH_VARARGS, nullptr},
+                                       {"end_child_watch", end_child_watch, METH_O, nullptr},
+                                       {}};
+
+}  // namespace
+
+bool add_child_watch(PyObject* module) {
+  return PyModule_AddFunctions(module, child_watch_functions) == 0;
+}
+
+}  // namespace marey

@@ -1,0 +1,84 @@
+#include "record/python/modules.h"
+
+#include "record/python/module.h"
+#include "record/interpreter/own_frame.h"
+
+namespace marey {
+namespace {
+
+constexpr int kDeepestModules = 32;
+
+struct Instances {
+  std::unordered_map<uint64_t, uint32_t> numbers;  // By address and class.
+  std::unordered_map<std::string, uint32_t> counts;
+};
+
+Instances& instances = *new Instances;
+std::atomic<uint64_t> numbering{0};
+
+uint64_t identify(const PyObject* module) {
+  return mix(reinterpret_cast<uintptr_t>(module), reinterpret_cast<uintptr_t>(module->ob_type));
+}
+
+// Needs `fork_safe_mutex`.
+void append_label(std::string& text, const PyObject* module) {
+  const char* type = module->ob_type->tp_name;
+  const auto [number, is_new] = instances.numbers.try_emplace(identify(module));
+  if (is_new) number->second = instances.counts[type]++;
+  text.append(type).append("_").append(std::to_string(number->second));
+}
+
+PyObject* set_module_call(PyObject*, PyObject* code) {
+  if (!PyCode_Check(code)) Py_RETURN_NONE;
+  std::lock_guard lock(fork_safe_mutex());
+  instances = {};
+  ++numbering;
+  // Never released, because threads without the GIL compare against it.
+  if (module_call_code.exchange(reinterpret_cast<PyCodeObject*>(code)) !=
+      reinterpret_cast<PyCodeObject*>(code))
+    Py_INCREF(code);
+  Py_RETURN_NONE;
+}
+
+PyMethodDef modules_functions[] = {{"set_module_call", set_module_call, METH_O, nullptr}, {}};
+
+}  // namespace
+
+std::string_view running_modules(ThreadState& thread) {
+  const PyThreadState* own = PyGILState_GetThisThreadState();
+  const PyCodeObject* call = module_call_code.load(std::memory_order_relaxed);
+  if (own == nullptr || call == nullptr) return {};
+  const PyObject* modules[kDeepestModules];
+  int count = 0;
+  uint64_t key = numbering.load(std::memory_order_relaxed);
+  for (OwnFrame frame(own); frame && count < kDeepestModules; frame = frame.caller()) {
+    const PyObject* module = frame.runs(call) ? frame.first_argument() : nullptr;
+    if (module == nullptr) continue;
+    modules[count++] = module;
+    key = mix(key, identify(module));
+  }
+  if (count == 0) return {};
+  if (key != thread.modules_key) {
+    thread.modules_key = key;
+    thread.modules.clear();
+    std::lock_guard lock(fork_safe_mutex());
+    while (count-- > 0) {
+      append_label(thread.modules, modules[count]);
+      if (count > 0) thread.modules += '/';
+    }
+  }
+  return thread.modules;
+}
+
+std::string name_of_module_call() {
+  std::string name = "nn.Module: ";
+  const OwnFrame frame(PyThreadState_Get());
+  const PyObject* module = frame && frame.runs(module_call_code) ? frame.first_argument() : nullptr;
+  std::lock_guard lock(fork_safe_mutex());
+  if (module != nullptr) append_label(name, module);
+  return name;
+}
+
+bool add_modules(PyObject* module) { return PyModule_AddFunctions(module, modules_functions) == 0; }
+
+}  // namespace marey

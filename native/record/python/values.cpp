@@ -1,0 +1,124 @@
+#include "record/python/values.h"
+
+#include "record/interpreter/names.h"
+
+namespace marey {
+namespace {
+
+constexpr size_t kBudget = 15'000;
+constexpr size_t kRoomForShortText = 200;  // So that keys and small values survive a large value.
+constexpr int kDeepest = 8;
+
+bool is_numpy_scalar(PyObject* value) {
+  for (PyTypeObject* type = Py_TYPE(value); type != nullptr; type = type->tp_base) {
+    if (std::strcmp(type->tp_name, "numpy.generic") == 0) return true;
+  }
+  return false;
+}
+
+}  // namespace
+
+bool ArgumentEncoder::is_full() {
+  const bool full = fields_.args().size() > kBudget;
+  shortened_ |= full;
+  return full;
+}
+
+void ArgumentEncoder::add(PyObject* key, PyObject* value) {
+  if (is_full()) return;
+  put_text(key);
+  put_value(value, 0);
+}
+
+void ArgumentEncoder::add_all(PyObject* keys, PyObject* const* values) {
+  for (Py_ssize_t index = 0; keys != nullptr && index < PyTuple_GET_SIZE(keys); ++index) {
+    add(PyTuple_GET_ITEM(keys, index), values[index]);
+  }
+}
+
+void ArgumentEncoder::report(uint32_t captures) const {
+  if (shortened_) count_shortened(this_thread(), captures);
+}
+
+template <class T>
+void ArgumentEncoder::put_number(ValueTag tag, T number) {
+  put_tag(tag);
+  fields_.args().append(reinterpret_cast<const char*>(&number), sizeof number);
+}
+
+void ArgumentEncoder::put_text(PyObject* text) {
+  put_number(ValueTag::kText, uint16_t{0});
+  std::string& out = fields_.args();
+  const size_t start = out.size();
+  const size_t room = kBudget > start ? (kBudget - start) * 3 / 4 : 0;
+  const size_t limit = std::max(room, kRoomForShortText);
+  append_utf8(out, text, limit + 1);
+  shortened_ |= shorten(out, start, limit);
+  const auto length = static_cast<uint16_t>(out.size() - start);
+  std::memcpy(&out[start - sizeof length], &length, sizeof length);
+}
+
+void ArgumentEncoder::put_repr(PyObject* value) {
+  PyObject* text = PyObject_Repr(value);
+  if (text == nullptr) {
+    swallow_error();
+    text = PyUnicode_FromFormat("<%s whose repr failed>", Py_TYPE(value)->tp_name);
+  }
+  if (text == nullptr) {
+    swallow_error();
+    return put_tag(ValueTag::kNull);
+  }
+  put_text(text);
+  Py_DECREF(text);
+}
+
+// A nested `repr` may change the container, so each item is held and the size is read anew.
+void ArgumentEncoder::put_items(PyObject* container, int depth) {
+  if (PyDict_Check(container)) {
+    put_tag(ValueTag::kMap);
+    PyObject *key, *value;
+    for (Py_ssize_t position = 0; PyDict_Next(container, &position, &key, &value) && !is_full();) {
+      Py_INCREF(key);
+      Py_INCREF(value);
+      PyUnicode_Check(key) ? put_text(key) : put_repr(key);
+      put_value(value, depth + 1);
+      Py_DECREF(key);
+      Py_DECREF(value);
+    }
+  } else {
+    put_tag(ValueTag::kList);
+    for (Py_ssize_t index = 0; index < PySequence_Fast_GET_SIZE(container) && !is_full(); ++index) {
+      PyObject* item = Py_NewRef(PySequence_Fast_GET_ITEM(container, index));
+      put_value(item, depth + 1);
+      Py_DECREF(item);
+    }
+  }
+  put_tag(ValueTag::kClose);
+}
+
+void ArgumentEncoder::put_value(PyObject* value, int depth) {
+  if (value == Py_None) return put_tag(ValueTag::kNull);
+  if (PyBool_Check(value)) return put_tag(value == Py_True ? ValueTag::kTrue : ValueTag::kFalse);
+  if (PyUnicode_Check(value)) return put_text(value);
+  if (PyLong_Check(value)) {
+    int overflow;
+    const int64_t number = PyLong_AsLongLongAndOverflow(value, &overflow);
+    return overflow == 0 ? put_number(ValueTag::kInteger, number) : put_repr(value);
+  }
+  if (PyFloat_Check(value)) return put_number(ValueTag::kFloat, PyFloat_AS_DOUBLE(value));
+  if (depth >= kDeepest) return put_repr(value);
+  if (PyList_Check(value) || PyTuple_Check(value) || PyDict_Check(value)) {
+    return put_items(value, depth);
+  }
+  if (is_numpy_scalar(value)) {
+    if (PyObject* plain = PyObject_CallMethod(value, "item", nullptr)) {
+      put_value(plain, kDeepest);
+      Py_DECREF(plain);
+      return;
+    }
+    swallow_error();
+  }
+  put_repr(value);
+}
+
+}  // namespace marey

@@ -1,0 +1,34 @@
+// Encodes event arguments. May run Python code, but never leaves an exception set.
+#pragma once
+
+#include <Python.h>
+
+#include "record/python/interruptions.h"
+#include "record/core/events.h"
+
+namespace marey {
+
+class ArgumentEncoder {
+ public:
+  explicit ArgumentEncoder(FieldBuffer& fields) : fields_(fields) {}
+
+  void add(PyObject* key, PyObject* value);
+  void add_all(PyObject* keys, PyObject* const* values);
+  // Tells the captures in `captures` if anything had to be cut.
+  void report(uint32_t captures) const;
+
+ private:
+  void put_value(PyObject* value, int depth);
+  void put_items(PyObject* container, int depth);
+  void put_text(PyObject* text);
+  void put_repr(PyObject* value);
+  template <class T>
+  void put_number(ValueTag tag, T number);
+  void put_tag(ValueTag tag) { fields_.args() += static_cast<char>(tag); }
+  bool is_full();
+
+  FieldBuffer& fields_;
+  bool shortened_ = false;
+};
+
+}  // namespace marey

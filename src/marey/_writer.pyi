@@ -1,0 +1,6 @@
+from collections.abc import Callable
+
+def write_rows(
+    stream: object, literals: list[str], formats: str, write: Callable[[bytes], object], /
+) -> None: ...
+def write_packets(stream: object, write: Callable[[bytes], object], /) -> None: ...
