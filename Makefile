@@ -8,13 +8,10 @@ SOURCES := $(shell find src native -type f -not -name '*.pyc') CMakeLists.txt py
 NATIVE := $(filter native/%,$(SOURCES))
 VIEWER := src/marey/report/viewer
 NODE_TOOLS := build/node/node_modules/.bin
-# These test Polars and native code, which do not differ between Pythons.
-TESTED_ONCE := analyze_* chrome_* cluster collectives diff doc_commands export* findings gpu_check jobs \
-	rocm* round_trip soak_checks time_* web_commands
 BOTH_ENVIRONMENTS := .venv/.marey .venv/.group-torch .venv/.group-test \
 	.venv-new/.marey .venv-new/.group-test
 
-.PHONY: demo gpu-check test lint format bench soak quick-soak sanitize fuzz workloads screenshot clean
+.PHONY: demo gpu-check test check lint format bench soak quick-soak sanitize fuzz workloads screenshot clean
 .SECONDARY:
 .DELETE_ON_ERROR:
 
@@ -24,8 +21,10 @@ demo: .venv/.marey .venv/.group-torch
 
 test: $(BOTH_ENVIRONMENTS) .venv/.group-hta build/vendor/.fetched
 	.venv/bin/pytest -n 2
-	.venv-new/bin/pytest -n 2 -m "not torch and not browser" \
-		$(TESTED_ONCE:%=--ignore-glob='tests/test_%.py')
+	.venv-new/bin/pytest -n 2 -m "not torch and not browser and not one_python"
+
+check: lint .venv/.group-torch .venv/.group-test build/vendor/.fetched
+	.venv/bin/pytest -n 2 -q -m quick
 
 lint: .venv/.group-lint .venv/.marey build/node/.installed
 	.venv/bin/ruff check .

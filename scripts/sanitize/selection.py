@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from scripts.soak.plans import Plan, plan_of
+from scripts.soak.setting import REPOSITORY
 
 
 class Check(NamedTuple):
@@ -17,8 +18,9 @@ class Check(NamedTuple):
 def _tests(**names_by_file: list[str]) -> list[str]:
     """With no names, the whole file."""
     return [
-        f"tests/test_{file}.py{name and f'::test_{name}'}"
+        f"{path}{name and f'::test_{name}'}"
         for file, names in names_by_file.items()
+        for path in [next(REPOSITORY.glob(f"tests/*/test_{file}.py"))]
         for name in names or [""]
     ]
 

@@ -7,7 +7,7 @@ import sys
 import threading
 from collections.abc import Iterable
 from types import CodeType, FrameType
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 from marey._profile import Capture
 from marey.base.messages import warn
@@ -16,6 +16,7 @@ from marey.capture.process_file import SPANS
 from marey.sources import find_sources
 from marey.torch_profiler._activities import ProfilerActivity
 from marey.torch_profiler._cleanup import delete_with, make_folder
+from marey.torch_profiler._settings import Settings
 
 if TYPE_CHECKING:
     from marey.torch_profiler._results import Results
@@ -26,17 +27,6 @@ _SOURCES_OF = {
     ProfilerActivity.CPU: (SPANS, "torch", "python"),
     ProfilerActivity.CUDA: ("cuda", "rocm"),
 }
-
-
-class Settings(NamedTuple):
-    categories: frozenset[str] | None  # None is all.
-    has_cpu: bool
-    gpu_sources: tuple[str, ...]
-    shapes: bool
-    memory: bool
-    stack: bool
-    flops: bool
-    modules: bool
 
 
 class Cycle:

@@ -18,7 +18,7 @@ from marey.torch_profiler._activities import (
     categories_with_device,
     parse_activities,
 )
-from marey.torch_profiler._cycle import Cycle, Settings
+from marey.torch_profiler._cycle import Cycle
 from marey.torch_profiler._errors import UsageError
 from marey.torch_profiler._event_list import (
     EventList,
@@ -28,6 +28,7 @@ from marey.torch_profiler._event_list import (
 )
 from marey.torch_profiler._events import FunctionEvent, FunctionEventAvg
 from marey.torch_profiler._left_out import experimental_options, ignored_options
+from marey.torch_profiler._settings import Settings
 
 _FLAGS = ("record_shapes", "profile_memory", "with_stack", "with_flops", "with_modules")
 

@@ -12,10 +12,10 @@ import polars as pl
 from marey.formats.export import replacing
 from marey.formats.kineto_json import write_kineto_json
 from marey.formats.recording import Recording
-from marey.torch_profiler._cycle import Settings
 from marey.torch_profiler._device import add_device_times, adopt_launching_threads
 from marey.torch_profiler._events import FunctionEventAvg, Stack, side_of
 from marey.torch_profiler._inputs import parse_inputs
+from marey.torch_profiler._settings import Settings
 from marey.torch_profiler._stacks import find_stacks
 from marey.torch_profiler._tree import link_rows, prune
 from marey.trace.missing_ranks import without_missing_ranks

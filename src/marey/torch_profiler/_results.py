@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from marey.base.messages import warn
 from marey.formats.input_snapshot import names_own_descriptor
 from marey.operate.helper import Subject
-from marey.torch_profiler._cycle import Settings
 from marey.torch_profiler._events import (
     FunctionEvent,
     FunctionEventAvg,
@@ -21,6 +20,7 @@ from marey.torch_profiler._events import (
     side_of,
 )
 from marey.torch_profiler._inputs import parse_inputs
+from marey.torch_profiler._settings import Settings
 
 if TYPE_CHECKING:
     from marey.torch_profiler._reading import CycleReader

@@ -49,7 +49,7 @@ def compile_bridge(
         command = [
             *(*compiler, *_FLAGS, "-fvisibility=hidden", *flags),
             f"-D_GLIBCXX_USE_CXX11_ABI={int(torch._C._GLIBCXX_USE_CXX11_ABI)}",
-            *("-isystem", str(root / "include"), str(source)),
+            *(f"-I{SOURCE_FOLDER}", "-isystem", str(root / "include"), str(source)),
             # No search path is stored: torch has loaded these by the time the bridge loads.
             *(f"-L{root / 'lib'}", "-ltorch_cpu", "-lc10", "-o", str(built)),
         ]

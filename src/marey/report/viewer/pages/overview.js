@@ -130,8 +130,7 @@ export async function overviewPage(source, about) {
         gpus.count > 0 && card("GPU", table(gpus, GPUS, short)),
         device.count > 0 && card("Most time on the GPU", table(device, DEVICE, short)),
         host.count > 0 && card("Most time on the host", table(host, HOST, short)),
-        sampled.count > 0 &&
-          card(`Sampled in pid ${sampled.pid}`, table(sampled, SAMPLED, short)),
+        sampled.count > 0 && card(`Sampled in pid ${sampled.pid}`, table(sampled, SAMPLED, short)),
         processes.count > 0 && card("Processes", table(processes, PROCESSES, short)),
       ),
       el(

@@ -1,0 +1,14 @@
+"""What a profile was asked to record."""
+
+from typing import NamedTuple
+
+
+class Settings(NamedTuple):
+    categories: frozenset[str] | None  # None is all.
+    has_cpu: bool
+    gpu_sources: tuple[str, ...]
+    shapes: bool
+    memory: bool
+    stack: bool
+    flops: bool
+    modules: bool

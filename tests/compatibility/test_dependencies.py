@@ -1,0 +1,53 @@
+"""What marey needs from outside, and the order of native/. import-linter has Python's layers."""
+
+import ast
+import re
+import sys
+import tomllib
+
+import pytest
+from support import REPOSITORY
+
+pytestmark = pytest.mark.quick
+
+PACKAGE, NATIVE = REPOSITORY / "src" / "marey", REPOSITORY / "native"
+PROJECT = tomllib.loads((REPOSITORY / "pyproject.toml").read_text())
+LAYERS = PROJECT["tool"]["importlinter"]["contracts"][0]["layers"]
+FOUND_AT_RUN_TIME = {"torch"}
+NATIVE_ORDER = [
+    *("record/python", "record/gpu", "record/interpreter", "record/hooks", "record/torch"),
+    *("record/core", "read/timeline", "read/chrome", "read/recording", "read", "write", "common"),
+]
+
+
+def outside_packages(folder):
+    names = set()
+    for path in folder.rglob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Import):
+                names.update(each.name for each in node.names)
+            elif isinstance(node, ast.ImportFrom):
+                names.add(node.module)
+    return {name.partition(".")[0] for name in names} - {"marey", *sys.stdlib_module_names}
+
+
+@pytest.mark.parametrize("layer", LAYERS[LAYERS.index("control") :])
+def test_what_runs_in_the_users_process_needs_only_the_standard_library(layer):
+    assert (PACKAGE / layer).is_dir() and outside_packages(PACKAGE / layer) == set()
+
+
+def test_the_dependencies_are_those_that_are_imported():
+    project = PROJECT["project"]
+    declared = [*project["dependencies"], *project["optional-dependencies"]["cluster"]]
+    names = {re.split(r"[^\w-]", each)[0].replace("-", "_") for each in declared}
+    assert outside_packages(PACKAGE) - FOUND_AT_RUN_TIME == names
+
+
+def test_native_includes_point_down():
+    upward = [
+        f"{path} includes from {folder}"
+        for path in NATIVE.rglob("*.*")
+        for folder in re.findall(r'#include "(.*)/', path.read_text())
+        if NATIVE_ORDER.index(folder) < NATIVE_ORDER.index(str(path.parent.relative_to(NATIVE)))
+    ]
+    assert upward == []

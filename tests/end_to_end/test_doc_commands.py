@@ -1,0 +1,83 @@
+"""The docs' commands. Those with a cluster's launcher are only parsed, and the rest are run."""
+
+import gzip
+import re
+import shlex
+import shutil
+from pathlib import Path
+
+import pytest
+import typer
+from support import MAREY, REPOSITORY, run_marey, write_script
+from support.listening import STEPPING, running
+from support.processes import hear, started
+from support.ranks import Job
+
+from marey.cli import _app
+
+pytestmark = pytest.mark.one_python
+
+PAGES = [REPOSITORY / "README.md", *sorted(REPOSITORY.glob("docs/*.md"))]
+LAUNCHERS = {"srun", "pdsh", "torchrun"}
+PID = "4242"
+
+TRAINING = """
+    import marey
+
+    for _ in range(5):
+        with marey.span("work"):
+            sum(range(10_000))
+        marey.step()
+"""
+
+
+def commands(page):
+    """The words of each line that has the command `marey`."""
+    for block in re.findall(r"^```sh\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL):
+        for line in block.replace("[OPTIONS]", "").splitlines():
+            words = shlex.split(re.sub(r"\$\(.*?\)|\$!", PID, line), comments=True)
+            if "marey" in words:
+                yield words
+
+
+@pytest.mark.parametrize(
+    "words", [it for page in PAGES for it in commands(page) if LAUNCHERS & set(it)], ids=" ".join
+)
+def test_each_command_with_a_launcher_parses(words):
+    name, *arguments = words[words.index("marey") + 1 :]
+    typer.main.get_command(_app).commands[name].make_context(name, arguments)
+
+
+def make_inputs(named):
+    Path("package").mkdir()
+    for script in ("train.py", "package/module.py"):
+        write_script(TRAINING, script)
+    if "out.marey" in named and "run" not in named:
+        run_marey("run", "-o", "out.marey", "train.py")
+    ranks = Job(16 if "job/" in named else 2)
+    for _ in ranks.steps(125):
+        ranks.meet()
+    ranks.write()
+    shutil.copytree("job", "traces")
+    for name in ("before.json", "after.json"):
+        shutil.copy("job/0.json", name)
+        Path(f"{name}.gz").write_bytes(gzip.compress(Path(name).read_bytes()))
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if any(commands(page))], ids=lambda page: page.name
+)
+def test_each_other_command_works(page):
+    lines = [words for words in commands(page) if not LAUNCHERS & set(words)]
+    make_inputs({word for words in lines for word in words})
+    for _, name, *arguments in lines:
+        if name == "view":
+            with started(MAREY, name, *arguments) as server:
+                assert hear(server).startswith("http://127.0.0.1:")
+        elif PID in arguments:
+            with running(f"marey.profile('{name}.marey', ring='4MB').start(); {STEPPING}") as job:
+                run_marey(name, *(job.pid if word == PID else word for word in arguments))
+        else:
+            run_marey(name, *arguments)
+        if "-o" in arguments:
+            assert Path(arguments[arguments.index("-o") + 1]).exists()

@@ -1,0 +1,127 @@
+"""Whatever a program records comes back from each format that marey both writes and reads."""
+
+import json
+import tempfile
+from collections import Counter
+
+import polars as pl
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support import only, rows
+from support.perfetto import import_cleanly
+from support.spans import on_thread, record_spans
+
+import marey
+
+pytestmark = [pytest.mark.one_python, pytest.mark.quick]
+
+NAMES = st.text(max_size=12)
+VALUES = st.recursive(
+    st.none()
+    | st.booleans()
+    | st.integers(-(2**63), 2**63 - 1)
+    | st.floats(allow_nan=False, allow_infinity=False)
+    | NAMES,
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(NAMES, inner, max_size=3),
+    max_leaves=4,
+)
+ARGUMENTS = st.dictionaries(NAMES, VALUES, max_size=3)
+ACTIONS = st.recursive(
+    st.tuples(st.sampled_from(["mark", "leave open", "end elsewhere"]), NAMES, ARGUMENTS)
+    | st.tuples(st.just("counter"), NAMES, st.integers(-1000, 1000))
+    | st.just(("step",)),
+    lambda inner: st.tuples(
+        st.sampled_from(["span", "thread"]), NAMES, ARGUMENTS, st.lists(inner, max_size=4)
+    ),
+    max_leaves=8,
+)
+
+
+def perform(actions, done):
+    """Adds the name and arguments of each span and mark to `done`."""
+    for kind, *details in actions:
+        match kind, details:
+            case "step", _:
+                marey.step()
+            case "counter", (name, value):
+                marey.counter(name, value)
+            case "mark", (name, args):
+                marey.mark(name, **args)
+            case "leave open", (name, args):
+                marey.span(name, **args).start()
+            case "end elsewhere", (name, args):
+                on_thread(marey.span(name, **args).start().end)
+            case "span", (name, args, inner):
+                with marey.span(name, **args):
+                    perform(inner, done)
+            case "thread", (name, args, inner):
+                on_thread(perform, [("span", name, args, inner)], done)
+        if kind not in ("step", "counter", "thread"):
+            done.append((details[0], details[1]))
+
+
+def described(trace, *columns):
+    """Each event's values and arguments, without the markers and the arguments that marey adds."""
+    is_marker = (pl.col("name") == "Record Window End") | (pl.col("category") == "span_end")
+    events = trace.events.filter(~is_marker).select(*columns, "args")
+    found = [(*values, json.loads(args)) for *values, args in events.rows()]
+    for *_, args in found:
+        for key in ("External id", "end_tid", "finished"):
+            args.pop(key, None)
+    return Counter(map(repr, found))
+
+
+@settings(max_examples=30, deadline=None, database=None, derandomize=True)
+@given(st.lists(ACTIONS, min_size=1, max_size=5))
+def test_events_survive_recording_and_each_export(actions):
+    done = []
+    with tempfile.TemporaryDirectory() as folder:
+        with record_spans(f"{folder}/out.marey") as capture:
+            perform(actions, done)
+        recorded = capture.trace()
+        for suffix in ("parquet", "json"):
+            recorded.export(f"{folder}/out.{suffix}")
+        from_parquet, from_json = (
+            marey.load(f"{folder}/out.{each}") for each in ("parquet", "json")
+        )
+
+    assert Counter(map(repr, done)) <= described(recorded, "name")
+    assert from_parquet.events.equals(recorded.events)
+    assert (from_parquet.health, from_parquet.metadata) == (recorded.health, recorded.metadata)
+    columns = ["name", "category", "pid", "start_ns", "duration_ns", "finished", "step"]
+    assert described(from_json, *columns) == described(recorded, *columns)
+    assert from_json.health == recorded.health
+
+
+def test_arguments_named_like_those_that_exports_add_survive():
+    own = {"External id": 1, "external id": 2, "correlation": 3, "step_num": 4, "stream": 5}
+    with record_spans() as capture:
+        for value in (False, True, "soon", {"finished": False}):
+            with marey.span("ended", finished=value, **own):
+                marey.mark("mark", finished=value)
+            marey.span("open", finished=value).start()
+        marey.span("plain").start()
+    recorded = capture.trace()
+
+    def facts(trace):
+        found = (row for name in ("ended", "mark", "open") for row in rows(trace, name))
+        return [(it["name"], it["finished"], it["args"]["finished"]) for it in found]
+
+    for number, output in enumerate(("out.json", "out.json.gz", "out/", "out.parquet")):
+        recorded.export(output)
+        again = marey.load(output)
+        assert facts(again) == facts(recorded) and again.health == recorded.health
+        assert all(own.items() <= row["args"].items() for row in rows(again, "ended"))
+        assert not only(again, "plain")["finished"]
+        again.export(f"{number}.json")
+        assert facts(marey.load(f"{number}.json")) == facts(recorded)
+
+    recorded.export("out.pftrace")
+    query = """select name, extract_arg(arg_set_id, 'debug.finished'),
+        extract_arg(arg_set_id, 'debug.marey_finished') as mark from slice
+        where extract_arg(arg_set_id, 'debug.finished') = 'soon' order by name"""
+    health = "select str_value from metadata where name like '%marey_health'"
+    found, [(text,)] = import_cleanly("out.pftrace", query, health, slices=13)
+    assert found == [("ended", "soon", None), ("mark", "soon", None), ("open", "soon", 0)]
+    assert json.loads(text) == recorded.health

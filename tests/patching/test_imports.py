@@ -1,0 +1,39 @@
+import json
+import sys
+
+import pytest
+from support import run_python
+
+pytestmark = pytest.mark.quick
+
+LOOK = """
+    import json, os, sys
+    before = set(sys.modules)
+    descriptors = os.listdir("/proc/self/fd")
+    {}
+    print(json.dumps({{
+        "modules": sorted(set(sys.modules) - before),
+        "threads": len(os.listdir("/proc/self/task")),
+        "has_new_descriptors": os.listdir("/proc/self/fd") != descriptors,
+    }}))
+"""
+
+
+def after(statement):
+    return json.loads(run_python(LOOK.format(statement)).stdout)
+
+
+def test_importing_marey_loads_only_the_native_core():
+    found = after("import marey")
+    assert found == {
+        "modules": ["marey", "marey._native"],
+        "threads": 1,
+        "has_new_descriptors": False,
+    }
+
+
+def test_recording_imports_only_the_standard_library():
+    found = after("import marey; marey.profile('out.marey').start().stop(); marey.observe(None)")
+    packages = {name.partition(".")[0] for name in found["modules"]}
+    assert packages - sys.stdlib_module_names == {"marey"}
+    assert not any(name.startswith("marey.trace") for name in found["modules"])

@@ -1,0 +1,305 @@
+"""marey.torch_profiler on spans alone, which needs no torch."""
+
+import os
+import pickle
+import time
+
+import pytest
+from support import drop_in, run_python
+from support.drop_in import counts, exported, slices, work
+
+import marey
+from marey.torch_profiler import (
+    ExecutionTraceObserver,
+    ProfilerAction,
+    ProfilerActivity,
+    _ExperimentalConfig,
+    itt,
+    kineto_available,
+    profile,
+    record_function,
+    schedule,
+    supported_activities,
+)
+
+pytestmark = [pytest.mark.filterwarnings("error"), pytest.mark.quick]
+
+CPU, CUDA = ProfilerActivity.CPU, ProfilerActivity.CUDA
+
+
+temporary = drop_in.temporary
+
+
+def test_recording_imports_neither_torch_nor_polars(temporary):
+    run_python("""
+        import sys
+        from marey.torch_profiler import profile, record_function
+
+        with profile() as finished, record_function("a"):
+            pass
+        assert not {"torch", "polars"} & set(sys.modules)
+        assert finished.key_averages()[0].key == "a"
+    """)
+    assert not list(temporary.iterdir())
+
+
+def test_only_the_newest_cycle_keeps_a_folder(temporary):
+    with profile(schedule=schedule(wait=0, warmup=1, active=1)) as running:
+        for _ in range(7):
+            running.step()
+    assert len(list(temporary.iterdir())) == 1
+    del running
+    assert not list(temporary.iterdir())
+
+
+def test_the_folder_of_a_killed_process_is_kept_for_a_day(temporary):
+    source = """
+        import os, sys
+        sys.modules["torch"] = None
+        from marey.torch_profiler import profile
+        with profile():
+            sys.argv[1:] and os.kill(os.getpid(), 9)
+    """
+    run_python(source, "killed", status=-9)
+    [old] = temporary.iterdir()
+    with profile() as alive:
+        work("a")
+    for each in temporary.rglob("*"):
+        os.utime(each, (time.time() - 25 * 3600,) * 2)
+    [of_this_process] = set(temporary.iterdir()) - {old}
+    run_python(source, "killed", status=-9)
+    [recent] = set(temporary.iterdir()) - {of_this_process}
+    run_python(source)
+    assert set(temporary.iterdir()) == {of_this_process, recent} != {of_this_process, old}
+    assert counts(alive) == {"a": 1}
+
+
+def test_a_forked_child_leaves_the_folder_to_its_parent(temporary):
+    run_python("""
+        import os, sys
+        from marey.torch_profiler import profile, record_function
+
+        with profile() as finished:
+            if os.fork() == 0:
+                with record_function("child"):
+                    sys.exit()
+            os.wait()
+            with record_function("parent"):
+                pass
+        assert [event.name for event in finished.events()] == ["parent"]
+    """)
+    assert not list(temporary.iterdir())
+
+
+def test_deleting_the_last_profile_is_not_part_of_the_next(temporary):
+    for _ in range(2):
+        with profile(with_stack=True) as finished:
+            work("a")
+    assert [event.name.split()[-1] for event in finished.events()] == ["work", "a"]
+    assert len(list(temporary.iterdir())) == 1
+
+
+def test_a_dropped_profile_stops_recording():
+    profile().start()
+    assert marey.captures.get() is None
+
+
+@pytest.mark.parametrize(
+    ("arguments", "error", "words"),
+    [
+        ({"activities": []}, AssertionError, "activities cannot be empty"),
+        ({"activities": [CPU, {CPU: []}]}, ValueError, "CPU more than once"),
+        ({"activities": ["cpu"]}, TypeError, "cannot hold 'cpu'"),
+        ({"activities": [{CPU: ["KERNELS"]}]}, RuntimeError, "no type 'KERNELS'.*CPU_OP"),
+        ({"activities": [{CUDA: ["CPU_OP"]}]}, RuntimeError, "CUDA.*no type 'CPU_OP'.*GPU_MEMCPY"),
+        ({"schedule": 3}, TypeError, "schedule cannot be 3"),
+        ({"on_trace_ready": "logs"}, TypeError, "on_trace_ready cannot be 'logs'"),
+        ({"schedule": lambda _: ProfilerAction.DEVICE_STOPPED}, ValueError, "DEVICE_STOPPED"),
+    ],
+)
+def test_bad_arguments_are_named(arguments, error, words):
+    with pytest.raises(error, match=words):
+        profile(**arguments)
+
+
+def test_bad_schedules_are_named():
+    with pytest.raises(AssertionError, match="wait cannot be -1"):
+        schedule(wait=-1, warmup=1, active=1)
+    with pytest.raises(AssertionError, match="active cannot be 0"):
+        schedule(wait=1, warmup=1, active=0)
+    with pytest.warns(UserWarning, match="warmup=0"):
+        schedule(wait=1, warmup=0, active=1)
+
+
+@pytest.mark.parametrize("activity", sorted(set(ProfilerActivity) - {CPU}, key=str))
+def test_a_device_activity_warns_and_has_no_time(activity):
+    with pytest.warns(UserWarning, match=activity.name):
+        running = profile(activities=[CPU, {activity: ["GPU_MEMCPY"]}])
+    with running:
+        work("a")
+    [item] = running.key_averages()
+    assert (item.device_time_total, item.self_device_time_total) == (0, 0)
+    with pytest.warns(FutureWarning, match="Use self_device_time_total"):
+        assert item.self_cuda_time_total == 0
+    assert supported_activities() == {CPU}
+    assert kineto_available()
+
+
+def test_without_the_cpu_activity_nothing_is_recorded():
+    with pytest.warns(UserWarning, match="CUDA"), profile(activities=[CUDA]) as finished:
+        work("a")
+    assert (finished.events(), finished.key_averages().table()) == ([], "")
+    assert slices(exported(finished)) == []
+
+
+def test_activity_types_choose_what_is_collected():
+    with profile(activities=[{CPU: ["USER_ANNOTATION"]}], with_stack=True) as finished:
+        work("a")
+    assert counts(finished) == {"a": 1}
+    assert slices(exported(finished)) == ["a"]
+
+
+def test_what_is_left_out_raises_by_name():
+    with pytest.raises(NotImplementedError, match="ExecutionTraceObserver"):
+        ExecutionTraceObserver()
+    with pytest.raises(NotImplementedError, match="itt"):
+        itt.range_push("a")
+    assert not itt.is_available()
+    with pytest.raises(NotImplementedError, match="export_memory_timeline"):
+        profile().export_memory_timeline("memory.html")
+    with pytest.raises(AttributeError, match=r"profile\.profiler"):
+        _ = profile().profiler
+
+
+def test_what_is_ignored_warns_by_name(monkeypatch):
+    for name in ("execution_trace_observer", "post_processing_timeout_s"):
+        with pytest.warns(UserWarning, match=name):
+            profile(**{name: 1})
+    with pytest.warns(FutureWarning, match="use_cuda"):
+        profile(use_cuda=False)
+    with pytest.warns(UserWarning, match="capture_overload_names"):
+        profile(experimental_config=_ExperimentalConfig(capture_overload_names=True))
+    profile(experimental_config=_ExperimentalConfig(verbose=True, profile_all_threads=True))
+    monkeypatch.setenv("ENABLE_PYTORCH_EXECUTION_TRACE", "1")
+    with pytest.warns(UserWarning, match="ENABLE_PYTORCH_EXECUTION_TRACE"):
+        profile()
+
+
+def test_trace_only_turns_events_off():
+    with profile(experimental_config=_ExperimentalConfig(trace_only=True)) as finished:
+        work("a")
+    with pytest.raises(RuntimeError, match="trace_only"):
+        finished.events()
+    assert slices(exported(finished)) == ["a"]
+
+
+def test_results_are_refused_until_a_cycle_has_ended():
+    running = profile()
+    with pytest.raises(AssertionError, match="recorded nothing"):
+        running.key_averages()
+    with running:
+        with pytest.raises(RuntimeError, match="still running"):
+            running.events()
+        with pytest.raises(RuntimeError, match="already been started"):
+            running.start()
+
+
+def test_a_profile_can_be_stopped_twice_and_started_again():
+    seen = []
+    again = profile(on_trace_ready=lambda finished: seen.append(counts(finished)))
+    for name in "ab":
+        with again:
+            work(name)
+            again.step()
+        again.stop()
+        again.step()
+    assert seen == [{"a": 1}, {"b": 1}]
+    assert again.step_num == 4
+
+
+def test_an_unstarted_profile_and_its_totals_can_go_to_another_process():
+    with pickle.loads(pickle.dumps(profile())) as finished:
+        work("a")
+    averages = finished.key_averages()
+    assert pickle.loads(pickle.dumps(averages)).table() == averages.table()
+
+
+def test_the_lower_level_calls_record_between_start_and_stop():
+    manual = profile()
+    manual.prepare_trace()
+    work("early")
+    manual.start_trace()
+    work("seen")
+    manual.stop_trace()
+    work("late")
+    assert counts(manual) == {"seen": 1}
+
+
+def test_a_schedule_that_begins_idle_needs_no_start():
+    unstarted = profile(schedule=schedule(wait=1, warmup=1, active=2, repeat=1))
+    for _ in range(5):
+        unstarted.step()
+    assert counts(unstarted) == {"ProfilerStep*": 2}
+
+
+def test_a_cycle_that_is_not_saved_warns():
+    with profile(schedule=lambda step: step < 1, on_trace_ready=pytest.fail) as running:
+        work("a")
+        with pytest.warns(UserWarning, match="from RECORD to NONE"):
+            running.step()
+    assert counts(running) == {"ProfilerStep*": 1, "a": 1}
+
+
+def test_steps_stay_parents_when_taken_inside_a_callback():
+    def callback():
+        with record_function("callback"):
+            running.step()
+
+    with profile(schedule=lambda _: True) as running:
+        for _ in range(3):
+            work("a")
+            callback()
+            marey.step()
+    parents = [event.cpu_parent.trace_name for event in running.events() if event.name == "a"]
+    assert parents == [f"ProfilerStep#{step}" for step in range(3)]
+    assert slices(exported(running)).count("ProfilerStep#1") == 1
+
+
+def test_an_exception_in_the_block_leaves_a_whole_profile():
+    seen = []
+    running = profile(on_trace_ready=lambda finished: seen.append(counts(finished)))
+    with pytest.raises(KeyError), running, record_function("a"):
+        raise KeyError
+    assert seen == [{"a": 1}]
+
+
+@pytest.mark.parametrize("steps", [1, 2])
+def test_an_exception_in_on_trace_ready_reaches_the_caller_once(steps):
+    def fail(finished):
+        raise KeyError(finished.step_num)
+
+    running = profile(schedule=schedule(wait=0, warmup=1, active=1), on_trace_ready=fail)
+    with pytest.raises(KeyError) as caught, running:
+        for _ in range(steps):
+            work("a")
+            running.step()
+    assert (caught.value.args, caught.value.__context__) == ((steps,), None)
+    assert counts(running)["ProfilerStep*"] == 1
+
+
+def test_an_exception_in_the_schedule_stops_the_profile():
+    running = profile(schedule=lambda step: [True][step])
+    running.start()
+    with pytest.raises(IndexError):
+        running.step()
+    assert counts(running) == {"ProfilerStep*": 1}
+
+
+def test_on_trace_ready_may_stop_the_profile():
+    running = profile(
+        schedule=lambda _: ProfilerAction.RECORD_AND_SAVE, on_trace_ready=profile.stop
+    )
+    running.start()
+    work("a")
+    running.step()
+    assert counts(running) == {"ProfilerStep*": 1, "a": 1}
