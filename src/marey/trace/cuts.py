@@ -74,6 +74,7 @@ class Aligned:
             yield batch.with_columns(pl.col(times) - offset_ns) if offset_ns else batch
         process.end_ns, process.recorded_ns = original.end_ns - offset_ns, original.recorded_ns
         process.has_stopped, process.thread_names = original.has_stopped, original.thread_names
+        process.overwritten_ns = original.overwritten_ns
 
 
 def _overlaps(from_ns: int | None, to_ns: int | None) -> pl.Expr:

@@ -16,6 +16,8 @@ DEVICE_WORK = ("kernel", "gpu_memcpy", "gpu_memset")
 GPU_CALLS = ("cuda_runtime", "cuda_driver", "xpu_runtime", "xpu_driver")
 # What marey had to do on one of the program's threads. It is on the timeline, and in no table.
 IS_OWN_WORK = (pl.col("category") == "overhead") & pl.col("name").str.starts_with("marey: ")
+# The `args` of the range on the steps' lane that runs from the last step to the stop.
+AFTER_LAST_STEP = '{"after_last_step":true}'
 
 EVENT_COLUMNS: dict[str, type[pl.DataType]] = {
     "id": pl.Int64,
@@ -81,7 +83,8 @@ class Process:
     # Whole only once the process's batches have been read.
     end_ns: int = 0
     has_stopped: bool = True  # Not so if it was killed, or is still being recorded.
-    recorded_ns: int = 0  # Its time in the trace, without pauses.
+    recorded_ns: int = 0  # Its time in the trace, without pauses and what was overwritten.
+    overwritten_ns: int = 0  # How much of its beginning a ring has overwritten.
     thread_names: dict[int, str] = field(default_factory=dict)
 
     @property

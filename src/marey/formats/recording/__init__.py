@@ -158,6 +158,7 @@ class Recording:
             self._next_id = file.outcome.next_id
             process.end_ns = file.outcome.end_ns
             process.recorded_ns = max(file.outcome.recorded_ns - overhead_ns, 0)
+            process.overwritten_ns = max(file.outcome.overwritten_until_ns - process.start_ns, 0)
             process.has_stopped = file.outcome.has_stopped
             process.thread_names = file.outcome.thread_names
 

@@ -232,14 +232,14 @@ class RecordingFile:
         is_cut = outcome.has_stopped and not header.is_stopped
         outcome.end_ns = until_ns if is_cut else min(last_ns, until_ns)
         start_ns = max(header.started.realtime_ns, from_ns)
-        outcome.recorded_ns = max(
-            outcome.end_ns - start_ns - outcome.is_whole_file * header.paused_ns, 0
-        )
         if header.events_overwritten:
             outcome.overwritten_until_ns = decoder.to_unix_ns(header.overwritten_until_ticks)
-
-        marks = decoder.steps()
         known_from_ns = max(start_ns, outcome.overwritten_until_ns)
+        # The file does not say when it was paused, so the kept part gets its share of the pauses.
+        kept_ns = max(outcome.end_ns - known_from_ns, 0)
+        paused_ns = header.paused_ns * kept_ns // max(outcome.end_ns - start_ns, 1)
+        outcome.recorded_ns = max(kept_ns - outcome.is_whole_file * paused_ns, 0)
+        marks = decoder.steps()
         if not self.fact("start", "is_scheduled", bool):
             has_lead_in = bool(marks) and marks[0][3]
             match self.fact("start", "window_ns", list):
@@ -249,7 +249,8 @@ class RecordingFile:
             has_lead_in = (
                 self.fact("start", "steps", list)[:1] == [0] and bool(marks) and marks[0][1] == 1
             )
-        return Steps(marks, known_from_ns, has_lead_in=has_lead_in)
+        is_whole = outcome.overwritten_until_ns <= start_ns
+        return Steps(marks, known_from_ns, has_lead_in=has_lead_in and is_whole)
 
 
 @contextlib.contextmanager

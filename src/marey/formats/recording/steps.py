@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import polars as pl
 
-from marey.trace.stream import STEP_LANE
+from marey.trace.stream import AFTER_LAST_STEP, STEP_LANE
 
 # The time, the number of the step that began, the thread, and whether the step is recorded.
 Mark = tuple[int, int, int, bool]
@@ -42,6 +42,9 @@ class Steps:
         timed = self._marks.with_columns(
             duration_ns=(start.shift(-1, fill_value=end_ns) - start).clip(0),
             finished=start.shift(-1).is_not_null() | is_last_finished,
+            args=pl.when(start.shift(-1).is_null() & is_last_finished)
+            .then(pl.lit(AFTER_LAST_STEP))
+            .otherwise(pl.lit("{}")),
         )
         return timed.filter("is_recorded").with_columns(
             id=pl.int_range(pl.len()) + first_id,
@@ -49,6 +52,5 @@ class Steps:
             category=pl.lit("user_annotation"),
             lane=pl.lit(STEP_LANE, pl.Int64),
             self_ns=pl.lit(0, pl.Int64),
-            args=pl.lit("{}"),
             recursive=pl.lit(False),
         )
