@@ -56,13 +56,17 @@ class Trace:
         return self._subject.here()
 
     @functools.cached_property
+    def _table_with_steps(self) -> Table:
+        return _with_steps(self._table)
+
+    @functools.cached_property
     def _outline(self) -> _Outline:
         return self._subject.apply(_outline_of)
 
     @property
     def events(self) -> pl.DataFrame:
         """One row for each event, in order of start time."""
-        return self._table.events
+        return self._table_with_steps.events
 
     @property
     def metadata(self) -> dict[str, Any]:
@@ -158,6 +162,13 @@ def _unpack(packed: bytes) -> Table:
     return unpack(packed)
 
 
+def _with_steps(table: Table) -> Table:
+    from marey.analysis.model.inferred_steps import with_inferred_steps
+    from marey.trace.table import Table
+
+    return table if (stream := with_inferred_steps(table)) is table else Table(stream)
+
+
 def _outline_of(table: Table) -> _Outline:
     return _Outline(table.metadata, table.health(), table.height, len(table.processes))
 
@@ -178,7 +189,7 @@ def _export(table: Table, output: str, force: bool) -> None:
     from marey.analysis.model.clock_offsets import align
     from marey.formats.export import export, is_one_timeline
 
-    stream: EventStream = table
+    stream: EventStream = _with_steps(table) if output.lower().endswith(".parquet") else table
     if is_one_timeline(output):
         stream, notes = align(stream, stream.processes)
         for note in notes:

@@ -13,6 +13,7 @@ from support.analysis import by_name
 
 import marey
 from marey import analyze
+from marey.trace.stream import DEVICE_WORK
 
 WORK = ("kernel", "gpu_memcpy", "gpu_memset")
 ENGINE = "autograd::engine::evaluate_function: "
@@ -98,6 +99,9 @@ def test_kernels_and_copies(name):
 def test_operators_have_the_work_that_was_launched_inside_them(name):
     raw = raw_trace(name)
     operators, table = raw.of("cpu_op"), analyze.operators(raw.trace)
+    work = raw.trace.events.filter(pl.col("category").is_in(DEVICE_WORK))
+    assert table["device_ns"].sum() == work["duration_ns"].sum()
+    table = table.filter(~pl.col("name").str.starts_with("(no operator"))
 
     def key(operator):
         dims = operator["args"].get("Input Dims")

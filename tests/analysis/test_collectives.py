@@ -124,11 +124,12 @@ def test_a_straggler_is_named_with_what_it_was_doing(cause):
         job.meet()
     job.write([0, 5_000_000, -900_000, 0])
     late, next_latest, *_ = answer(stragglers).to_dicts()
-    assert (late["rank"], late["last"], late["wait_ns"]) == (2, 5, 0)
+    assert (late["rank"], late["last"], late["wait_ns"]) == (2, 4, 0)  # Step 0 is start-up.
     assert (late["cause"], late["culprit"]) == (cause, CAUSES[cause][1])
-    assert late["late_ns"] == pytest.approx(100e6, rel=0.02)
-    assert late["cause_ns"] == pytest.approx(100e6, rel=0.02)
+    assert late["late_ns"] == pytest.approx(80e6, rel=0.02)
+    assert late["cause_ns"] == pytest.approx(80e6, rel=0.02)
     assert next_latest["late_ns"] < 2e6
+    assert late["is_straggler"] and not next_latest["is_straggler"]
 
 
 def test_ranks_of_one_host_share_a_clock_unless_they_cannot():

@@ -26,6 +26,8 @@ FAULTS_OF_HTA = {"a100-16rank-graphs", "mi300-ddp-rccl", "b200-eager"}
 # For such work in these ranks, it takes the first event of the file as the launch.
 WITHOUT_LAUNCHES = {"v100-dlrm-8rank": (1, 3)}
 
+DEVICE_BEHIND = {"a100-16rank-graphs", "mi300-ddp-rccl"}
+
 
 def assert_totals_are_met(summary, expected):
     assert [each["rank"] for each in summary["ranks"]] == [each["rank"] for each in expected]
@@ -46,7 +48,7 @@ def assert_totals_are_met(summary, expected):
 def assert_idle_agrees(trace, hta, left_out):
     ours, theirs = Counter(), Counter()
     for row in analyze.idle(trace).to_dicts():
-        ours[row["rank"], row["stream"], HTA_CAUSES[row["cause"]]] += row["idle_ns"] / 1000
+        ours[row["rank"], row["stream"], HTA_CAUSES[row["cause"]]] += row["stream_idle_ns"] / 1000
     for row in hta.get("unrounded_all_steps", hta["default"])["idle_time_breakdown"]:
         theirs[row["rank"], row["stream"], row["idle_category"]] += row["idle_time"]
     for key in ours | theirs:
@@ -69,7 +71,8 @@ def test_each_trace_has_the_right_answers(folder):
         assert steps.select(PARTS).sum_horizontal().equals(steps["duration_ns"])
         assert steps.select(PARTS).min_horizontal().min() >= 0
         both = paths.join(steps, on=["rank", "step"])
-        assert both["time_ns"].to_list() == both["duration_ns"].to_list() != []
+        assert (both["time_ns"] == both["duration_ns"]).all() != (folder in DEVICE_BEHIND)
+        assert both.height
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ from support.timelines import MAIN, OTHER, US, Timeline
 import marey
 from marey import analyze
 from marey.analysis.engine import intervals
-from marey.analysis.model import kinds
+from marey.analysis.model.device_work import is_communication_kernel
 from marey.analysis.questions.steps import PARTS
 
 pytestmark = [pytest.mark.one_python, pytest.mark.quick]
@@ -159,7 +159,10 @@ def test_each_gap_has_its_cause_and_what_the_host_was_doing():
     trace.work("after the batch", 2000, 2010, 2100)
     trace.add("MmBackward0", 2100, 2300, tid=OTHER)
     trace.work("backward", 2290, 2300, 2400, tid=OTHER)
-    assert in_us(analyze.idle(trace.write()), "stream", "cause", "host_activity", "idle_ns") == [
+    table = analyze.idle(trace.write())
+    assert table["idle_ns"].sum() == analyze.gpu("trace.json")["idle_ns"][0] == 1168 * US
+    table = table.filter(pl.col("stream_idle_ns") > 0).sort(-pl.col("stream_idle_ns"))
+    assert in_us(table, "stream", "cause", "host_activity", "stream_idle_ns") == [
         (7, "late_launch", "enumerate(DataLoader)#_SingleProcessDataLoaderIter.__next__", 810),
         (7, "other_stream", None, 305),
         (7, "late_launch", "MmBackward0", 200),
@@ -234,10 +237,7 @@ def test_the_path_stays_on_a_device_that_is_behind_the_host():
     trace.steps(0, 100, 200)
     trace.work("earlier", 10, 20, 160)
     trace.work("later", 110, 160, 400)
-    assert path_of(trace, step=6) == [
-        ("compute", "earlier", None, 7, 60),
-        ("compute", "later", None, 7, 40),
-    ]
+    assert path_of(trace, step=6) == [("compute", "later", None, 7, 240)]
 
 
 def test_a_collective_on_the_host_is_on_the_path_only_while_it_is_awaited():
@@ -292,6 +292,11 @@ def test_the_parts_add_up_however_odd_the_times(work, syncs):
         ("void oneShotAllReduceKernel<half>", True),
         ("void deep_ep::intranode::dispatch<8, 768>(int4*)", True),
         ("void deep_ep::layout::get_dispatch_layout<256, 32, 8>(long const*)", False),
+        ("void dpsk::ep::internode::cached_notify<false>(int)", True),
+        ("_ZN7deep_ep12internode_ll7combineILi3EEEvPv", True),
+        ("EpCombineIntraNodeKernel_bf16", True),
+        ("kuserbuffers_pushrecv", True),
+        ("_combined_routing_compute", False),
         ("triton_poi_fused_add_all_reduce_0", False),
         ("void asyncClearBuffer(float*)", False),
         ("small_reduce_kernel", False),
@@ -301,7 +306,7 @@ def test_a_kernel_is_a_collective_only_if_it_communicates(name, is_collective):
     trace = Timeline()
     trace.work(name, 0, 10, 20)
     assert analyze.gpu(trace.write())["communication_ns"][0] == 10 * US * is_collective
-    assert kinds.is_collective_kernel(name) == is_collective
+    assert is_communication_kernel(name) == is_collective
 
 
 def test_data_loading_is_unknown_where_no_fetch_was_recognised():

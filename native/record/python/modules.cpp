@@ -16,14 +16,15 @@ struct Instances {
 Instances& instances = *new Instances;
 std::atomic<uint64_t> numbering{0};
 
-uint64_t identify(const PyObject* module) {
-  return mix(reinterpret_cast<uintptr_t>(module), reinterpret_cast<uintptr_t>(module->ob_type));
+uint64_t identify(const void* module, const void* type) {
+  return mix(reinterpret_cast<uintptr_t>(module), reinterpret_cast<uintptr_t>(type));
 }
 
+uint64_t identify(const PyObject* module) { return identify(module, module->ob_type); }
+
 // Needs `fork_safe_mutex`.
-void append_label(std::string& text, const PyObject* module) {
-  const char* type = module->ob_type->tp_name;
-  const auto [number, is_new] = instances.numbers.try_emplace(identify(module));
+void append_label(std::string& text, uint64_t instance, const char* type) {
+  const auto [number, is_new] = instances.numbers.try_emplace(instance);
   if (is_new) number->second = instances.counts[type]++;
   text.append(type).append("_").append(std::to_string(number->second));
 }
@@ -63,20 +64,25 @@ std::string_view running_modules(ThreadState& thread) {
     thread.modules.clear();
     std::lock_guard lock(fork_safe_mutex());
     while (count-- > 0) {
-      append_label(thread.modules, modules[count]);
+      append_label(thread.modules, identify(modules[count]), modules[count]->ob_type->tp_name);
       if (count > 0) thread.modules += '/';
     }
   }
   return thread.modules;
 }
 
-std::string name_of_module_call() {
+std::string name_of_module_call(const void* module, const void* type, const char* type_name) {
   std::string name = "nn.Module: ";
+  std::lock_guard lock(fork_safe_mutex());
+  append_label(name, identify(module, type), type_name);
+  return name;
+}
+
+std::string name_of_module_call() {
   const OwnFrame frame(PyThreadState_Get());
   const PyObject* module = frame && frame.runs(module_call_code) ? frame.first_argument() : nullptr;
-  std::lock_guard lock(fork_safe_mutex());
-  if (module != nullptr) append_label(name, module);
-  return name;
+  if (module == nullptr) return "nn.Module: ";
+  return name_of_module_call(module, module->ob_type, module->ob_type->tp_name);
 }
 
 bool add_modules(PyObject* module) { return PyModule_AddFunctions(module, modules_functions) == 0; }

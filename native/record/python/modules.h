@@ -17,5 +17,7 @@ std::string_view running_modules(ThreadState& thread);
 
 // Such as "nn.Module: Linear_1", for the current frame, which must run `module_call_code`.
 std::string name_of_module_call();
+// The same for another thread's module, whose addresses are only compared.
+std::string name_of_module_call(const void* module, const void* type, const char* type_name);
 
 }  // namespace marey

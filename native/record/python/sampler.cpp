@@ -73,7 +73,9 @@ void Sampler::sample_all() {
 
 bool Sampler::sample(const PythonThread& thread, Sampled& sampled, uint64_t ticks) {
   // A pause may have begun since the tick did.
-  if (!reader_.read_stack(thread, stack_) || !capture_.wants(kSamples)) return false;
+  if (!reader_.read_stack(thread, stack_, capture_.wants(kDetailedOperators)) ||
+      !capture_.wants(kSamples))
+    return false;
   const size_t kept =
       std::mismatch(stack_.begin(), stack_.end(), sampled.stack.begin(), sampled.stack.end())
           .first -

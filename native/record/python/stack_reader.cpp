@@ -1,10 +1,12 @@
 #include "record/python/stack_reader.h"
 
+#include "record/python/modules.h"
 #include <fcntl.h>
 #include <sys/uio.h>
 #include <unistd.h>
 
 #include <algorithm>
+#include <utility>
 
 #include "record/interpreter/frame_layout.h"
 #include "record/interpreter/names.h"
@@ -57,7 +59,8 @@ bool StackReader::read_frame(uintptr_t address, char* frame) {
   return true;
 }
 
-bool StackReader::read_stack(const PythonThread& thread, std::vector<FrameId>& stack) {
+bool StackReader::read_stack(const PythonThread& thread, std::vector<FrameId>& stack,
+                             bool names_modules) {
   const FrameLayout& layout = marey_frame_layout;
   stack.clear();
   page_address_ = 1;  // No page has this address.
@@ -80,17 +83,44 @@ bool StackReader::read_stack(const PythonThread& thread, std::vector<FrameId>& s
          ++tries) {
       if (tries == kGeneratorRereads || !read(address, frame, layout.size)) return false;
     }
-    address = load<uintptr_t>(frame + layout.previous);
+    const uintptr_t own_address = std::exchange(address, load<uintptr_t>(frame + layout.previous));
     if (frame[layout.owner] >= layout.first_shim_owner) continue;
     const uintptr_t code = load<uintptr_t>(frame + layout.code) & ~uintptr_t{7};  // Tagged in 3.14.
     if (code == 0) {
       stack.clear();  // This frame has returned, and so has whatever it called.
     } else {
       stack.push_back({code, load<uintptr_t>(frame + layout.globals)});
+      if (names_modules && code == reinterpret_cast<uintptr_t>(module_call_code.load())) {
+        stack.back().module = read_first_argument(own_address);
+      }
     }
   }
   std::reverse(stack.begin(), stack.end());
   return true;
+}
+
+uintptr_t StackReader::read_first_argument(uintptr_t frame) {
+  uintptr_t address;
+  PyCellObject cell;  // An argument that an inner function captures lies in one.
+  if (!read(frame + marey_frame_layout.size, &address, 8)) return 0;
+  address &= ~uintptr_t{7};
+  if (!read(address, &cell, sizeof cell)) return 0;
+  return cell.ob_base.ob_type == &PyCell_Type ? reinterpret_cast<uintptr_t>(cell.ob_ref) : address;
+}
+
+const FunctionName* StackReader::name_of_module(uintptr_t address) {
+  PyObject module;
+  PyHeapTypeObject type;
+  std::string type_name;
+  if (!read(address, &module, sizeof module) ||
+      !read(reinterpret_cast<uintptr_t>(module.ob_type), &type, sizeof type) ||
+      !(type.ht_type.tp_flags & Py_TPFLAGS_HEAPTYPE) || type.ht_type.tp_call == nullptr ||
+      !read_text(type.ht_name, type_name)) {
+    return nullptr;
+  }
+  const void* instance = reinterpret_cast<void*>(address);
+  return &module_names_.emplace_back(FunctionName{
+      Category::kSample, name_of_module_call(instance, module.ob_type, type_name.c_str())});
 }
 
 bool StackReader::is_unchanged(const PythonThread& thread) {
@@ -119,6 +149,7 @@ bool StackReader::read_text(const void* pointer, std::string& text) {
 }
 
 const FunctionName* StackReader::name_of(const FrameId& frame) {
+  if (frame.module != 0) return name_of_module(frame.module);
   PyCodeObject code;
   if (!read(frame.code, &code, offsetof(PyCodeObject, co_qualname) + sizeof(void*)) ||
       code.ob_base.ob_base.ob_type != &PyCode_Type) {
@@ -140,6 +171,7 @@ const FunctionName* StackReader::name_of(const FrameId& frame) {
 
 void StackReader::trim_names() {
   if (known_.size() > kMostKnownCodes) known_.clear();
+  module_names_.clear();
 }
 
 }  // namespace marey

@@ -6,6 +6,8 @@
 
 #include <Python.h>
 
+#include <deque>
+
 #include <memory>
 #include <optional>
 #include <unordered_map>
@@ -18,10 +20,11 @@ namespace marey {
 
 struct FrameId {
   uintptr_t code;
-  uintptr_t globals;  // Tells apart code objects that got one address in turn, as modules do.
+  uintptr_t globals;     // Tells apart code objects that got one address in turn, as modules do.
+  uintptr_t module = 0;  // The nn.Module that this frame calls, if those are being named.
 
   bool operator==(const FrameId& other) const {
-    return code == other.code && globals == other.globals;
+    return code == other.code && globals == other.globals && module == other.module;
   }
 };
 
@@ -44,7 +47,7 @@ class StackReader {
   // Each of these returns false if what it read changed meanwhile.
   bool list_threads(std::vector<PythonThread>& threads);
   // Outermost frame first.
-  bool read_stack(const PythonThread& thread, std::vector<FrameId>& stack);
+  bool read_stack(const PythonThread& thread, std::vector<FrameId>& stack, bool names_modules);
   bool is_unchanged(const PythonThread& thread);
   // Null on failure. Valid until `trim_names`.
   const FunctionName* name_of(const FrameId& frame);
@@ -61,6 +64,8 @@ class StackReader {
 
   bool read(uintptr_t address, void* into, size_t size);
   bool read_frame(uintptr_t address, char* frame);
+  uintptr_t read_first_argument(uintptr_t frame);
+  const FunctionName* name_of_module(uintptr_t address);
   bool read_text(const void* address, std::string& text);
 
   static constexpr size_t kPage = 4096;
@@ -71,6 +76,7 @@ class StackReader {
   uintptr_t page_address_ = 0;
   char page_[kPage];
   std::unordered_map<uintptr_t, KnownCode> known_;
+  std::deque<FunctionName> module_names_;
 };
 
 }  // namespace marey

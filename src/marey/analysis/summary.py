@@ -9,19 +9,34 @@ from typing import Any
 
 import polars as pl
 
+from marey.analysis.engine import intervals
 from marey.analysis.engine.scale import HERE, Reduced, Running, each_rank
 from marey.analysis.findings.evidence import Evidence
 from marey.analysis.findings.ranking import Clues, clues_of, findings_of
-from marey.analysis.model import step_ranges
-from marey.analysis.model.kinds import WAITING_FRAME
+from marey.analysis.model import steps
+from marey.analysis.model.background import WAITING_FRAME, is_background_wait
+from marey.analysis.model.host import Host
+from marey.analysis.model.kinds import named
+from marey.analysis.model.rank import Rank
+from marey.analysis.model.steady_time import start_up_and_shutdown
+from marey.analysis.model.window import TOTAL_NS, within, without_overwritten_time
 from marey.analysis.questions.gpu import totals
 from marey.analysis.questions.in_progress import OpenEvents
 from marey.formats.opening import Job, by_rank, job_of_stream
-from marey.trace.stream import DEVICE_WORK, IS_OWN_WORK, STEP_LANE, EventStream, Process
+from marey.trace.stream import (
+    BATCH_COLUMNS,
+    DEVICE_WORK,
+    IS_OWN_WORK,
+    SAMPLE_LANE,
+    STEP_LANE,
+    EventStream,
+    Process,
+)
 
 DEFAULT_LIMIT = 1000
 
 _KEYS = ("name", "category")
+_WAITS = (*_KEYS, "pid", "tid")
 _SUMS = ("count", "total_ns", "self_ns", "background_wait_ns", "device_ns")
 _EMPTY = pl.DataFrame(schema={**dict.fromkeys(_KEYS, pl.String), **dict.fromkeys(_SUMS, pl.Int64)})
 _MANY_RANKS, _LIMIT_AMONG_MANY = 64, 20
@@ -74,26 +89,23 @@ def _reduce_rank(stream: EventStream, processes: list[Process], limit: int) -> _
     evidence, read = Evidence(), []
     for process in processes:
         open_events = OpenEvents()
-        names = _reduce(process, map(open_events.note, stream.batches(process)), evidence)
-        read.append((process, names, open_events.by_thread(process)))
+        tables = _reduce(process, map(open_events.note, stream.batches(process)), evidence)
+        read.append((process, *tables, open_events.by_thread(process)))
     rank = evidence.rank(processes)
-    gpu = totals(rank.work)
-    described = [
-        _describe(process, names, rank.steps.filter(pid=process.pid), limit)
-        | {
-            "gpu": gpu if len(processes) == 1 else totals(rank.work.filter(pid=process.pid)),
-            "in_progress": in_progress,
-        }
-        for process, names, in_progress in read
-    ]
-    on_host = {process.pid: _on_host(names) for process, names, _ in read}
-    whole = pl.concat(names for _, names, _ in read)
-    return _RankSummary(described, whole, gpu, clues_of(rank, evidence, on_host))
-
-
-def _on_host(names: pl.DataFrame) -> pl.DataFrame:
-    own = names.filter(~pl.col("category").is_in([*DEVICE_WORK, "gpu_user_annotation", "gc"]))
-    return own.select("name", self_ns=pl.col("self_ns") - pl.col("background_wait_ns"))
+    gpu, described, whole = totals(rank.work), [], []
+    for process, timed, waits, in_progress in read:
+        samples = rank.events.filter(pid=process.pid, lane=SAMPLE_LANE)
+        names = _add_up([timed, _background_waits(waits, rank), _sampled(samples, rank)])
+        whole.append(names)
+        described.append(
+            _describe(process, names, rank, limit)
+            | {
+                "gpu": gpu if len(processes) == 1 else totals(rank.work.filter(pid=process.pid)),
+                "start_up": _start_up(samples, rank, limit),
+                "in_progress": in_progress,
+            }
+        )
+    return _RankSummary(described, pl.concat(whole), gpu, clues_of(rank, evidence))
 
 
 def _add_up(tables: list[pl.DataFrame]) -> pl.DataFrame:
@@ -104,44 +116,72 @@ def _gather(tables: list[pl.DataFrame], table: pl.DataFrame) -> list[pl.DataFram
     return [_add_up([*tables, table])] if len(tables) > _MOST_TABLES_PENDING else [*tables, table]
 
 
-def _reduce(process: Process, batches: Iterable[pl.DataFrame], evidence: Evidence) -> pl.DataFrame:
-    tables = [_EMPTY]
+def _by_name(events: pl.DataFrame, **sums: pl.Expr) -> pl.DataFrame:
+    """The sums that are not given are 0."""
+    table = events.lazy().group_by(_KEYS).agg(**sums).collect()
+    columns = (pl.col(name) if name in sums else pl.lit(0).alias(name) for name in _SUMS)
+    return table.select(*_KEYS, *(column.cast(pl.Int64) for column in columns))
+
+
+def _timed(events: pl.DataFrame) -> pl.DataFrame:
+    return _by_name(events, count=pl.len(), total_ns=TOTAL_NS.sum(), self_ns=pl.sum("self_ns"))
+
+
+def _reduce(
+    process: Process, batches: Iterable[pl.DataFrame], evidence: Evidence
+) -> tuple[pl.DataFrame, pl.DataFrame]:
+    """The names' sums, and the waits of each thread. Samples are left to the evidence."""
+    tables, waits = [_EMPTY], [pl.DataFrame(schema=BATCH_COLUMNS).select(*_WAITS, "self_ns")]
     for batch in batches:
-        names = (
-            batch.lazy()
-            .filter(pl.col("lane") != STEP_LANE)
-            .group_by(_KEYS)
-            .agg(
-                count=pl.len().cast(pl.Int64),
-                total_ns=(pl.col("duration_ns") * ~pl.col("recursive")).sum(),
-                self_ns=pl.col("self_ns").sum(),
-                background_wait_ns=(pl.col("self_ns") * (pl.col("tid") != process.pid)).sum(),
-                device_ns=pl.lit(0, pl.Int64),
-            )
-            .collect()
-        )
-        names = names.filter(~IS_OWN_WORK)
+        kept = without_overwritten_time(batch, process)
+        if ((lanes := kept["lane"]) < 0).any():
+            kept = kept.filter(~lanes.is_in([STEP_LANE, SAMPLE_LANE]))
+        names = _timed(kept).filter(~IS_OWN_WORK)
         evidence.note(process, batch, names)
         tables.append(names)
+        if names["name"].str.contains(WAITING_FRAME).any():
+            waits.append(named(kept, WAITING_FRAME).group_by(_WAITS).agg(pl.sum("self_ns")))
         if "launcher" in batch.columns:
-            tables.append(_launched(batch))
-    is_waiting = (pl.col("category") == "python_sample") & pl.col("name").str.contains(
-        WAITING_FRAME
-    )
-    return _add_up(tables).with_columns(pl.col("background_wait_ns") * is_waiting)
+            tables.append(_launched(kept))
+    return _add_up(tables), pl.concat(waits)
+
+
+def _background_waits(events: pl.DataFrame, rank: Rank) -> pl.DataFrame:
+    if events.is_empty():
+        return _EMPTY
+    waits = events.filter(is_background_wait(events, rank.steps))
+    return _by_name(waits, background_wait_ns=pl.sum("self_ns"))
+
+
+def _sampled(samples: pl.DataFrame, rank: Rank) -> pl.DataFrame:
+    if samples.is_empty():
+        return _EMPTY
+    return _add_up([_timed(samples), _background_waits(samples, rank)])
+
+
+def _start_up(samples: pl.DataFrame, rank: Rank, limit: int) -> dict[str, Any] | None:
+    """The part of one process's samples that lies outside its steady time."""
+    if samples.is_empty():
+        return None
+    cover = start_up_and_shutdown(Host(rank, samples["pid"][0]))
+    early = within(samples, cover).filter(pl.col("duration_ns") > 0)
+    if early.is_empty():
+        return None
+    duration_ns = int(intervals.overlap_ns(intervals.union(samples), cover).sum())
+    return {"duration_ns": duration_ns, "top": _top(_sampled(early, rank), limit)}
 
 
 def _launched(batch: pl.DataFrame) -> pl.DataFrame:
     """The GPU time that each name launched itself, and not through an event inside it."""
-    launched = batch.filter(pl.col("launcher") != "").group_by(
-        name="launcher", category="launcher_category"
-    )
-    zeros = (pl.lit(0, pl.Int64).alias(name) for name in _SUMS[:-1])
-    return launched.agg(*zeros, device_ns=pl.col("duration_ns").sum())
+    launched = batch.filter(pl.col("launcher") != "")
+    launched = launched.select("duration_ns", name="launcher", category="launcher_category")
+    return _by_name(launched, device_ns=pl.sum("duration_ns"))
 
 
 def _top(names: pl.DataFrame, limit: int) -> list[dict[str, Any]]:
-    ordered = names.sort("self_ns", "total_ns", "name", descending=[True, True, False])
+    ordered = names.sort(
+        pl.col("background_wait_ns") - pl.col("self_ns"), -pl.col("total_ns"), "name"
+    )
     place = pl.int_range(pl.len()).over(
         pl.col("category") == "python_sample",
         pl.col("category").is_in(DEVICE_WORK).alias("is_work"),
@@ -149,13 +189,10 @@ def _top(names: pl.DataFrame, limit: int) -> list[dict[str, Any]]:
     return ordered.filter(place < limit).to_dicts()
 
 
-def _describe(
-    process: Process, names: pl.DataFrame, steps: pl.DataFrame, limit: int
-) -> dict[str, Any]:
-    # What follows the last call of step() is not a whole step.
-    ended = step_ranges.whole(steps, process).filter(pl.col("end_ns") < process.end_ns)
-    whole = ended["duration_ns"].to_list()
-    typical = sorted(whole[1:] or whole)  # The first holds the start-up.
+def _describe(process: Process, names: pl.DataFrame, rank: Rank, limit: int) -> dict[str, Any]:
+    own = rank.steps.filter(pid=process.pid)
+    typical = sorted(steps.steady(own)["duration_ns"]) or sorted(own["duration_ns"])
+    ranges = rank.events.filter(steps.IS_STEP_RANGE, pid=process.pid)
     return {
         "host": process.host,
         "pid": process.pid,
@@ -163,8 +200,10 @@ def _describe(
         "program": process.program,
         "is_worker": process.is_worker,
         "duration_ns": process.recorded_ns,
-        "events": int(names["count"].sum()) + steps["id"].count(),
+        "events": int(names["count"].sum()) + ranges.height,
         "names": names.height,
-        "steps": {"count": len(whole), "median_ns": typical[len(typical) // 2]} if whole else None,
+        "steps": {"count": own.height, "median_ns": typical[len(typical) // 2]}
+        if typical
+        else None,
         "top": _top(names, limit),
     }

@@ -11,7 +11,7 @@ TIMES = ("start_ns", "end_ns")
 NOTHING = pl.DataFrame(schema=dict.fromkeys(TIMES, pl.Int64))
 LENGTH = pl.col("end_ns") - pl.col("start_ns")
 
-_FOREVER = 2**63 - 1
+FOREVER = 2**63 - 1
 _START, _END = pl.col("start_ns"), pl.col("end_ns")
 
 
@@ -55,6 +55,12 @@ def overlap_ns(windows: pl.DataFrame, cover: pl.DataFrame) -> pl.Series:
     return (until[windows.height :] - until[: windows.height]).clip(0)
 
 
+def holds(cover: pl.DataFrame, times: pl.Series) -> pl.Series:
+    """For each time, whether it is covered."""
+    begun = cover["start_ns"].search_sorted(times, "right")
+    return begun > cover["end_ns"].search_sorted(times, "right")
+
+
 def inside(windows: pl.DataFrame, cover: pl.DataFrame) -> pl.DataFrame:
     """The pieces of the windows that are covered. Of a column that both have, the cover's wins."""
     labels = cover.drop(TIMES)
@@ -83,8 +89,8 @@ def outside(windows: pl.DataFrame, cover: pl.DataFrame) -> pl.DataFrame:
         return windows
     rest = pl.DataFrame(
         {
-            "start_ns": pl.concat([pl.Series([-_FOREVER]), cover["end_ns"]]),
-            "end_ns": pl.concat([cover["start_ns"], pl.Series([_FOREVER])]),
+            "start_ns": pl.concat([pl.Series([-FOREVER]), cover["end_ns"]]),
+            "end_ns": pl.concat([cover["start_ns"], pl.Series([FOREVER])]),
         }
     )
     return inside(windows, rest.filter(_END > _START))

@@ -13,8 +13,11 @@ class Tree:
     def __init__(self, events: pl.DataFrame) -> None:
         self.events = events
         self.rows = pl.int_range(events.height, dtype=pl.get_index_type(), eager=True)
-        launcher = pl.when(pl.col("external_id") != pl.col("id")).then("external_id")
-        self.parents = self.rows_of(events.select(pl.coalesce("parent_id", launcher)).to_series())
+        parent = pl.col("parent_id")
+        if "external_id" in events.columns:
+            launcher = pl.when(pl.col("external_id") != pl.col("id")).then("external_id")
+            parent = pl.coalesce(parent, launcher)
+        self.parents = self.rows_of(events.select(parent).to_series())
 
     def rows_of(self, ids: pl.Series) -> pl.Series:
         known = pl.DataFrame({"id": self.events["id"], "row": self.rows})

@@ -1,4 +1,4 @@
-"""Keeps, of the batches that stream past, only the rows that findings are made from."""
+"""Keeps, of the batches that stream past, only the rows that need the steady time."""
 
 from __future__ import annotations
 
@@ -6,9 +6,11 @@ import polars as pl
 
 from marey.analysis.engine import intervals
 from marey.analysis.model import kinds
+from marey.analysis.model.background import WAITING_FRAME
+from marey.analysis.model.device_work import COMMUNICATION_KERNEL
 from marey.analysis.model.rank import Rank
 from marey.trace.missing_work import LAUNCH_CALL
-from marey.trace.stream import DEVICE_WORK, GPU_CALLS, STEP_LANE, Process
+from marey.trace.stream import DEVICE_WORK, GPU_CALLS, SAMPLE_LANE, STEP_LANE, Process
 
 _NAMES = "|".join(
     (
@@ -23,13 +25,16 @@ _NAMES = "|".join(
         r"^(cuda|cu|hip)Memcpy|^record_param_comms$",
     )
 )
-_WITH_ARGUMENTS = f"{kinds.COLLECTIVE_KERNEL}|{kinds.HOST_COLLECTIVE}|^record_param_comms$"
+_WITH_ARGUMENTS = f"{COMMUNICATION_KERNEL}|{kinds.HOST_COLLECTIVE}|^record_param_comms$"
 _COLUMNS = (
     *("id", "parent_id", "name", "category", "host", "pid", "tid", "lane", "step", "device"),
-    *("start_ns", "duration_ns", "finished", "launch_ns", "external_id", "launcher"),
+    *("start_ns", "duration_ns", "self_ns", "recursive", "finished"),
+    *("launch_ns", "external_id", "launcher"),
 )
 # Operators this close together count as one, so that millions of them take no room.
 _BETWEEN_OPERATORS_NS = 100_000
+# Which time is steady is known only at the end. A start-up seldom has more events than this.
+_MOST_EARLY_ROWS = 200_000
 
 
 class Evidence:
@@ -39,6 +44,7 @@ class Evidence:
         self._rows: list[pl.DataFrame] = []
         self._has_work = False
         self._computing: dict[int, list[pl.DataFrame]] = {}
+        self._self_times: dict[int, list[pl.DataFrame]] = {}
 
     def note(self, process: Process, batch: pl.DataFrame, names: pl.DataFrame) -> None:
         """`names` has the batch's distinct names and categories."""
@@ -47,7 +53,7 @@ class Evidence:
             found = names["name"].filter(names["name"].str.contains(pattern))
             return pl.col("name").is_in(found.implode()) if found.len() else pl.lit(False)
 
-        is_kept = is_named(_NAMES) | (pl.col("lane") == STEP_LANE)
+        is_kept = is_named(_NAMES) | pl.col("lane").is_in([STEP_LANE, SAMPLE_LANE])
         categories = set(names["category"].unique())
         if categories & {"gc", *DEVICE_WORK}:
             is_kept |= pl.col("category").is_in(["gc", *DEVICE_WORK])
@@ -61,12 +67,37 @@ class Evidence:
             own_start = pl.when(pl.col("category").is_in(kinds.OWN_WORK)).then("start_ns")
             is_kept |= own_start == own_start.min()
         columns = [name for name in _COLUMNS if name in batch.columns]
-        arguments = pl.when(is_named(_WITH_ARGUMENTS)).then("args")
+        arguments = pl.when(is_named(_WITH_ARGUMENTS) | (pl.col("lane") == STEP_LANE)).then("args")
         rows = batch.lazy().filter(is_kept).select(*columns, arguments)
         self._rows.append(rows.collect(engine="in-memory"))
         self._has_work |= not categories.isdisjoint(DEVICE_WORK)
-        if process.metadata.get("world_size") != 1 and not self._has_work:
-            self._note_computing(process, batch, kinds.computing_operators(names)["name"])
+        if process.metadata.get("world_size") != 1:
+            self._note_self_times(process, batch)
+            if not self._has_work:
+                self._note_computing(process, batch, kinds.computing_operators(names)["name"])
+
+    def _note_self_times(self, process: Process, batch: pl.DataFrame) -> None:
+        """The first batches and the last stay as rows, and those between become a row a name."""
+        parts = self._self_times.setdefault(process.pid, [])
+        if sum(each.height for each in parts[:-1]) > _MOST_EARLY_ROWS:
+            sums = pl.col("self_ns").sum(), pl.col("start_ns").median().cast(pl.Int64)
+            parts[-1] = parts[-1].group_by("name").agg(*sums)
+        is_timed = (pl.col("lane") >= 0) & pl.col("device").is_null() & (pl.col("category") != "gc")
+        rows = batch.lazy().filter(is_timed).select("name", "self_ns", "start_ns")
+        parts.append(rows.collect(engine="in-memory"))
+
+    def self_times(self, pid: int, period: pl.DataFrame) -> pl.DataFrame | None:
+        """The `name` and `self_ns` of a process's host events that began in the period."""
+        if pid not in self._self_times:
+            return None
+        rows = pl.concat(self._self_times[pid])
+        sums = (
+            rows.filter(intervals.holds(period, rows["start_ns"]))
+            .drop("start_ns")
+            .group_by("name")
+            .sum()
+        )
+        return sums.filter(~kinds.is_named(sums, f"{kinds.HOST_COLLECTIVE}|{WAITING_FRAME}"))
 
     def _note_computing(self, process: Process, batch: pl.DataFrame, names: pl.Series) -> None:
         operators = (

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import polars as pl
 
 from marey.analysis.engine import intervals
-from marey.analysis.model import kinds, step_ranges
+from marey.analysis.model import kinds
 from marey.analysis.model.host import Host
 from marey.analysis.questions.idle import gaps_between
 from marey.base.units import format_duration
@@ -43,21 +43,6 @@ class Problem(NamedTuple):
     period_ns: int  # The time that was looked at.
     start_ns: int
     evidence: str
-
-
-def steady_period(host: Host) -> pl.DataFrame:
-    """The steady steps. Or else, with a null `step`, the time after imports in which work ran."""
-    if (steps := step_ranges.steady(host.steps, host.process)).height:
-        return intervals.outermost(steps.select("step", *intervals.TIMES))
-    start_ns, end_ns = host.process.start_ns, host.process.end_ns
-    imports = intervals.union(host.named(kinds.IMPORT))
-    timed = host.events.filter(pl.col("category").is_in(kinds.OWN_WORK))
-    if host.work.height:
-        start_ns, end_ns = host.work["start_ns"][0], host.work["end_ns"].sort()[-1]
-    elif imports.is_empty() and timed.height:  # Imports may have gone unseen.
-        start_ns = timed["start_ns"].sort()[0]
-    period = intervals.outside(intervals.between(start_ns, end_ns), imports)
-    return period.with_columns(step=pl.lit(None, pl.Int64))
 
 
 class _Search:

@@ -8,16 +8,16 @@ import polars as pl
 
 from marey.analysis.engine.scale import Reduced
 from marey.analysis.findings.evidence import Evidence
-from marey.analysis.findings.late_rank import Arrivals, arrivals_of, find_late_rank
+from marey.analysis.findings.late_rank import arrivals_of, find_late_rank
 from marey.analysis.findings.local import (
     LEAST_SHARE,
     Problem,
     checkable,
     problems_of,
-    steady_period,
 )
 from marey.analysis.model.host import main_host
 from marey.analysis.model.rank import Rank
+from marey.analysis.model.steady_time import steady_time
 from marey.base.units import format_duration
 from marey.trace.errors import NoDataError
 
@@ -95,17 +95,17 @@ class Clues(NamedTuple):
 
     problems: list[Problem]
     checked: set[str]
-    arrivals: Arrivals | None
+    arrivals: pl.DataFrame | None
     is_work_unknown: bool = False
 
 
-def clues_of(rank: Rank, evidence: Evidence, names: dict[int, pl.DataFrame]) -> Clues:
-    """`names` has, by pid, the self time of each name on the host."""
+def clues_of(rank: Rank, evidence: Evidence) -> Clues:
     if (host := main_host(rank)) is None:
         return Clues([], set(), None)
-    period, pid = steady_period(host), host.process.pid
-    checked = checkable(host, period)
-    arrivals = arrivals_of(rank, period, names[pid]) if "exposed_communication" in checked else None
+    period, pid = steady_time(host), host.process.pid
+    checked, arrivals = checkable(host, period), None
+    if "exposed_communication" in checked:
+        arrivals = arrivals_of(rank, evidence.self_times(pid, period))
     problems = problems_of(host, period, evidence.computing(pid))
     if host.is_work_unknown:
         problems = [problem for problem in problems if problem.code in _JUDGED_WITHOUT_WORK]
@@ -150,7 +150,11 @@ def findings_of(ranks: list[Reduced[Clues]]) -> dict[str, list[dict[str, Any]]]:
     """The `findings`, and the kinds that went `unchecked` for lack of data."""
     found = [(each.rank, problem) for each in ranks for problem in each.value.problems]
     checked = set().union(*(each.value.checked for each in ranks))
-    arrivals = [Reduced(it.rank, it.source, it.value.arrivals) for it in ranks if it.value.arrivals]
+    arrivals = [
+        Reduced(it.rank, it.source, table)
+        for it in ranks
+        if (table := it.value.arrivals) is not None
+    ]
     try:
         if late := find_late_rank(arrivals):
             found = _given_straggler(found, *late)

@@ -4,29 +4,25 @@ from __future__ import annotations
 
 import polars as pl
 
-from marey.analysis.model.kinds import (
-    CUSTOM_COLLECTIVES,
-    HOST_COLLECTIVE,
-    is_named,
-    is_named_as_collective,
-)
+from marey.analysis.model.device_work import COMMUNICATION_KERNELS, is_named_as_communication
+from marey.analysis.model.kinds import HOST_COLLECTIVE, is_named
 from marey.analysis.model.rank import Rank
 from marey.trace.errors import NoDataError
 
 _DESCRIBING_OPERATOR = "record_param_comms"
 
 # The first that fits a name wins.
-_KINDS = {
-    **CUSTOM_COLLECTIVES,
-    "barrier": "barrier",
-    "broadcast": "broadcast",
-    "send_recv": "send_?recv",
-    "send": r"(^|:)send",
-    "recv": r"(^|:)recv",
-    "reduce": r"(^|:|kernel_)reduce",
-    "gather": r"(^|:)gather",
-    "scatter": r"(^|:)scatter",
-}
+_KINDS: list[tuple[str, str | int]] = [
+    *((each.pattern, each.collective) for each in COMMUNICATION_KERNELS if each.collective),
+    ("barrier", "barrier"),
+    ("broadcast", "broadcast"),
+    ("send_?recv", "send_recv"),
+    (r"(^|:)send", "send"),
+    (r"(^|:)recv", "recv"),
+    (r"(^|:|kernel_)reduce", "reduce"),
+    (r"(^|:)gather", "gather"),
+    (r"(^|:)scatter", "scatter"),
+]
 _ELEMENT_BYTES = {
     "complexdouble": 16,
     "double|^long|complexfloat|int64": 8,
@@ -38,7 +34,7 @@ _ELEMENT_BYTES = {
 
 def is_collective(events: pl.DataFrame) -> pl.Expr:
     """Gloo and MPI work on the host, so their range is the collective and not just its launch."""
-    is_kernel = (pl.col("category") == "kernel") & is_named_as_collective(events)
+    is_kernel = (pl.col("category") == "kernel") & is_named_as_communication(events)
     return is_kernel | is_named(events, HOST_COLLECTIVE) & pl.col("device").is_null()
 
 
@@ -85,7 +81,6 @@ def calls_of(rank: Rank) -> pl.DataFrame:
     calls = calls.join(operators.unique("external_id"), on="external_id", how="left").with_columns(
         facts=pl.concat_str("args", "operator_args", ignore_nulls=True)
     )
-    kinds: list[tuple[str, str | int]] = [(pattern, kind) for kind, pattern in _KINDS.items()]
     launcher = pl.when(pl.col("launcher").str.contains(":")).then("launcher")
     names = (_argument("Collective name"), launcher, pl.col("name"))
     return calls.sort(pl.coalesce("launch_ns", "start_ns"), "start_ns", "id").select(
@@ -96,7 +91,7 @@ def calls_of(rank: Rank) -> pl.DataFrame:
         "finished",
         group=_argument("Process Group Name"),
         members=_argument("Process Group Ranks"),
-        collective=pl.coalesce(*(_first_fit(name, kinds) for name in names), pl.lit("other")),
+        collective=pl.coalesce(*(_first_fit(name, _KINDS) for name in names), pl.lit("other")),
         sequence=_argument("Seq").cast(pl.Int64, strict=False),
         bytes=_size(),
     )

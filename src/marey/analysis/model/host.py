@@ -8,8 +8,10 @@ import polars as pl
 
 from marey.analysis.engine import intervals
 from marey.analysis.model import kinds
+from marey.analysis.model.background import WAITING_FRAME
+from marey.analysis.model.device_work import work_kind
 from marey.analysis.model.rank import Rank
-from marey.analysis.model.step_ranges import busiest
+from marey.analysis.model.steps import busiest
 from marey.trace.stream import DEVICE_WORK, GPU_CALLS, SAMPLE_LANE, STEP_LANE
 
 _COLUMNS = ("id", "name", "category", "tid", "lane", "start_ns", "end_ns")
@@ -48,7 +50,7 @@ class Host:
         calls = self.events.select(parent_id="id", tid="tid", call_end_ns="end_ns")
         return (
             rows.join(calls, on="parent_id", how="left")
-            .with_columns(kind=kinds.work_kind(rows))
+            .with_columns(kind=work_kind(rows))
             .sort("start_ns", "id")
         )
 
@@ -108,7 +110,7 @@ class Host:
     @cached_property
     def waits(self) -> pl.DataFrame:
         """A cover of the time in which the main thread is known to have waited."""
-        frames = self.named(kinds.WAITING_FRAME).filter(tid=self.main_thread)
+        frames = self.named(WAITING_FRAME).filter(tid=self.main_thread)
         return intervals.union(frames, self.blocking_calls.filter(tid=self.main_thread))
 
     @cached_property

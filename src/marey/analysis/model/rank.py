@@ -8,27 +8,33 @@ from functools import cached_property
 import polars as pl
 
 from marey.analysis.engine.tree import Tree
-from marey.analysis.model.step_ranges import label_steps, steps_of_optimizers
-from marey.trace.stream import BATCH_COLUMNS, DETAIL_COLUMNS, DEVICE_WORK, STEP_LANE, Process
+from marey.analysis.model import steps
+from marey.analysis.model.window import without_overwritten_time
+from marey.trace.stream import BATCH_COLUMNS, DETAIL_COLUMNS, DEVICE_WORK, Process
 
 _COLUMNS = {**BATCH_COLUMNS, **DETAIL_COLUMNS}
 
 
 class Rank:
-    """`events` has every batch column and detail column, and `end_ns`, in no set order.
+    """`events` are those of the window, with every batch and detail column and `end_ns`.
 
-    `steps` has the steps' ranges, in order of start. Where none is marked, they are made from the
-    optimizer's steps: those are not among the events, but give the events their `step`.
+    `steps` has the whole steps' ranges, in order of start. Inferred ones are not among the events,
+    but give the events their `step`.
     """
 
     def __init__(self, processes: Sequence[Process], batches: Iterable[pl.DataFrame]) -> None:
         self.processes = list(processes)
         whole = pl.concat([pl.DataFrame(schema=_COLUMNS), *batches], how="diagonal", rechunk=False)
+        if any(each.overwritten_ns for each in processes):
+            whole = pl.concat(
+                without_overwritten_time(whole.filter(pid=each.pid), each) for each in processes
+            )
         self.events = whole.with_columns(end_ns=pl.col("start_ns") + pl.col("duration_ns"))
-        self.steps = self.events.filter(pl.col("lane") == STEP_LANE).sort("start_ns")
-        if self.steps.is_empty():
-            self.steps = steps_of_optimizers(self.events, self.processes)
-            self.events = label_steps(self.events, self.steps)
+        if (ranges := self.events.filter(steps.IS_STEP_RANGE)).height:
+            self.steps = steps.marked(ranges, processes)
+        else:
+            self.steps = steps.inferred(self.events, processes)
+            self.events = steps.label_steps(self.events, self.steps)
 
     @cached_property
     def work(self) -> pl.DataFrame:

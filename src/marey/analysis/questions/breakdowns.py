@@ -34,7 +34,7 @@ class Breakdown(NamedTuple):
 
 def _operators(rank: Rank) -> pl.DataFrame:
     tree = rank.tree
-    calls = operators.calls_of(tree)
+    calls = operators.with_unowned_work(operators.calls_of(tree), rank)
     calls = calls.with_columns(
         shape=pl.concat_str("shapes", _plain("types"), separator="  ", ignore_nulls=True).replace(
             "", None
@@ -93,7 +93,8 @@ def _modules(rank: Rank) -> pl.DataFrame:
         shape=titles.to_series().gather(tree.outermost(is_aten)).fill_null("(outside operators)")
     )
     return modules.of_placed(rank, placed, "shape").with_columns(
-        name=pl.col("name").str.replace(r"(?s)^.*/", ""),
+        # An eager module's name has its instance's number. TorchScript's is unique only by path.
+        name=pl.col("name").str.replace(r"(?s)^.*/([^/]*[^/)])$", "$1"),
         caller=pl.col("name").str.extract(r"(?s)^(.*)/"),
     )
 

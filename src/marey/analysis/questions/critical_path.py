@@ -4,9 +4,11 @@ The path is followed back from the step's end, or from the last work launched by
 longer. Work waits for whichever came last of its launch and the work before it on its stream. If it
 began over 30 us after both, it waited for the work that ended last on another stream. A blocking
 call waits for the work that ended last during it. The step's thread waits for autograd's threads,
-and for collectives on the host.
+and for collectives on the host. If the device is over half a step behind, the path covers the time
+in which it ran the step's own work instead.
 
-`kind` is `compute`, `communication` or `copy` for work, `queued` for the time before it began, and
+`kind` is `compute`, `communication` or `copy` for work, `queued` for the time before it began
+(which includes the work of earlier steps), and
 `operator`, `sync`, `data_loading`, `gc`, `compilation` or `host` on a thread. A null name means
 that nothing was recorded. Pieces that agree share a row, whose `start_ns` is that of the first. The
 default is each rank's median step, or the whole trace if it has no steps.
@@ -21,9 +23,9 @@ from typing import NamedTuple
 import polars as pl
 
 from marey.analysis.engine import intervals
-from marey.analysis.model import step_ranges
 from marey.analysis.model.host import Host, main_host
 from marey.analysis.model.rank import Rank
+from marey.analysis.model.steps import steady
 from marey.analysis.questions.idle import TURNAROUND_NS
 from marey.analysis.questions.question import Question
 from marey.analysis.questions.steps import NO_STEPS
@@ -78,10 +80,9 @@ def _with_causes(work: pl.DataFrame) -> pl.DataFrame:
 class _Walk:
     """Goes back in time. It takes one turn for each change of stream or thread, not each event."""
 
-    def __init__(self, host: Host, start_ns: int, end_ns: int) -> None:
-        self._host, self._start_ns = host, start_ns
-        is_near = (pl.col("end_ns") >= start_ns) & (pl.coalesce("launch_ns", "start_ns") < end_ns)
-        self.work = _with_causes(host.work.filter(is_near))
+    def __init__(self, host: Host, work: pl.DataFrame, start_ns: int, end_ns: int) -> None:
+        self._host = host
+        self.work = _with_causes(work.filter(pl.col("end_ns") >= start_ns))
         self.runs: list[_Run] = []
         self.on_host: list[tuple[int, int, int]] = []
         self._waits: dict[int, tuple[list[int], list[int]]] = {}
@@ -148,8 +149,8 @@ def _window(host: Host, step: int | None) -> tuple[int | None, int, int]:
         if steps.is_empty():
             first, last = host.steps["step"][0], host.steps["step"][-1]
             raise NoDataError(f"the trace has no step {step}. Its steps are {first} to {last}.")
-    elif (steps := step_ranges.steady(host.steps, host.process)).is_empty():
-        steps = step_ranges.whole(host.steps, host.process)
+    elif (steps := steady(host.steps)).is_empty():
+        steps = host.steps
     if steps.height:
         middle = steps.sort("duration_ns", "start_ns").row(steps.height // 2, named=True)
         return middle["step"], middle["start_ns"], middle["end_ns"]
@@ -159,12 +160,29 @@ def _window(host: Host, step: int | None) -> tuple[int | None, int, int]:
     return None, everything["start_ns"][0], everything["end_ns"][-1]
 
 
+def _of_step(work: pl.DataFrame, start_ns: int, end_ns: int) -> tuple[pl.DataFrame, int, int]:
+    """The work that was launched by the step's end, and the time that its path covers."""
+    is_own = pl.col("launch_ns").fill_null(pl.col("start_ns")) >= start_ns
+    own = work.filter(is_own)
+    if own.height and (last_ns := own["end_ns"].sort()[-1]) - end_ns > (end_ns - start_ns) / 2:
+        free_ns = work.filter(~is_own).select(pl.col("end_ns").max()).item() or start_ns
+        start_ns, end_ns = max(start_ns, min(free_ns, own["start_ns"][0])), last_ns
+    work = work.with_columns(
+        kind=pl.when(is_own).then("kind").otherwise(pl.lit("queued")),
+        name=pl.when(is_own).then("name").otherwise(pl.lit("(work of earlier steps)")),
+    )
+    return work, start_ns, end_ns
+
+
 def path(rank: Rank, step: int | None = None) -> pl.DataFrame:
     """The path's pieces in order. Each begins where the one before ends."""
     if (host := main_host(rank)) is None:
         raise NoDataError("the trace has no events.")
     step, start_ns, end_ns = _window(host, step)
-    pieces = _Walk(host, start_ns, end_ns).pieces()
+    work = host.work.filter(pl.coalesce("launch_ns", "start_ns") < end_ns)
+    if step is not None:
+        work, start_ns, end_ns = _of_step(work, start_ns, end_ns)
+    pieces = _Walk(host, work, start_ns, end_ns).pieces()
     return intervals.inside(pieces, intervals.between(start_ns, end_ns)).select(
         pl.lit(step, pl.Int64).alias("step"), *_KEYS, *intervals.TIMES
     )

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import polars as pl
 
 from marey.analysis.engine.scale import HERE, Running
-from marey.analysis.model import step_ranges
 from marey.analysis.model.rank import Rank
+from marey.analysis.model.steps import busiest, steady
 from marey.analysis.questions.modules import module_times, place_in_modules
 from marey.analysis.questions.operators import IS_OPERATOR
 from marey.analysis.questions.question import Question, ask
@@ -38,11 +38,9 @@ def _compared_steps(rank: Rank) -> pl.DataFrame:
     """Those of the process that has most, after the start-up if there are any."""
     if rank.steps.is_empty():
         return rank.steps
-    pid = step_ranges.busiest(rank.steps, "pid")
+    pid = busiest(rank.steps, "pid")
     steps = rank.steps.filter(pid=pid)
-    process = next((each for each in rank.processes if each.pid == pid), rank.processes[0])
-    steady = step_ranges.steady(steps, process)
-    return steady if steady.height else step_ranges.whole(steps, process)
+    return later if (later := steady(steps)).height else steps
 
 
 def _rows(table: pl.DataFrame, **constants: str) -> pl.DataFrame:

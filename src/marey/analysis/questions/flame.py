@@ -1,22 +1,27 @@
 """The tree of distinct call stacks, added up over all ranks.
 
-Each node has a self and a total time by three measures, which run beside one another and so never
-add up: `measured` events, `sampled` Python frames, and `device` work under what launched it.
+Each node has a self and a total time by four measures, which never add up. Of the steady time:
+`measured` events, `sampled` Python frames, and `device` work under what launched it. Of the rest:
+`start_up`, which is sampled frames if there are any, and otherwise measured events.
 """
 
 from __future__ import annotations
 
 import polars as pl
 
+from marey.analysis.engine import intervals
 from marey.analysis.engine.tree import Tree
-from marey.analysis.model import kinds
+from marey.analysis.model.background import is_background_wait
+from marey.analysis.model.host import Host
 from marey.analysis.model.rank import Rank
+from marey.analysis.model.steady_time import start_up_and_shutdown
+from marey.analysis.model.window import within
 from marey.analysis.questions.operators import DEVICE_NS
 from marey.analysis.questions.question import Question
 from marey.trace.errors import NoDataError
 from marey.trace.stream import DEVICE_WORK, IS_OWN_WORK, SAMPLE_LANE, STEP_LANE
 
-MEASURES = ("measured", "sampled", "device")
+MEASURES = ("measured", "sampled", "device", "start_up")
 
 _MOST_NODES = 30_000
 _MULTIPLIER = 0x9E3779B97F4A7C15
@@ -35,31 +40,44 @@ def _stack_keys(tree: Tree) -> pl.Series:
     return keys.reinterpret(signed=True)
 
 
+def _with_steady_times(events: pl.DataFrame, rank: Rank) -> pl.DataFrame:
+    """Adds `steady_ns`, a part of `self_ns`, and `began_steady`. Work begins with its launch."""
+    parts = [events.clear().with_columns(steady_ns="self_ns", began_steady=False)]
+    for own in [events] if len(rank.processes) == 1 else events.partition_by("pid"):
+        if own.height:
+            rest = start_up_and_shutdown(Host(rank, own["pid"][0]))
+            steady_ns = own["self_ns"] - within(own, rest)["self_ns"]
+            began_steady = ~intervals.holds(rest, own["launch_ns"].fill_null(own["start_ns"]))
+            parts.append(own.with_columns(steady_ns=steady_ns, began_steady=began_steady))
+    return pl.concat(parts)
+
+
 def _reduce(rank: Rank) -> pl.DataFrame:
     is_on_host = pl.col("device").is_null() & (pl.col("category") != "Trace") & ~IS_OWN_WORK
     events = rank.events.select(
-        *("id", "parent_id", "external_id", "name", "category", "lane", "tid", "pid"),
-        *("device", "duration_ns", "self_ns"),
+        *("id", "parent_id", "external_id", "name", "category", "lane", "tid", "pid", "device"),
+        *("start_ns", "launch_ns", "duration_ns", "self_ns"),
     ).filter(pl.col("lane") != STEP_LANE, is_on_host | pl.col("category").is_in(DEVICE_WORK))
+    events = events.with_columns(pl.col("self_ns") * ~is_background_wait(events, rank.steps))
+    events = _with_steady_times(events, rank)
     tree = Tree(events)
     keys, is_sample = _stack_keys(tree), pl.col("lane") == SAMPLE_LANE
-    is_background_wait = kinds.is_named(events, kinds.WAITING_FRAME) & (
-        pl.col("tid") != pl.col("pid")
-    )
+    is_shown_early = is_sample if (events["lane"] == SAMPLE_LANE).any() else is_on_host
     nodes = (
         events.select(
             "name",
             "category",
             id=keys,
             parent_id=keys.gather(tree.parents),
-            measured_self_ns=pl.col("self_ns") * (is_on_host & ~is_sample),
-            sampled_self_ns=pl.col("self_ns") * (is_sample & ~is_background_wait),
-            device_self_ns=DEVICE_NS,
+            measured_self_ns=pl.col("steady_ns") * (is_on_host & ~is_sample),
+            sampled_self_ns=pl.col("steady_ns") * is_sample,
+            start_up_self_ns=(pl.col("self_ns") - pl.col("steady_ns")) * is_shown_early,
+            device_self_ns=DEVICE_NS * pl.col("began_steady"),
         )
         .group_by("id")
         .agg(pl.col("parent_id", "name", "category").first(), pl.col("^.*_ns$").sum())
     )
-    stacks = Tree(nodes.with_columns(external_id="id"))
+    stacks = Tree(nodes)
     nodes = nodes.with_columns(
         stacks.totals(nodes[f"{measure}_self_ns"]).alias(f"{measure}_ns") for measure in MEASURES
     )
@@ -94,7 +112,7 @@ def graph(nodes: pl.DataFrame, measure: str, count: int) -> pl.DataFrame:
     return kept.select(
         "name",
         "category",
-        parent=Tree(kept.with_columns(external_id="id")).parents,
+        parent=Tree(kept).parents,
         total_ns=f"{measure}_ns",
         self_ns=f"{measure}_self_ns",
     )

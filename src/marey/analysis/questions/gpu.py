@@ -12,6 +12,7 @@ import polars as pl
 
 from marey.analysis.engine import intervals
 from marey.analysis.model import kinds
+from marey.analysis.model.device_work import work_kind
 from marey.analysis.model.rank import Rank
 from marey.analysis.questions.question import Question
 from marey.trace.errors import NoDataError
@@ -38,7 +39,7 @@ def totals(work: pl.DataFrame) -> dict[str, int] | None:
     """Of kernels, copies and sets. None if there are none."""
     if work.is_empty():
         return None
-    work = work.select(*intervals.TIMES, kind=kinds.work_kind(work))
+    work = work.select(*intervals.TIMES, kind=work_kind(work))
     compute = intervals.union(work.filter(kind="compute"))
     communication = intervals.union(work.filter(kind="communication"))
     span_ns = work.select(pl.col("end_ns").max() - pl.col("start_ns").min()).item()

@@ -1,4 +1,7 @@
-"""Why each stream stood still between its kernels, copies and sets, and what the host was doing.
+"""Why each device stood still between its kernels, copies and sets, and what the host was doing.
+
+`idle_ns` is time in which the whole device had nothing to run, and goes to the stream whose work
+ended the gap. `stream_idle_ns` is the stream's own gaps, which cost nothing while others run.
 
 Each gap has one `cause`. If the next work was launched only after the gap began, it is `sync` where
 the host had spent at least half of that delay waiting for the device since its previous launch, and
@@ -37,6 +40,8 @@ def gaps_between(work: pl.DataFrame, host: Host) -> pl.DataFrame:
     the launch before, which was by `last_launcher`.
     """
     gaps = work.select(
+        "device",
+        "stream",
         "tid",
         "launch_ns",
         "launcher",
@@ -89,8 +94,8 @@ def _with_host_activity(gaps: pl.DataFrame, host: Host) -> pl.DataFrame:
     return gaps.join(longest.select("gap", host_activity="name"), on="gap", how="left")
 
 
-def each_gap(rank: Rank) -> pl.DataFrame:
-    """One row for each gap."""
+def _each_gap(rank: Rank) -> pl.DataFrame:
+    """With `is_whole`, which tells a device's gaps from a stream's."""
     pids = rank.events.filter(pl.col("category").is_in(_ON_STREAMS))["pid"].unique().sort()
     if pids.is_empty():
         raise no_work(rank)
@@ -99,30 +104,36 @@ def each_gap(rank: Rank) -> pl.DataFrame:
         found = []
         for device in host.device_rows(_ON_STREAMS).partition_by("device"):
             ends = device["end_ns"].sort()
-            for stream in device.partition_by("stream"):
-                gaps = _blame_other_streams(gaps_between(stream, host), ends)
-                place = (pl.lit(stream[key][0], pl.Int64).alias(key) for key in _PLACE)
-                found.append(gaps.with_columns(place))
+            for work in (device, *device.partition_by("stream")):
+                gaps = _blame_other_streams(gaps_between(work, host), ends)
+                found.append(gaps.with_columns(is_whole=work is device))
         tables.append(_with_host_activity(pl.concat(found), host))
-    columns = (*_PLACE, "start_ns", "cause", "host_activity")
-    return pl.concat(tables).select(*columns, idle_ns=intervals.LENGTH).sort(columns[:3])
+    columns = (*_PLACE, "start_ns", "cause", "host_activity", "is_whole")
+    return pl.concat(tables).select(*columns, gap_ns=intervals.LENGTH).sort(columns[:3])
 
 
 def _reduce(rank: Rank) -> pl.DataFrame:
-    keys, idle_ns = (*_PLACE, "cause", "host_activity"), pl.col("idle_ns")
-    gaps = each_gap(rank).with_columns(total_ns=idle_ns.sum().over(keys))
-    order = pl.struct("total_ns", "host_activity").rank("dense", descending=True).over(keys[:-1])
+    keys, is_whole = (*_PLACE, "cause", "host_activity"), pl.col("is_whole")
+    idle_ns = pl.col("gap_ns") * is_whole
+    gaps = _each_gap(rank).with_columns(
+        total_ns=idle_ns.sum().over(keys), all_ns=pl.col("gap_ns").sum().over(keys)
+    )
+    weight = pl.struct("total_ns", "all_ns", "host_activity")
+    order = weight.rank("dense", descending=True).over(keys[:-1])
     is_shown = (order <= _MOST_ACTIVITIES) | pl.col("host_activity").is_null()
     return (
         gaps.with_columns(pl.when(is_shown).then("host_activity").otherwise(pl.lit("(others)")))
         .group_by(keys)
         .agg(
-            gaps=pl.len().cast(pl.Int64),
+            gaps=is_whole.sum().cast(pl.Int64),
             idle_ns=idle_ns.sum(),
             longest_ns=idle_ns.max(),
-            longest_start_ns=pl.col("start_ns").get(idle_ns.arg_max()),
+            longest_start_ns=pl.when(is_whole.any()).then(
+                pl.col("start_ns").get(idle_ns.arg_max())
+            ),
+            stream_idle_ns=pl.col("gap_ns").filter(~is_whole).sum(),
         )
-        .sort("idle_ns", *keys, descending=[True, False, False, False, False])
+        .sort(-pl.col("idle_ns"), -pl.col("stream_idle_ns"), *keys)
     )
 
 

@@ -6,16 +6,18 @@ import re
 
 import polars as pl
 
-from marey.analysis.engine import arguments
+from marey.analysis.engine import arguments, intervals
 from marey.analysis.engine.tree import Tree
 from marey.analysis.model.rank import Rank
 from marey.analysis.questions.operators import DEVICE_NS, IS_OPERATOR
 from marey.analysis.questions.question import Question
 from marey.trace.errors import NoDataError
+from marey.trace.stream import SAMPLE_LANE
 
 _FRAME = "nn.Module: "
 _ENGINE = "autograd::engine::evaluate_function: "
 _MOST_LEVELS = 64  # What is deeper counts towards the module at this level.
+_TICK_NS = 10_000_000
 _SCRIPTED = re.compile(r"(\w+\([\w.]+\))::")
 _TIMES = ("forward_ns", "backward_ns", "forward_device_ns", "backward_device_ns")
 
@@ -88,7 +90,31 @@ def place_in_modules(tree: Tree) -> pl.DataFrame:
     )["path"]
     paths = paths.zip_with(paths.is_not_null(), of_nodes)
     module = paths.gather(tree.nearest(paths.is_not_null()))
-    return tree.events.with_columns(module=module, is_backward=is_backward)
+    placed = tree.events.with_columns(module=module, is_backward=is_backward)
+    return _with_sampled_python_time(placed)
+
+
+def _with_sampled_python_time(placed: pl.DataFrame) -> pl.DataFrame:
+    """A sampled frame keeps, as its self time, only the ticks that fell outside any operator."""
+    is_sample = pl.col("lane") == SAMPLE_LANE
+    samples = placed.filter(is_sample, pl.col("module").is_not_null())
+    if samples.is_empty():
+        return placed
+    count = ((intervals.LENGTH + _TICK_NS // 2) // _TICK_NS).clip(1)
+    counted = []
+    for own in samples.partition_by("pid", "tid"):
+        operators = placed.filter(IS_OPERATOR, pid=own["pid"][0], tid=own["tid"][0])
+        ticks = (
+            intervals.innermost(own.select("id", *intervals.TIMES))
+            .with_columns(tick=pl.int_ranges(count), python_ns=intervals.LENGTH // count)
+            .explode("tick")
+        )
+        times = ticks["start_ns"] + ticks["tick"] * ticks["python_ns"]
+        counted.append(ticks.filter(~intervals.holds(intervals.union(operators), times)))
+    python = pl.concat(counted).group_by("id").agg(pl.sum("python_ns"))
+    return placed.join(python, "id", "left", maintain_order="left").with_columns(
+        self_ns=pl.when(is_sample).then(pl.col("python_ns").fill_null(0)).otherwise("self_ns")
+    )
 
 
 def _named_by_operators(tree: Tree) -> pl.Series:
@@ -106,7 +132,8 @@ def _as_path(hierarchy: str) -> str | None:
 
 def _named_by_frames(tree: Tree) -> pl.Series:
     is_frame = tree.mask(
-        (pl.col("category") == "python_function") & pl.col("name").str.starts_with(_FRAME)
+        pl.col("category").is_in(["python_function", "python_sample"])
+        & pl.col("name").str.starts_with(_FRAME)
     )
     frames = tree.events.select(
         pl.col("name").str.strip_prefix(_FRAME),

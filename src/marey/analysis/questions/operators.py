@@ -7,6 +7,7 @@ import polars as pl
 from marey.analysis.engine import arguments
 from marey.analysis.engine.tree import Tree
 from marey.analysis.model.rank import Rank
+from marey.analysis.model.window import TOTAL_NS
 from marey.analysis.questions.question import Question
 from marey.trace import flops
 from marey.trace.errors import NoDataError
@@ -18,7 +19,7 @@ _KEYS = ("name", "shapes", "types")
 
 
 def operators(rank: Rank) -> pl.DataFrame:
-    table = with_rates(add_up(calls_of(rank.tree), *_KEYS))
+    table = with_rates(add_up(with_unowned_work(calls_of(rank.tree), rank), *_KEYS))
     table = table.sort(-pl.max_horizontal("self_ns", "device_ns"), *_KEYS)
     if rank.work.is_empty():
         unknown = pl.lit(None, pl.Int64)
@@ -61,11 +62,36 @@ def calls_of(tree: Tree) -> pl.DataFrame:
     is_timed = counted.is_not_null() & (working_ns > 0)
     return calls.with_columns(
         count=pl.lit(1, pl.Int64),
-        total_ns="duration_ns",
+        total_ns=TOTAL_NS,
+        total_device_ns=pl.col("total_device_ns") * ~pl.col("recursive").fill_null(False),
         flops=counted,
         timed_flops=pl.when(is_timed).then(counted),
         timed_ns=pl.when(is_timed).then(working_ns),
     )
+
+
+def with_unowned_work(calls: pl.DataFrame, rank: Rank) -> pl.DataFrame:
+    """Adds a row for each launch outside any operator, so that `device_ns` covers all work."""
+    if rank.work.is_empty():
+        return calls
+    tree = rank.tree
+    is_unowned = tree.nearest(tree.mask(IS_OPERATOR)).is_null()
+    is_unowned &= tree.mask(pl.col("category").is_in(DEVICE_WORK))
+    launches = (
+        tree.events.select("duration_ns", row=tree.parents, own_row=tree.rows)
+        .filter(is_unowned)
+        .group_by("row", alone=pl.when(pl.col("row").is_null()).then("own_row"))
+        .agg(device_ns=pl.sum("duration_ns"))
+    )
+    launcher = tree.events["name"].gather(launches["row"]).fill_null("launch not in the trace")
+    unowned = launches.select(
+        "row",
+        "device_ns",
+        name=pl.format("(no operator: {})", pl.lit(launcher)),
+        total_device_ns="device_ns",
+        count=pl.lit(1, pl.Int64),
+    )
+    return pl.concat([calls, unowned], how="diagonal")
 
 
 def add_up(calls: pl.DataFrame, *keys: str) -> pl.DataFrame:

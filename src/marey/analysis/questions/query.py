@@ -6,7 +6,9 @@ import re
 
 import polars as pl
 
+from marey.analysis.model.inferred_steps import with_inferred_steps
 from marey.trace.stream import EVENT_COLUMNS, EventStream
+from marey.trace.table import Table
 
 _POLARS_ERRORS = (pl.exceptions.PolarsError, pl.exceptions.PanicException)
 
@@ -26,10 +28,7 @@ def check(sql: str) -> None:
 
 
 def query(stream: EventStream, sql: str) -> pl.DataFrame:
-    batches = (
-        batch.select(*EVENT_COLUMNS) for each in stream.processes for batch in stream.batches(each)
-    )
-    events = pl.concat([pl.DataFrame(schema=EVENT_COLUMNS), *batches]).sort("start_ns", "id")
+    events = Table(with_inferred_steps(Table(stream))).events
     try:
         return _plan(sql, events).collect()
     except _POLARS_ERRORS as error:

@@ -1,6 +1,7 @@
 """Which ranks keep the others waiting at collectives, and what they were doing instead.
 
-One row for each rank, the latest first. `late_ns` adds up how much later than the median rank it
+One row for each rank, from the steady time alone. A rank that `is_straggler` comes first, and then
+the latest. `late_ns` adds up how much later than the median rank it
 arrived at each of its matched `collectives`, counting no moment twice. `last` is how often it
 arrived last, `wait_ns` is its own waiting, and `span_ns` is the time that its collectives
 cover. `cause` is what it spent more time on than the other ranks did since the collective before:
@@ -13,17 +14,27 @@ from __future__ import annotations
 
 import polars as pl
 
+from marey.analysis.engine import intervals
+from marey.analysis.engine.tree import Tree
+from marey.analysis.model.background import is_background_wait
 from marey.analysis.model.collective_calls import calls_of, is_collective
+from marey.analysis.model.host import main_host
 from marey.analysis.model.kinds import COMPILATION, DATA_LOADING, is_garbage_collection, is_named
 from marey.analysis.model.rank import Rank
+from marey.analysis.model.steady_time import steady_time
+from marey.analysis.model.straggler import Verdict, choose_calls, judge
+from marey.analysis.model.user_code import is_user_code
+from marey.analysis.model.window import within
 from marey.analysis.questions.collectives import split
 from marey.analysis.questions.question import Question
 from marey.trace.errors import NoDataError
-from marey.trace.stream import STEP_LANE
+from marey.trace.stream import SAMPLE_LANE, STEP_LANE
 
 # A moment that has several of these goes to the first.
 _CAUSES = ("garbage_collection", "compilation", "data_loading", "kernel", "copy")
-_NAMES_KEPT = 64
+_NAMES_KEPT = 32
+# A function of the user's is named, unless a library's stands out this many times as much.
+_USER_CODE_WEIGHT = 1.25
 
 
 def _with_causes(rank: Rank) -> pl.DataFrame:
@@ -47,8 +58,9 @@ def _with_causes(rank: Rank) -> pl.DataFrame:
         .then(pl.lit("data_loading"))
         .otherwise(pl.lit("host"))
     )
-    columns = ("name", "category", "start_ns", "end_ns", "duration_ns", "self_ns")
-    return events.select(*columns, cause=cause).drop_nulls("cause")
+    columns = ("id", "parent_id", "name", "pid", "tid", "lane", "launch_ns", *intervals.TIMES)
+    times = ("duration_ns", pl.col("self_ns") * ~is_background_wait(events, rank.steps))
+    return events.select(*columns, *times, cause=cause).drop_nulls("cause")
 
 
 def _covered_until(events: pl.DataFrame, moments: pl.DataFrame) -> pl.Series:
@@ -61,39 +73,73 @@ def _covered_until(events: pl.DataFrame, moments: pl.DataFrame) -> pl.Series:
     return found.select((pl.col("covered") - beyond).fill_null(0)).to_series()
 
 
-def _time_by_name(events: pl.DataFrame) -> pl.DataFrame:
-    time = pl.when(pl.col("cause") == "host").then("self_ns").otherwise("duration_ns")
-    totals = events.group_by("cause", "name").agg(total_ns=time.sum())
-    in_order = totals.sort(-pl.col("total_ns"), "name")
+def _time_by_name(
+    events: pl.DataFrame, period: pl.DataFrame, self_times: pl.DataFrame | None
+) -> pl.DataFrame:
+    is_sample, is_on_host = pl.col("lane") == SAMPLE_LANE, pl.col("cause") == "host"
+    timed = events.filter(~is_sample)
+    began_ns = timed["launch_ns"].fill_null(timed["start_ns"])
+    timed = timed.filter(intervals.holds(period, began_ns))
+    if self_times is None:
+        self_times = timed.filter(is_on_host)
+    samples = within(events.filter(is_sample), period)
+    tree = Tree(samples)
+    callers = tree.nearest(tree.mask(is_user_code(samples)))
+    # A library's time also counts for the user's function that called it.
+    credited = samples.with_columns(name=samples["name"].gather(callers))
+    on_host = (self_times, samples, credited.filter(callers != tree.rows))
+    others = pl.concat([timed, samples]).filter(~is_on_host)
+    parts = [
+        others.select("cause", "name", total_ns="duration_ns"),
+        *(
+            each.select(pl.lit("host").alias("cause"), "name", total_ns="self_ns")
+            for each in on_host
+        ),
+    ]
+    in_order = pl.concat(parts).group_by("cause", "name").sum().sort(-pl.col("total_ns"), "name")
     return in_order.filter(pl.int_range(pl.len()).over("cause") < _NAMES_KEPT)
 
 
-def reduce(rank: Rank) -> pl.DataFrame:
-    """The collectives, each with what led up to it, and after them the longest names' totals."""
+def reduce(rank: Rank, self_times: pl.DataFrame | None = None) -> pl.DataFrame:
+    """The steady collectives, each with what led up to it, and after them the names' totals."""
     calls = calls_of(rank).with_row_index().sort("start_ns")
-    events = _with_causes(rank)
+    events, host = _with_causes(rank), main_host(rank)
+    assert host is not None
+    period = steady_time(host)
     before = pl.zeros(calls.height, pl.Int64, eager=True)
     for count, cause in enumerate(_CAUSES, 1):
         covered = _covered_until(events.filter(pl.col("cause").is_in(_CAUSES[:count])), calls)
         own, before = covered - before, covered
         calls = calls.with_columns((own - own.shift(fill_value=0)).alias(cause))
-    previous = pl.col("start_ns").shift().fill_null(rank.events["start_ns"].min())
-    calls = calls.with_columns(since_ns=pl.col("start_ns") - previous).sort("index").drop("index")
-    return pl.concat([calls, _time_by_name(events)], how="diagonal")
+    previous = pl.col("start_ns").shift()
+    if period["step"].count():
+        since_ns = pl.col("start_ns") - pl.max_horizontal(previous, period["start_ns"][0])
+        is_steady = pl.col("step").is_in(period["step"].implode())
+    else:  # The first call waits for the slowest start-up.
+        since_ns, is_steady = pl.col("start_ns") - previous, pl.lit(True)
+        period = intervals.inside(
+            period, intervals.between(calls["start_ns"][0], intervals.FOREVER)
+        )
+    calls = calls.with_columns(since_ns=since_ns.fill_null(0).clip(0)).filter(is_steady)
+    if calls.is_empty():
+        raise NoDataError("its steady steps have no collectives. Record more steps.")
+    calls = choose_calls(calls.sort("index").drop("index"), period)
+    return pl.concat([calls, _time_by_name(events, period, self_times)], how="diagonal")
 
 
 def _culprits(totals: pl.DataFrame, members: int) -> pl.DataFrame:
     total = pl.col("total_ns")
     of_others = (total.sum().over("cause", "name") - total) / max(members - 1, 1)
+    weight = pl.when(is_user_code(totals)).then(_USER_CODE_WEIGHT).otherwise(1)
     return (
         totals.with_columns(excess=total - of_others)
-        .sort(-pl.col("excess"), "name")
+        .sort(-pl.col("excess") * weight, "name")
         .unique(["rank", "source", "cause"], keep="first")
         .select("rank", "source", "cause", "excess", "name")
     )
 
 
-def combine(reduced: pl.DataFrame) -> pl.DataFrame:
+def compare(reduced: pl.DataFrame) -> tuple[pl.DataFrame, Verdict | None]:
     is_call = pl.col("collective").is_not_null()
     calls = split(reduced.filter(is_call).drop("cause", "name", "total_ns")).drop_nulls("match")
     if calls.is_empty():
@@ -131,16 +177,24 @@ def combine(reduced: pl.DataFrame) -> pl.DataFrame:
         for column, name in named.items()
     )
     culprits = _culprits(reduced.filter(~is_call), ranks.height)
-    return (
+    verdict = judge(calls)
+    is_straggler = pl.col("member") == (-1 if verdict is None else verdict.member)
+    table = (
         ranks.with_columns(cause=cause)
         .join(culprits, on=["rank", "source", "cause"], how="left", nulls_equal=True)
-        .sort(-pl.col("late_ns"), "member")
+        .sort(~is_straggler, -pl.col("late_ns"), "member")
         .select(
             *("rank", "source", "host", "collectives", "last", "late_ns", "wait_ns", "span_ns"),
             *("cause", "cause_ns"),
             culprit=pl.when(pl.col("excess") >= pl.col("cause_ns") / 4).then("name"),
+            is_straggler=is_straggler,
         )
     )
+    return table, verdict
 
 
-QUESTION = Question(reduce, combine)
+def _combine(reduced: pl.DataFrame) -> pl.DataFrame:
+    return compare(reduced)[0]
+
+
+QUESTION = Question(reduce, _combine)

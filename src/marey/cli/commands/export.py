@@ -47,6 +47,7 @@ def export(
     """Convert a trace or a part of it: for Perfetto, HolisticTraceAnalysis or a flame graph."""
     from marey._trace import Trace
     from marey.analysis.model.clock_offsets import align
+    from marey.analysis.model.inferred_steps import with_inferred_steps
     from marey.formats import export as writer
     from marey.formats.opening import open_trace
     from marey.trace.cuts import Aligned, Cut, Limits
@@ -70,6 +71,9 @@ def export(
             stream, notes = align(whole, processes)
         else:
             stream, notes = Aligned(whole, processes, {}), []
+        # Other formats have no column of steps, and a whole trace gives the same ones again.
+        if limits != Limits() or output.lower().endswith(".parquet"):
+            stream = with_inferred_steps(stream)
         cut = None if limits == Limits() else Cut(stream, limits)
         written = writer.export(cut or stream, output, force=force, as_trace=Trace)
 

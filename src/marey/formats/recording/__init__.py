@@ -147,6 +147,7 @@ class Recording:
         file, overhead_ns = self._files[process], 0
         try:
             for batch in file.batches(self._next_id, self._window_of(file)):
+                process.overwritten_ns = max(file.overwritten_until_ns - process.start_ns, 0)
                 if file.facts("overhead"):
                     overhead_ns += int(batch.filter(IS_OWN_WORK)["duration_ns"].sum())
                 if file.fact("start", "options", dict).get("memory"):
@@ -158,7 +159,6 @@ class Recording:
             self._next_id = file.outcome.next_id
             process.end_ns = file.outcome.end_ns
             process.recorded_ns = max(file.outcome.recorded_ns - overhead_ns, 0)
-            process.overwritten_ns = max(file.outcome.overwritten_until_ns - process.start_ns, 0)
             process.has_stopped = file.outcome.has_stopped
             process.thread_names = file.outcome.thread_names
 

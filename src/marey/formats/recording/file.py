@@ -104,6 +104,7 @@ class RecordingFile:
         self.name = path.name.removesuffix(".gz")
         self._path = path.absolute()  # It may be read in another process.
         self.outcome: Outcome | None = None
+        self.overwritten_until_ns = 0  # Known from the first batch on.
         self.threads_of: dict[str, set[int]] = {"aten::empty": set(), "[memory]": set()}
         with self._open(lambda header: _LATEST_MS) as (descriptor, self.header, _):
             listed = chunks.list_chunks(descriptor, self.header)
@@ -196,6 +197,7 @@ class RecordingFile:
             decoder.survey(carried)
             with_device_work = [chunk for chunk in events if decoder.survey(read(chunk))]
             steps, flops = self._settle_times(decoder, outcome, *unix_window), FlopCounter()
+            self.overwritten_until_ns = outcome.overwritten_until_ns
             yield from _frames(steps, flops, decoder.replay(carried, True))
             for chunk in events:
                 yield from _frames(steps, flops, decoder.replay(read(chunk), False))

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import io
+import itertools
 import re
 import sys
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any, TextIO
 
 from rich.console import Console, RenderableType
@@ -14,7 +15,9 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
-from marey.analysis.model.kinds import WAITING_FRAME
+from marey.analysis.model.background import WAITING_FRAME
+from marey.analysis.model.kinds import IMPORT
+from marey.analysis.model.user_code import is_user_frame
 from marey.base.messages import printable
 from marey.base.units import format_duration as format_duration
 from marey.trace.stream import DEVICE_WORK
@@ -25,9 +28,10 @@ _WIDTH_OF_A_LOG = 120
 _MOST_PROCESSES_LISTED = 12
 _MOST_RANKS_DETAILED = 4
 _MOST_ENTRIES_OF_A_CODE = 8
-_FRAMES_IN_PROGRESS = 3
+_INNERMOST_FRAMES, _MOST_USER_FRAMES = 3, 8
+_MOST_START_UP_NAMES = 3
 _MOST_PLACES_DETAILED = 3
-_LIBRARIES = {*sys.stdlib_module_names, "torch", "marey", ""}
+_TIMES = ("self_ns", "total_ns")
 _KINDS = {
     "cpu_op": "operator",
     "user_annotation": "span",
@@ -202,7 +206,8 @@ def _process_parts(process: Row, rows: int, width: int) -> Iterator[RenderableTy
     yield ""
     yield Text.assemble((printable(process["program"]), "bold"), (f"  {', '.join(facts)}", "dim"))
 
-    timed = [row for row in process["top"] if row["category"] not in NOT_TIMED_ON_THE_HOST]
+    top = [_without_waits(row) for row in process["top"] if not _only_waits(row)]
+    timed = [row for row in top if row["category"] not in NOT_TIMED_ON_THE_HOST]
     if timed:
         yield _host_table(timed, process, rows, width)
     if any(row["self_ns"] > process["duration_ns"] for row in timed):
@@ -210,28 +215,65 @@ def _process_parts(process: Row, rows: int, width: int) -> Iterator[RenderableTy
     if process["gpu"]:
         yield from _gpu_parts(process, rows, width)
 
-    sampled = [_without_waits(row) for row in process["top"] if row["category"] == "python_sample"]
-    sampled = sorted((row for row in sampled if row["self_ns"]), key=lambda row: -row["self_ns"])
+    sampled = [row for row in top if row["category"] == "python_sample" and row["self_ns"]]
     if sampled:
-        is_ours = any("): " in row["name"] for row in sampled)  # Other tools name frames otherwise.
-        title = "Python, sampled at 100 Hz" if is_ours else "Sampled frames"
-        table = _table("Self", "%", "Total", last=title)
-        for row in sampled[:rows]:
-            table.add_row(*_times(row, process), _name(row, width - 26))
-        if timed:
-            yield ""
-        yield table
+        yield from [""] * bool(timed)
+        yield from _sampled_parts(sampled, process, rows, width)
     if not timed and not sampled and not process["gpu"]:
         yield Text("No events.", "dim")
     if process["in_progress"]:
         yield from _in_progress_parts(process["in_progress"], rows, width)
 
 
-def _telling_frames(frames: list[Row]) -> list[Row]:
-    """The innermost ones, after the program's own last if those are all a library's."""
-    innermost = frames[-_FRAMES_IN_PROGRESS:]
-    own = [each for each in frames if re.split(r"\W", each["name"])[0] not in _LIBRARIES]
-    return [each for each in own[-1:] if each not in innermost] + innermost
+def _sampled_parts(
+    sampled: list[Row], process: Row, rows: int, width: int
+) -> Iterator[RenderableType]:
+    """Those of the steady time, and then a line on the rest."""
+    start_up = process["start_up"] or {"duration_ns": 0, "top": []}
+    early = {row["name"]: _without_waits(row) for row in start_up["top"]}
+    steady = [
+        {**row, **{key: row[key] - early.get(row["name"], {}).get(key, 0) for key in _TIMES}}
+        for row in sampled
+    ]
+    steady = sorted((row for row in steady if row["self_ns"] > 0), key=lambda row: -row["self_ns"])
+    is_ours = any("): " in row["name"] for row in sampled)  # Other tools name frames otherwise.
+    title = "Python, sampled at 100 Hz" if is_ours else "Sampled frames"
+    if not steady:  # All of it was start-up, as in a script that only imports.
+        steady, start_up = [dict(row) for row in sampled], {"duration_ns": 0}
+    table = _table(
+        "Self", "%", "Total", last=title + ", in the steady time" * bool(start_up["duration_ns"])
+    )
+    for row in steady[:rows]:
+        times = _times(row, process["duration_ns"] - start_up["duration_ns"])
+        table.add_row(*times, _name(row, width - 26))
+    yield table
+    if start_up["duration_ns"]:
+        yield Text(_start_up_line(start_up["duration_ns"], list(early.values())), "dim")
+
+
+def _start_up_line(duration_ns: int, frames: list[Row]) -> str:
+    times = {"imports": sum(row["total_ns"] for row in frames if re.search(IMPORT, row["name"]))}
+    times |= {row["name"]: row["self_ns"] for row in frames if is_user_frame(row["name"])}
+    largest = sorted(times.items(), key=lambda each: -each[1])[:_MOST_START_UP_NAMES]
+    parts = [f"{format_duration(ns)} in {name}" for name, ns in largest if ns > duration_ns / 10]
+    line = f"Start-up and shutdown took {format_duration(duration_ns)}"
+    return printable(f"{line}, with {', '.join(parts)}." if parts else f"{line}.")
+
+
+def _with_gaps(events: list[Row], shown: Collection[int]) -> Iterator[Row | int]:
+    """The events at those places, and for each run of the others, its length."""
+    for is_shown, run in itertools.groupby(range(len(events)), shown.__contains__):
+        found = [events[place] for place in run]
+        yield from found if is_shown else [len(found)]
+
+
+def _telling(thread: Row, rows: int) -> Iterator[Row | int]:
+    """The innermost events and frames, and the user's own frames that lead there."""
+    events, frames = thread["events"], thread["frames"]
+    yield from _with_gaps(events, range(len(events))[-rows:])
+    own = [place for place, frame in enumerate(frames) if is_user_frame(frame["name"])]
+    innermost = range(len(frames))[-_INNERMOST_FRAMES:]
+    yield from _with_gaps(frames, {*own[:2], *own[-_MOST_USER_FRAMES:], *innermost})
 
 
 def _in_progress_parts(threads: list[Row], rows: int, width: int) -> Iterator[RenderableType]:
@@ -240,7 +282,10 @@ def _in_progress_parts(threads: list[Row], rows: int, width: int) -> Iterator[Re
     for thread in threads[:rows]:
         name = printable(f" ({thread['name']})") if thread["name"] else ""
         table = _table("For", "Kind", last=f"Thread {thread['tid']}{name}, innermost last")
-        for event in (*thread["events"][-rows:], *_telling_frames(thread["frames"])):
+        for event in _telling(thread, rows):
+            if isinstance(event, int):
+                table.add_row("", "", f"... {event:,} more", style="dim")
+                continue
             kind = printable(_KINDS.get(event["category"]) or event["category"])
             table.add_row(format_duration(event["duration_ns"]), kind, _name(event, width - 22))
         yield table
@@ -257,7 +302,9 @@ def _host_table(timed: list[Row], process: Row, rows: int, width: int) -> Table:
         launched = [format_duration(row["device_ns"]) if row["device_ns"] else "-"] * has_gpu
         kind = printable(_KINDS.get(row["category"]) or row["category"])
         name = _name(row, width - 48 - 9 * has_gpu)
-        table.add_row(*_times(row, process), *launched, f"{row['count']:,}", kind, name)
+        table.add_row(
+            *_times(row, process["duration_ns"]), *launched, f"{row['count']:,}", kind, name
+        )
     return table
 
 
@@ -281,13 +328,17 @@ def _gpu_parts(process: Row, rows: int, width: int) -> Iterator[RenderableType]:
     yield table
 
 
+def _only_waits(row: Row) -> bool:
+    return bool(0 < row["self_ns"] == row["background_wait_ns"])
+
+
 def _without_waits(row: Row) -> Row:
     waits = row["background_wait_ns"]
     return {**row, "self_ns": row["self_ns"] - waits, "total_ns": row["total_ns"] - waits}
 
 
-def _times(row: Row, process: Row) -> tuple[str, str, str]:
-    share = 100 * row["self_ns"] / max(process["duration_ns"], 1)
+def _times(row: Row, whole_ns: int) -> tuple[str, str, str]:
+    share = 100 * row["self_ns"] / max(whole_ns, 1)
     return format_duration(row["self_ns"]), f"{share:.1f}", format_duration(row["total_ns"])
 
 

@@ -6,6 +6,7 @@ import functools
 import re
 
 from marey.analysis.model import kinds
+from marey.analysis.model.device_work import is_communication_kernel
 from marey.trace.stream import GPU_CALLS
 
 _KIND_OF_CATEGORY = {
@@ -21,7 +22,7 @@ _KIND_OF_CATEGORY = {
 @functools.lru_cache(maxsize=1 << 14)
 def kind_of(name: str, category: str) -> str:
     if category == "kernel":
-        return "communication" if kinds.is_collective_kernel(name) else "compute"
+        return "communication" if is_communication_kernel(name) else "compute"
     if name.startswith("ProfilerStep#") or name == "[memory]":
         return "idle"
     if re.search(f"{kinds.HOST_COLLECTIVE}|{kinds.COLLECTIVE_OPERATOR}", name):

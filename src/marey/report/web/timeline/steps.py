@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import polars as pl
 
-from marey.analysis.model.step_ranges import label_steps, steps_of_optimizers
+from marey.analysis.model.steps import inferred, label_steps
 from marey.formats.opening import by_rank
 from marey.trace.stream import STEP_LANE, Process
 
@@ -29,7 +29,7 @@ class ImpliedSteps:
                 events = pl.concat(calls, how="diagonal").with_columns(
                     end_ns=pl.col("start_ns") + pl.col("duration_ns"), parent_id=None, args=None
                 )
-                steps = steps_of_optimizers(events.cast(calls[0].schema), rank)
+                steps = inferred(events.cast(calls[0].schema), rank)
                 self._steps_of_rank |= dict.fromkeys(rank, steps)
         own = {each: steps.filter(pid=each.pid) for each, steps in self._steps_of_rank.items()}
         return {process: steps for process, steps in own.items() if steps.height}

@@ -1,0 +1,36 @@
+"""Background waits: those of a thread that takes no steps, which lead no table."""
+
+from __future__ import annotations
+
+import polars as pl
+
+from marey.analysis.model import kinds
+from marey.analysis.model.steps import busiest
+
+# Where threads of the standard library sit when they have nothing to do.
+WAITING_FRAME = "|".join(
+    (
+        # marey qualifies a method's name, and torch.profiler does not.
+        r"^threading\.py\(\d+\): (\w+\.)?(wait|_wait_for_tstate_lock|join)$",
+        r"^selectors\.py\(\d+\): (\w+\.)?select$",
+        r"^socket\.py\(\d+\): (socket\.)?accept$",
+        r"^concurrent/futures/thread\.py\(\d+\): _worker$",
+        r"^multiprocessing/connection\.py\(\d+\): (Connection\.)?_recv$",
+        r"^multiprocessing/pool\.py\(\d+\): (Pool\.)?_handle_tasks$",
+        r"^<built-in (function sleep>|method (acquire of _thread\.lock|get of _queue|poll of sel))",
+        # VizTracer's.
+        r"^(time\.sleep|_thread\.lock\.acquire|_queue\.SimpleQueue\.get|select\.e?poll\.poll)$",
+    )
+)
+
+
+def foreground_thread(pid: int, steps: pl.DataFrame) -> int:
+    """The one whose waiting holds the process up: that of its steps, or else its first."""
+    own = steps.filter(pid=pid)
+    return busiest(own, "tid") if own["tid"].count() else pid
+
+
+def is_background_wait(events: pl.DataFrame, steps: pl.DataFrame) -> pl.Expr:
+    threads = {pid: foreground_thread(pid, steps) for pid in steps["pid"].unique()}
+    foreground = pl.col("pid").replace(threads) if threads else pl.col("pid")
+    return kinds.is_named(events, WAITING_FRAME) & (pl.col("tid") != foreground).fill_null(False)

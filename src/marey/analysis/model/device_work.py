@@ -1,0 +1,75 @@
+"""Device work: kernels, copies and sets of any vendor, each compute, communication or copy."""
+
+from __future__ import annotations
+
+import re
+from typing import NamedTuple
+
+import polars as pl
+
+
+class CommunicationKernels(NamedTuple):
+    pattern: str
+    collective: str | None  # None if the name, or the operator that launched it, has to tell.
+    evidence: str
+
+
+# The first that fits a name wins. Names may be mangled, so no pattern needs a `::`.
+COMMUNICATION_KERNELS = (
+    CommunicationKernels(
+        r"(?i:reduce_?scatter)", "reduce_scatter", "torch's symmetric memory, and serving engines"
+    ),
+    CommunicationKernels(
+        r"(?i:all_?reduce|cross_device_reduce)",
+        "all_reduce",
+        "vLLM's and SGLang's cross_device_reduce_1stage, TensorRT-LLM's oneShotAllReduceKernel",
+    ),
+    CommunicationKernels(r"(?i:all_?gather)", "all_gather", "torch's symmetric memory, and HCCL"),
+    CommunicationKernels(r"(?i:all_?to_?all)", "all_to_all", "NVSHMEM's and HCCL's"),
+    CommunicationKernels(
+        r"(deep_ep|dpsk\W+ep|dpsk2ep|hybrid_ep)[\w:]*(dispatch|combine|notify|barrier|_sync|clean_)",
+        "all_to_all",
+        "DeepEP's kernels, with those that only signal or wait for peers. DeepSeek's published "
+        "traces have them in dpsk::ep, and NVIDIA's variant is in hybrid_ep",
+    ),
+    CommunicationKernels(
+        r"\bEp(Dispatch|Combine)\w*Kernel|moeA2A\w+Kernel",
+        "all_to_all",
+        "MoRI's EpDispatchIntraNodeKernel, TensorRT-LLM's and FlashInfer's moeA2ADispatchKernel",
+    ),
+    CommunicationKernels(
+        r"userbuffers_", None, "Transformer Engine's userbuffers.cu, for tensor parallelism"
+    ),
+    CommunicationKernels(r"barrier_on_stream_kernel", "barrier", "NVSHMEM's barrier.cu"),
+    CommunicationKernels(
+        # The name must begin a word, or asyncClear would be one of NCCL's.
+        r"(^|[^A-Za-z])(?i:nccl|rccl|msccl|hccl)|Nccl|Rccl|^hcom_",
+        None,
+        "The collective libraries' own, such as ncclDevKernel_Generic",
+    ),
+)
+COMMUNICATION_KERNEL = "|".join(each.pattern for each in COMMUNICATION_KERNELS)
+# These fit a pattern above, but only prepare data. Inductor names a kernel for the operators in it.
+_LOCAL_KERNEL = r"^triton_[a-z]+_fused_|(?i:small_?(reduce|gather))|get_dispatch_layout"
+
+
+def is_communication_kernel(name: str) -> bool:
+    return bool(re.search(COMMUNICATION_KERNEL, name)) and not re.search(_LOCAL_KERNEL, name)
+
+
+def is_named_as_communication(events: pl.DataFrame) -> pl.Expr:
+    """`is_communication_kernel` for a whole table."""
+    names = events["name"].unique()
+    is_such = names.str.contains(COMMUNICATION_KERNEL) & ~names.str.contains(_LOCAL_KERNEL)
+    return pl.col("name").is_in(names.filter(is_such).implode())
+
+
+def work_kind(work: pl.DataFrame) -> pl.Expr:
+    """`compute`, `communication` or `copy`. Sets count as copies."""
+    return (
+        pl.when(pl.col("category") != "kernel")
+        .then(pl.lit("copy"))
+        .when(is_named_as_communication(work))
+        .then(pl.lit("communication"))
+        .otherwise(pl.lit("compute"))
+    )

@@ -1,0 +1,38 @@
+"""The steady time: a process's window, less its start-up and its shutdown."""
+
+from __future__ import annotations
+
+import polars as pl
+
+from marey.analysis.engine import intervals
+from marey.analysis.model import kinds, steps
+from marey.analysis.model.host import Host
+from marey.analysis.model.window import window_of
+
+
+def steady_time(host: Host) -> pl.DataFrame:
+    """A cover: the steady steps. Or else, with a null `step`, the time of work outside imports."""
+    if (later := steps.steady(host.steps)).height:
+        return intervals.outermost(later.select("step", *intervals.TIMES))
+    period, categories = window_of(host.process), host.events["category"]
+    imports = intervals.union(host.named(kinds.IMPORT))
+    may_miss_imports = imports.is_empty() and not (categories == "python_sample").any()
+    if host.work.height:
+        first_ns = host.work.select(pl.min_horizontal("launch_ns", "start_ns").min()).item()
+        period = intervals.between(first_ns, host.work["end_ns"].sort()[-1])
+    elif (
+        may_miss_imports and (timed := host.events.filter(categories.is_in(kinds.OWN_WORK))).height
+    ):
+        period = intervals.inside(
+            period, intervals.between(timed["start_ns"].sort()[0], intervals.FOREVER)
+        )
+    return intervals.outside(period, imports).with_columns(step=pl.lit(None, pl.Int64))
+
+
+def start_up_and_shutdown(host: Host) -> pl.DataFrame:
+    """A cover. A process that was killed or still runs has no shutdown: it is in a step."""
+    steady = steady_time(host)
+    rest = intervals.outside(window_of(host.process), steady)
+    if host.process.has_stopped or not steady["step"].count():
+        return rest
+    return rest.filter(pl.col("start_ns") < steady["end_ns"][-1])

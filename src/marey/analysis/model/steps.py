@@ -1,0 +1,101 @@
+"""Steps: marked, or else inferred from an optimizer. What follows the last one is no step."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import polars as pl
+
+from marey.analysis.engine import intervals
+from marey.trace.stream import AFTER_LAST_STEP, STEP_LANE, Process
+
+IS_STEP_RANGE = pl.col("lane") == STEP_LANE
+IS_AFTER_LAST_STEP = pl.col("args").fill_null("").str.contains(AFTER_LAST_STEP[1:-1], literal=True)
+IS_OPTIMIZER_STEP = pl.col("name").str.starts_with("Optimizer.step#")
+
+# Optimizers that follow one another this closely, for their length, end the same step.
+_BACK_TO_BACK = 0.05
+_SLOW_START = 2
+_STUB_TIMES = 10
+
+
+def marked(ranges: pl.DataFrame, processes: Sequence[Process]) -> pl.DataFrame:
+    """Those of the ranges on the steps' lane that are whole steps, in order of start."""
+    steps = ranges.filter("finished", ~IS_AFTER_LAST_STEP).sort("start_ns")
+    # torch.profiler opens a range after the last step too, and only its brevity tells.
+    foreign = [each.pid for each in processes if "marey_version" not in each.metadata]
+    duration = pl.col("duration_ns")
+    is_stub = pl.col("pid").is_in(foreign) & pl.col("pid").is_last_distinct()
+    is_stub &= _STUB_TIMES * duration < duration.shift().quantile(0.5, "lower").over("pid")
+    return steps.filter(~is_stub.fill_null(False))
+
+
+def inferred(events: pl.DataFrame, processes: Sequence[Process]) -> pl.DataFrame:
+    """Ranges that each end with an optimizer's step, in order of start. They have no `id`."""
+    calls = events.filter(IS_OPTIMIZER_STEP, pl.col("tid").is_not_null(), "finished")
+    of_pid = {process.pid: process for process in processes}
+    ranges = [_ranges(own, of_pid[own["pid"][0]]) for own in calls.partition_by("pid")]
+    return pl.concat(ranges).select(events.columns).sort("start_ns", "pid") if ranges else calls
+
+
+def _ranges(calls: pl.DataFrame, process: Process) -> pl.DataFrame:
+    calls = intervals.outermost(calls)
+    # Of several optimizers, the one that runs most often, and last.
+    counts = calls.group_by("name").agg(pl.len(), pl.col("start_ns").min())
+    calls = calls.filter(name=counts.sort("len", "start_ns")["name"][-1])
+    until_next = pl.col("start_ns").shift(-1) - pl.col("end_ns")
+    neighbours = pl.min_horizontal(until_next.shift(), until_next.shift(-1))
+    is_followed = (until_next < _BACK_TO_BACK * neighbours) & (until_next < pl.col("duration_ns"))
+    calls = calls.filter(~is_followed.fill_null(False))
+    number = pl.int_range(pl.len(), dtype=pl.Int64) + _steps_overwritten(calls, process)
+    ranges = calls.with_columns(
+        start_ns=pl.col("end_ns").shift(fill_value=min(process.start_ns, calls["start_ns"][0])),
+        id=pl.lit(None, pl.Int64),
+        parent_id=pl.lit(None, pl.Int64),
+        step=number,
+        name=pl.format("ProfilerStep#{}", number),
+        lane=pl.lit(STEP_LANE, pl.Int64),
+        self_ns=pl.lit(0, pl.Int64),
+        args=pl.lit("{}"),
+    ).with_columns(duration_ns=intervals.LENGTH)
+    # Step 0 begins with the process. The first that a ring has kept began at an unknown time.
+    return ranges.slice(1) if process.overwritten_ns else ranges
+
+
+def _steps_overwritten(calls: pl.DataFrame, process: Process) -> int:
+    match process.metadata.get("optimizer_steps"):
+        case {"count": int(count), "after_ns": int(after_ns)} if process.overwritten_ns:
+            # The count was noted at the end of a call, so that one had begun and the next had not.
+            begun = int((calls["start_ns"] - process.start_ns <= after_ns).sum())
+            return max(count - begun, 0)
+    return 0
+
+
+def label_steps(events: pl.DataFrame, steps: pl.DataFrame) -> pl.DataFrame:
+    """By the steps of the process that has most."""
+    if steps.is_empty():
+        return events
+    own = steps.filter(pid=busiest(steps, "pid"))
+    edges = pl.concat([own["start_ns"].head(1), own["end_ns"]])
+    times = events["start_ns"]
+    if "launch_ns" in events.columns:  # Device work goes with the step that launched it.
+        times = events["launch_ns"].fill_null(times)
+    index = edges.search_sorted(times, "right")
+    numbers = pl.Series([None, *own["step"], None], dtype=pl.Int64)
+    return events.with_columns(step=numbers.gather(index))
+
+
+def busiest(rows: pl.DataFrame, column: str) -> int:
+    """The commonest value, or the lowest of those."""
+    value: int = rows[column].drop_nulls().mode().sort()[0]
+    return value
+
+
+def steady(steps: pl.DataFrame) -> pl.DataFrame:
+    """One process's steps after its start-up. That is step 0, and step 1 too if it is slow."""
+    later = steps.filter(pl.col("step") != 0)
+    if later.height > 1 and later["step"][0] == 1:
+        others = later["duration_ns"].tail(-1).sort()
+        if later["duration_ns"][0] > _SLOW_START * others[others.len() // 2]:
+            return later.tail(-1)
+    return later

@@ -1,0 +1,77 @@
+"""The one verdict on whether a rank keeps the others waiting, step after step."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import polars as pl
+
+from marey.analysis.engine import intervals
+
+_LEAST_SHARE = 0.15
+_LEAST_NS_A_ROUND = 2_000_000
+_LEAST_SHARE_OF_ROUNDS = 0.7
+_FEWEST_ROUNDS, _FAR_LATER = 3, 5
+_MOST_CALLS = 400  # Of each rank, so that thousands of ranks fit in memory.
+
+
+class Verdict(NamedTuple):
+    member: int
+    time_ns: int  # Of the steady time, which is `period_ns`.
+    period_ns: int
+    start_ns: int  # Of its latest round.
+
+
+def choose_calls(calls: pl.DataFrame, period: pl.DataFrame) -> pl.DataFrame:
+    """Adds to a rank's steady calls what `judge` needs: of a long trace, evenly spaced steps."""
+    is_judged = pl.lit(True)
+    if period["step"].count() > 2:
+        stride = min(calls.height // _MOST_CALLS + 1, period.height) | 1  # Odd, to miss no rhythm.
+        is_judged = pl.col("step") % stride == 0
+    is_judged = pl.repeat(True, pl.len()) & is_judged
+    return calls.with_columns(
+        is_judged=is_judged & (is_judged.cum_sum() <= 2 * _MOST_CALLS),
+        round=pl.col("step") if period["step"].count() else pl.lit(None, pl.Int64),
+        period_ns=pl.lit(intervals.length_ns(period), pl.Int64),
+    ).with_columns(judged_share=pl.col("is_judged").mean())
+
+
+def judge(calls: pl.DataFrame) -> Verdict | None:
+    """Takes all ranks' matched calls, with their `late_ns`. A round is a step, or else a call."""
+    rounds = (
+        calls.filter("is_judged")
+        .group_by("member", round=pl.coalesce("round", "match"))
+        .agg(
+            pl.col("start_ns").min(),
+            pl.col("duration_ns", "late_ns").sum(),
+            pl.col("period_ns", "judged_share").first(),
+        )
+    )
+    late = pl.col("late_ns")
+    # One hiccup makes no straggler, so each rank's worst round is left out of the comparison.
+    members = rounds.group_by("member").agg(late.sum(), usual_ns=late.sum() - late.max())
+    if members.height < 2:
+        return None
+    latest, *rest = members.sort(-pl.col("usual_ns"), -late, "member").to_dicts()
+    is_own = pl.col("member") == latest["member"]
+    others = rounds.filter(~is_own).group_by("round").agg(usual=pl.col("duration_ns").median())
+    leads = (
+        rounds.filter(is_own)
+        .join(others, on="round")
+        .with_columns(lead_ns=(pl.col("usual") - pl.col("duration_ns")).cast(pl.Int64))
+        .sort("lead_ns", "start_ns")
+    )
+    if leads.is_empty():
+        return None
+    period_ns, judged_share = leads["period_ns"][0], leads["judged_share"][0]
+    # On a busy machine the ranks take turns at being late, and those turns cancel out.
+    late_ns = min(latest["late_ns"], int(leads["lead_ns"].sum()))
+    least_ns = max(_LEAST_SHARE * period_ns * judged_share, _LEAST_NS_A_ROUND * leads.height)
+    times_late = (leads["lead_ns"] > least_ns / leads.height / 2).sum()
+    is_habit = times_late >= _LEAST_SHARE_OF_ROUNDS * leads.height
+    runner_up_ns = max(each["late_ns"] for each in rest)
+    stands_out = times_late >= _FEWEST_ROUNDS and late_ns > _FAR_LATER * runner_up_ns
+    if late_ns < least_ns or not (is_habit or stands_out):
+        return None
+    time_ns = min(int(late_ns / judged_share), period_ns)
+    return Verdict(latest["member"], time_ns, period_ns, leads["start_ns"][-1])
