@@ -54,10 +54,10 @@ def test_intervals_behave_like_sets_of_moments(windows, others):
 
 
 def test_each_moment_goes_to_the_innermost_event():
-    events = times([(0, 10), (0, 4), (1, 1), (4, 6), (12, 1)]).with_columns(
-        name=pl.Series([*"abcde"])
+    events = times([(0, 10), (0, 4), (1, 1), (4, 6), (12, 1), (12, 1)]).with_columns(
+        name=pl.Series([*"abcdef"]), id=pl.Series([0, 1, 2, 3, 5, 4])
     )
-    pieces = intervals.innermost(events).rows()
+    pieces = intervals.innermost(events).drop("id").rows()
     assert pieces == [(0, 1, "b"), (1, 2, "c"), (2, 4, "b"), (4, 10, "d"), (12, 13, "e")]
 
 

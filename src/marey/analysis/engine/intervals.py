@@ -105,7 +105,8 @@ def outermost(events: pl.DataFrame) -> pl.DataFrame:
 
 def innermost(events: pl.DataFrame) -> pl.DataFrame:
     """A cover that gives each moment to the open event that began last. The events must nest."""
-    ordered = events.filter(_END > _START).sort(TIMES, descending=[False, True])
+    # Sampled frames often begin and end together. Of those, the inner has the higher id.
+    ordered = events.filter(_END > _START).sort(*TIMES, "id", descending=[False, True, False])
     opens = ordered.select(start_ns=_START, change=1, row=pl.int_range(pl.len()))
     closes = ordered.select(start_ns=_END, change=-1, row=pl.lit(None, pl.Int64))
     if ordered.is_empty():
