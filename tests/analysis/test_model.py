@@ -1,11 +1,12 @@
 """Each definition of docs/model.md, on a case that a simpler definition gets wrong."""
 
+import sys
 import time
 from pathlib import Path
 
 import polars as pl
 import pytest
-from support import run_marey, write_script
+from support import run, run_marey, write_script
 from support.analysis import cli, cli_json
 from support.processes import OUTPUT, record
 from support.ranks import Job
@@ -261,12 +262,27 @@ def test_a_module_has_its_python_time():
     assert times["Sequential_0"] < process["duration_ns"] - 0.2e9
 
 
+@pytest.mark.torch
 def test_scripted_layers_of_one_name_stay_apart():
-    trace = Timeline()
-    for start, block in ((0, "first"), (100, "second")):
-        hierarchy = f"TOP(Net)::forward.{block}(Block)::forward.fc(Linear)::forward"
-        trace.add("aten::linear", start, start + 10, **{"Module Hierarchy": hierarchy})
+    source = """
+        import torch
+        class Block(torch.nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.fc = torch.nn.Linear(4, 4)
+            def forward(self, x):
+                return self.fc(x).relu()
+        model = torch.jit.script(torch.nn.Sequential(Block(), Block()))
+        with torch.profiler.profile(with_modules=True, with_stack=True) as profile:
+            for _ in range(4):
+                model(torch.ones(4))
+        profile.export_chrome_trace("trace.json")
+    """
+    run(sys.executable, write_script(source))
     modules = BREAKDOWNS["modules"]
 
-    names = modules.by(answer(modules.question, trace.write()), "name")["name"]
-    assert sum(name.endswith("fc(Linear)") for name in names) == 2
+    top = "RecursiveScriptModule_0/TOP(Sequential)"
+    layers = [f"{top}/{place}(Block){inner}" for place in "01" for inner in ("", "/fc(Linear)")]
+    expected = ["RecursiveScriptModule_0", top, *layers]
+    assert sorted(analyze.modules("trace.json")["name"]) == expected
+    assert sorted(modules.by(answer(modules.question, "trace.json"), "name")["name"]) == expected

@@ -19,6 +19,7 @@ _ENGINE = "autograd::engine::evaluate_function: "
 _MOST_LEVELS = 64  # What is deeper counts towards the module at this level.
 _TICK_NS = 10_000_000
 _SCRIPTED = re.compile(r"(\w+\([\w.]+\))::")
+_NO_LAYERS = ("TOP(", "SELF(")
 _TIMES = ("forward_ns", "backward_ns", "forward_device_ns", "backward_device_ns")
 
 
@@ -74,8 +75,9 @@ def module_times(placed: pl.DataFrame, *keys: str) -> pl.DataFrame:
 
 def place_in_modules(tree: Tree) -> pl.DataFrame:
     """The events, with the path of the innermost `module` of each, and `is_backward`."""
-    paths = _named_by_operators(tree)
-    paths = paths.zip_with(paths.is_not_null(), _named_by_frames(tree))
+    paths = _named_by_frames(tree)
+    given = _named_by_operators(tree, paths)
+    paths = given.zip_with(given.is_not_null(), paths)
     if not paths.count():
         return tree.events.with_columns(module=paths, is_backward=False)
     is_engine = tree.mask(IS_OPERATOR & pl.col("name").str.starts_with(_ENGINE))
@@ -117,17 +119,26 @@ def _with_sampled_python_time(placed: pl.DataFrame) -> pl.DataFrame:
     )
 
 
-def _named_by_operators(tree: Tree) -> pl.Series:
+def _named_by_operators(tree: Tree, of_frames: pl.Series) -> pl.Series:
     given = tree.events.select(pl.when(IS_OPERATOR).then("args").alias("args"))
     texts = given.select(arguments.text("Module Hierarchy")).to_series()
-    paths = {text: _as_path(text) for text in texts.drop_nulls().unique()}
-    return texts.replace_strict(paths, default=None, return_dtype=pl.String)
+    known = {text: _as_path(text) for text in texts.drop_nulls().unique()}
+    paths = texts.replace_strict(known, default=None, return_dtype=pl.String)
+    if not (is_scripted := texts.str.starts_with("TOP(").fill_null(False)).any():
+        return paths
+    # An optimised graph says only TOP(), so its class comes from the call around it.
+    tops = texts.str.extract(r"^(TOP\([\w.]+\))")
+    around = (each.gather(tree.nearest(each.is_not_null())) for each in (of_frames, tops))
+    whole = pl.select(pl.concat_str(*around, paths, separator="/", ignore_nulls=True)).to_series()
+    return whole.replace("", None).zip_with(is_scripted, paths)
 
 
 def _as_path(hierarchy: str) -> str | None:
     """TorchScript writes TOP(Net)::forward.SELF(Net)::helper.fc(Linear)::forward."""
-    names = [name for name in _SCRIPTED.findall(hierarchy) if not name.startswith("SELF(")]
-    return "/".join((names or hierarchy.split("/"))[:_MOST_LEVELS]) or None
+    names = hierarchy.split("/")
+    if "::" in hierarchy:
+        names = [name for name in _SCRIPTED.findall(hierarchy) if not name.startswith(_NO_LAYERS)]
+    return "/".join(names[:_MOST_LEVELS]) or None
 
 
 def _named_by_frames(tree: Tree) -> pl.Series:
