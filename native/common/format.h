@@ -154,6 +154,7 @@ enum class FieldTag : uint16_t {
   kWait = 12,
   kGraph = 13,
   kNvtx = 14,  // Has no bytes.
+  kCounter = 15,
 };
 
 struct FieldHeader {
@@ -209,6 +210,17 @@ struct WaitField {
 struct GraphField {
   uint64_t node;
   uint32_t graph;
+};
+
+struct CounterField {
+  union {
+    int64_t integer;
+    double real;
+  };
+  uint32_t is_real;
+
+  CounterField(int64_t value = 0) : integer(value), is_real(0) {}
+  CounterField(double value) : real(value), is_real(1) {}
 };
 #pragma pack(pop)
 

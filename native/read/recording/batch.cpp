@@ -124,6 +124,9 @@ void Batch::add_details(const Event& event) {
   json_.clear();
   json_.add_encoded(details.args);
   json_.add_encoded(details.late_args);
+  if (const auto& value = details.counter) {
+    value->is_real ? json_.add_float("value", value->real) : json_.add("value", value->integer);
+  }
   if (details.autograd) {
     json_.add("Sequence number", details.autograd->sequence);
     json_.add("Fwd thread id", details.autograd->forward_thread);

@@ -34,6 +34,7 @@ struct Details {
   std::string args, late_args;
   std::optional<AutogradField> autograd;
   std::optional<CallField> call;
+  std::optional<CounterField> counter;
   int64_t external_id = -1;  // The operator or span around a call.
   bool has_device_work = false;
   std::optional<AllocationField> allocation;

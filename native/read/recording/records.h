@@ -20,6 +20,7 @@ struct EventFields {
   std::optional<TransferField> transfer;
   std::optional<WaitField> wait;
   std::optional<GraphField> graph;
+  std::optional<CounterField> counter;
   uint64_t context = 0;
   bool is_nvtx = false;
 };
@@ -61,6 +62,7 @@ inline EventFields parse_fields(const Record& record, std::string_view bytes) {
       case FieldTag::kTransfer: take(fields.transfer); break;
       case FieldTag::kWait: take(fields.wait); break;
       case FieldTag::kGraph: take(fields.graph); break;
+      case FieldTag::kCounter: take(fields.counter); break;
       case FieldTag::kNvtx: fields.is_nvtx = true; break;
       case FieldTag::kContext:
         if (payload.size() >= 8) fields.context = load<uint64_t>(payload.data());

@@ -107,6 +107,7 @@ void Replay::add_details(Event& event, const EventFields& fields) {
   if (!fields.args.empty()) event.edit_details().args = fields.args;
   event.is_nvtx = fields.is_nvtx;
   if (fields.call) event.edit_details().call = fields.call;
+  if (fields.counter) event.edit_details().counter = fields.counter;
   if (!fields.module.empty()) event.edit_details().module = fields.module;
   if (!fields.inputs.empty()) {
     const auto [entry, is_new] = inputs_.try_emplace(std::string(fields.inputs));
