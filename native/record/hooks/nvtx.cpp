@@ -7,6 +7,7 @@
 #include <unordered_set>
 #include <vector>
 
+#include "record/core/utf8.h"
 #include "record/hooks/nvtx_abi.h"
 #include "record/hooks/hooks.h"
 
@@ -52,12 +53,7 @@ std::vector<Token>& stack_of(Text domain) {
 
 std::string utf8_of(const wchar_t* wide) {
   std::string text;
-  for (; wide != nullptr && *wide != 0; ++wide) {
-    const uint32_t point = static_cast<uint32_t>(*wide) <= 0x10ffff ? *wide : 0xfffd;
-    const int extra = point < 0x80 ? 0 : point < 0x800 ? 1 : point < 0x10000 ? 2 : 3;
-    text += static_cast<char>("\0\xc0\xe0\xf0"[extra] | point >> 6 * extra);
-    for (int rest = extra; rest-- > 0;) text += static_cast<char>(0x80 | (point >> 6 * rest & 63));
-  }
+  for (; wide != nullptr && *wide != 0; ++wide) append_character(text, *wide);
   return text;
 }
 

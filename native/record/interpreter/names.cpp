@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "record/core/utf8.h"
+
 namespace marey {
 namespace {
 
@@ -21,17 +23,7 @@ bool starts_with(std::string_view text, std::string_view prefix) {
 
 void append_utf8(std::string& out, int kind, const void* data, size_t length) {
   for (size_t index = 0; index < length; ++index) {
-    Py_UCS4 point = PyUnicode_READ(kind, data, index);
-    if (point < 0x80) {
-      out += static_cast<char>(point);
-      continue;
-    }
-    if ((point >= 0xd800 && point < 0xe000) || point > 0x10ffff) point = 0xfffd;
-    const int tail = point < 0x800 ? 1 : point < 0x10000 ? 2 : 3;
-    out += static_cast<char>((0xff80 >> tail & 0xff) | point >> 6 * tail);
-    for (int shift = 6 * (tail - 1); shift >= 0; shift -= 6) {
-      out += static_cast<char>(0x80 | (point >> shift & 0x3f));
-    }
+    append_character(out, PyUnicode_READ(kind, data, index));
   }
 }
 

@@ -110,12 +110,5 @@ def parse_steps(argument: str, text: str) -> tuple[int, int]:
     return int(match[1] or 0), int(match[2])
 
 
-def parse_duration_ns(argument: str, text: str) -> int:
-    match = re.fullmatch(r"\s*(\d{1,6}(?:\.\d*)?|\.\d+)\s*(ms|s|m|min|h)?\s*", text.lower())
-    if match is None:
-        raise ValueError(f"{argument} cannot be {text!r}. Give a time such as 500ms, 2s, 5m or 1h.")
-    return int(float(match[1]) * {"ms": 1e6, "m": 6e10, "min": 6e10, "h": 36e11}.get(match[2], 1e9))
-
-
 def includes_rank(ranges: Iterable[tuple[int, int]], rank: int) -> bool:
     return any(first <= rank <= last for first, last in ranges)

@@ -1,6 +1,23 @@
-"""Durations as people read them."""
+"""Durations as people read and write them."""
 
 from __future__ import annotations
+
+import re
+
+_UNITS_NS = {"ns": 1, "us": 10**3, "\u00b5s": 10**3, "\u03bcs": 10**3, "ms": 10**6, "s": 10**9}
+_UNITS_NS |= {"m": 60 * 10**9, "min": 60 * 10**9, "h": 3600 * 10**9}
+_LONGEST_NS = 1 << 61  # 73 years, so that a few of them and a clock's reading fit in 64 bits.
+
+
+def parse_duration_ns(argument: str, text: str) -> int:
+    """A number with no unit is seconds. Raises ValueError, which names `argument`."""
+    match = re.fullmatch(r"\s*(?=\.?\d)(\d{0,18})(?:\.(\d{0,18})\d*)?\s*(\w*)\s*", text.lower())
+    if match is None or (unit_ns := _UNITS_NS.get(match[3] or "s")) is None:
+        raise ValueError(
+            f"{argument} cannot be {text!r}. Give a time such as 20us, 500ms, 2s, 5m or 1h."
+        )
+    decimals = match[2] or ""
+    return min(int(match[1] + decimals) * unit_ns // int(10 ** len(decimals)), _LONGEST_NS)
 
 
 def format_duration(nanoseconds: float) -> str:

@@ -8,6 +8,7 @@ import time
 from typing import NamedTuple
 
 from marey.base import options
+from marey.base.units import parse_duration_ns
 from marey.cli.recording_options import parse_length_ns
 from marey.control.request import Request
 
@@ -46,7 +47,7 @@ class Window(NamedTuple):
         if self.delay is not None and self.start_at is not None:
             raise ValueError("--delay cannot be used with --start-at. Choose one way.")
         if self.delay is not None:
-            delay_ns = options.parse_duration_ns("--delay", self.delay)
+            delay_ns = parse_duration_ns("--delay", self.delay)
             return request._replace(start_at_ns=time.time_ns() + delay_ns if delay_ns else 0)
         if self.start_at is not None:
             return request._replace(start_at_ns=_parse_moment_ns(self.start_at))
@@ -57,7 +58,7 @@ class Window(NamedTuple):
             return request
         if request.steps and re.fullmatch(r"\s*\d{1,9}\s*", self.warmup):
             return request._replace(warmup_steps=int(self.warmup))
-        return request._replace(warmup_ns=options.parse_duration_ns("--warmup", self.warmup))
+        return request._replace(warmup_ns=parse_duration_ns("--warmup", self.warmup))
 
 
 def _parse_moment_ns(start_at: str) -> int:

@@ -7,6 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from marey.base import options
+from marey.base.units import parse_duration_ns
 from marey.sources import find_sources
 
 
@@ -62,6 +63,6 @@ def parse(
 
 
 def parse_length_ns(flag: str, text: str) -> int:
-    if (length_ns := options.parse_duration_ns(flag, text)) == 0:
+    if (length_ns := parse_duration_ns(flag, text)) == 0:
         raise ValueError(f"{flag} cannot be {text!r}. Give a time above zero.")
     return length_ns

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from marey.base.options import parse_duration_ns
+from marey.base.units import parse_duration_ns
 
 _FORMS = "step=2s, step=3x, span:NAME=500ms, span:NAME=3x, stall=5m, exception, every=30s or keep=5"
 

@@ -3,29 +3,15 @@
 from __future__ import annotations
 
 import dataclasses
-import re
 from collections.abc import Iterator, Mapping, Sequence
-from decimal import Decimal
 from typing import NamedTuple
 
 import polars as pl
 
 from marey.base.options import parse_steps
+from marey.base.units import parse_duration_ns
 from marey.trace.errors import TraceError
 from marey.trace.stream import STEP_LANE, EventStream, HealthEntry, Process, merge_metadata
-
-_UNITS_NS = {"ns": 1, "us": 10**3, "µs": 10**3, "μs": 10**3, "ms": 10**6, "s": 10**9}
-_UNITS_NS |= {"m": 60 * 10**9, "min": 60 * 10**9, "h": 3600 * 10**9}
-_LONGEST_NS = 1 << 61
-
-
-def _parse_time_ns(flag: str, text: str | None) -> int | None:
-    if text is None:
-        return None
-    match = re.fullmatch(r"\s*([0-9]{1,18}(?:\.[0-9]*)?|\.[0-9]+)\s*(\w*)\s*", text.lower())
-    if match is None or (unit := _UNITS_NS.get(match[2] or "s")) is None:
-        raise ValueError(f"{flag} cannot be {text!r}. Give a time such as 20us, 500ms, 2s or 5m.")
-    return min(int(Decimal(match[1]) * unit), _LONGEST_NS)
 
 
 class Limits(NamedTuple):
@@ -38,14 +24,17 @@ class Limits(NamedTuple):
     def parse(
         cls, start: str | None, end: str | None, steps: str | None, min_duration: str | None
     ) -> Limits:
-        from_ns, to_ns = _parse_time_ns("--from", start), _parse_time_ns("--to", end)
+        from_ns, to_ns, shortest_ns = (
+            None if text is None else parse_duration_ns(flag, text)
+            for flag, text in (("--from", start), ("--to", end), ("--min-duration", min_duration))
+        )
         if to_ns is not None and to_ns <= (from_ns or 0):
             raise ValueError(f"--to {end} is not after --from {start or 0}.")
         chosen: range | int | None = None
         if steps is not None:
             first, stop = parse_steps("--steps", steps)
             chosen = range(first, stop) if ":" in steps else stop
-        return cls(from_ns, to_ns, chosen, _parse_time_ns("--min-duration", min_duration))
+        return cls(from_ns, to_ns, chosen, shortest_ns)
 
 
 class Aligned:

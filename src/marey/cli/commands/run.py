@@ -18,6 +18,7 @@ from marey.base import options
 from marey.base.masking import mask_command, mask_text
 from marey.base.messages import tell
 from marey.base.shortage import is_disk_full
+from marey.base.units import parse_duration_ns
 from marey.capture import child_watch, children, knobs
 from marey.cli import recording_options as shared
 from marey.cli.closing_summary import summarise_and_point_on
@@ -127,7 +128,7 @@ def _parse_window(delay: str | None, duration: str | None) -> tuple[int, int] | 
     """From the launch."""
     if delay is None and duration is None:
         return None
-    from_ns = options.parse_duration_ns("--delay", delay or "0")
+    from_ns = parse_duration_ns("--delay", delay or "0")
     if duration is None:
         return from_ns, _NEVER_NS
     return from_ns, from_ns + shared.parse_length_ns("--duration", duration)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import codecs
+import json
 import os
 import re
 from collections.abc import Callable, Mapping
@@ -112,11 +112,9 @@ class Config(NamedTuple):
 
 
 def _decode(data: bytes) -> str:
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return data.decode("utf-16", errors="replace")
-    if b"\0" in data[:2]:  # UTF-16 with no mark.
-        return data.decode("utf-16-be" if data[0] == 0 else "utf-16-le", errors="replace")
-    return data.decode("utf-8-sig", errors="surrogateescape")
+    encoding = json.detect_encoding(data)
+    # A path may hold bytes that are not UTF-8.
+    return data.decode(encoding, "surrogateescape" if encoding.startswith("utf-8") else "replace")
 
 
 def parse(data: bytes, origin: str, *, is_base: bool = False) -> Config:

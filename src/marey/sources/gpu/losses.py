@@ -6,7 +6,7 @@ import os
 from typing import NamedTuple
 
 from marey.base.messages import pass_on_interruption, warn
-from marey.base.options import parse_duration_ns
+from marey.base.units import parse_duration_ns
 
 WAIT_VARIABLE = "MAREY_GPU_WAIT"
 
