@@ -31,6 +31,17 @@ def test_a_stop_does_not_break_another_threads_walk_over_the_environment():
     """)
 
 
+def test_a_child_takes_the_emptied_variables_for_unset():
+    run_python("""
+        import os, subprocess, sys, threading, marey
+        threading.Thread(target=threading.Event().wait, daemon=True).start()
+        marey.profile("out.marey").start().stop()
+        assert os.environ["MAREY_CAPTURES"] == ""
+        check = "import sys; assert 'marey' not in sys.modules and '' not in sys.path[1:]"
+        subprocess.run([sys.executable, "-c", check], check=True)
+    """)
+
+
 def test_native_code_sees_each_change_and_may_keep_reading_what_it_saw():
     run_python("""
         import ctypes, itertools, os, marey

@@ -1,5 +1,5 @@
 // A frame of the calling thread. These hold still while the thread is in native code, so they can
-// be read without the GIL. With the GIL, any thread's can.
+// be read without the GIL.
 #pragma once
 
 #include <Python.h>
@@ -14,12 +14,9 @@ class OwnFrame {
 #if PY_VERSION_HEX >= 0x030d0000
   explicit OwnFrame(const PyThreadState* own)
       : OwnFrame(reinterpret_cast<const char*>(own->current_frame)) {}
-  static bool can_read(const PyThreadState*) { return true; }
 #else
   explicit OwnFrame(const PyThreadState* own)
       : OwnFrame(reinterpret_cast<const char*>(own->cframe->current_frame)) {}
-  // A foreign thread lists its state before it fills it in.
-  static bool can_read(const PyThreadState* thread) { return thread->cframe != nullptr; }
 #endif
 
   explicit operator bool() const { return bytes_ != nullptr; }

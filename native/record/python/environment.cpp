@@ -1,10 +1,10 @@
 // Changes a variable while the program's other threads read the environment. setenv() frees the
 // array under them, and never frees a value.
 #include "record/python/module.h"
-#include "record/interpreter/own_frame.h"
 
 #include <unistd.h>
 
+#include <cstring>
 #include <deque>
 #include <map>
 #include <string>
@@ -42,37 +42,19 @@ void set_in_process(const std::string& name, const char* value) {
   if (changes.size() > kChangesKept) changes.pop_front();
 }
 
-bool may_walk_environment(const PyCodeObject* code) {
-  for (Py_ssize_t index = 0; index < PyTuple_GET_SIZE(code->co_names); ++index) {
-    // The last three are how os.environ's own methods and views name their parts.
-    for (const char* name : {"environ", "environb", "encodekey", "decodekey", "_mapping"}) {
-      PyObject* used = PyTuple_GET_ITEM(code->co_names, index);
-      if (PyUnicode_CompareWithASCIIString(used, name) == 0) return true;
-    }
-  }
-  return false;
-}
-
-// os.environ lists its keys first, and raises KeyError for one that has gone meanwhile.
-bool may_another_thread_be_walking() {
-  PyThreadState* thread = PyInterpreterState_ThreadHead(PyInterpreterState_Get());
-  for (; thread != nullptr; thread = PyThreadState_Next(thread)) {
-    if (thread == PyThreadState_Get() || !OwnFrame::can_read(thread)) continue;
-    int depth = 0;
-    for (OwnFrame frame(thread); frame && depth < 2; frame = frame.caller()) {
-      if (frame.code() != nullptr && may_walk_environment(frame.code())) return true;
-      depth += frame.code() != nullptr;
-    }
-  }
-  return false;
-}
-
+// Returns whether it removed the variable, which it does only if no other thread could be copying
+// os.environ. The GIL keeps one from starting between the test and the removal.
 PyObject* set_variable(PyObject*, PyObject* args) {
   PyObject *variables, *name;
-  const char* value = nullptr;
-  if (!PyArg_ParseTuple(args, "O!S|y", &PyDict_Type, &variables, &name, &value)) return nullptr;
-  const bool is_emptied = value == nullptr && may_another_thread_be_walking();
-  if (is_emptied) value = "";
+  const char* value;
+  int remove;
+  if (!PyArg_ParseTuple(args, "O!Syp", &PyDict_Type, &variables, &name, &value, &remove)) {
+    return nullptr;
+  }
+  PyThreadState* own = PyThreadState_Get();
+  const bool is_alone =
+      PyInterpreterState_ThreadHead(own->interp) == own && PyThreadState_Next(own) == nullptr;
+  if (remove && is_alone) value = nullptr;
   set_in_process(PyBytes_AS_STRING(name), value);
   if (value != nullptr) {
     PyObject* bytes = PyBytes_FromString(value);
@@ -81,7 +63,7 @@ PyObject* set_variable(PyObject*, PyObject* args) {
   } else if (PyDict_Contains(variables, name) == 1) {
     PyDict_DelItem(variables, name);
   }
-  return PyErr_Occurred() ? nullptr : PyBool_FromLong(is_emptied);
+  return PyErr_Occurred() ? nullptr : PyBool_FromLong(value == nullptr);
 }
 
 PyMethodDef environment_functions[] = {{"set_variable", set_variable, METH_VARARGS, nullptr}, {}};

@@ -26,7 +26,7 @@ def _report_unrecorded(error):  # type: (Exception) -> None
     )
     for capture in json.loads(os.environ["MAREY_CAPTURES"]):
         path = os.path.join(capture["folder"], os.uname()[1].replace("/", "_") + ".processes")
-        with open(path, "a") as roster:  # See capture/roster.py.
+        with open(path, "a") as roster:  # See storage/roster.py.
             roster.write("unrecorded\t%d\t%s\n" % (os.getpid(), " ".join(reason.split())))  # noqa: UP031
 
 
@@ -43,7 +43,7 @@ def _start():  # type: () -> None
 
 
 sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != _HERE]
-if "MAREY_CAPTURES" in os.environ:
+if os.environ.get("MAREY_CAPTURES"):
     _start()
 
 # Python expects the ImportError if there is no other sitecustomize. Python 2 clears the globals

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import math
 import os
-import posix
 import sys
 
 from marey._native import __version__
@@ -13,6 +12,7 @@ from marey.base.masking import MASK, mask_command, mask_text
 from marey.base.messages import pass_on_interruption
 from marey.base.metadata_masking import LONGEST_COMMAND_WORD, mask_value
 from marey.base.secret_names import is_secret_name
+from marey.patching.environment import copy_variables
 
 FRAMEWORKS = (
     "accelerate",
@@ -60,7 +60,7 @@ def own_command() -> list[str]:
     words = sys.orig_argv[:_MOST_COMMAND_WORDS]
     # A shell expands `login $MY_TOKEN` to a word that only the environment shows to be secret.
     line = os.fsencode(" ".join(words))
-    for name, value in posix.environ.copy().items():  # Other threads may be changing it.
+    for name, value in copy_variables().items():
         if len(value) >= _SHORTEST_SECRET and value in line and is_secret_name(os.fsdecode(name)):
             words = [word.replace(os.fsdecode(value), MASK) for word in words]
     rest = ["..."] if len(sys.orig_argv) > len(words) else []

@@ -7,7 +7,7 @@ import posix
 
 from marey import _native
 
-# These could not be removed, because another thread may have been copying os.environ.
+# These were left empty, since removing one breaks another thread's walk over os.environ.
 _emptied: set[str] = set()
 
 
@@ -17,9 +17,14 @@ def get_variable(name: str) -> str | None:
 
 
 def set_variable(name: str, value: str | None) -> None:
-    """None removes it."""
+    """None removes it, or leaves it empty if the program has other threads."""
     if value == os.environ.get(name) and name not in _emptied:
         return
-    encoded = [os.fsencode(each) for each in (name, value) if each is not None]
-    is_emptied = _native.set_variable(posix.environ, *encoded)  # The dictionary inside os.environ.
-    _emptied.add(name) if is_emptied else _emptied.discard(name)
+    encoded = os.fsencode(name), os.fsencode(value or "")
+    is_removed = _native.set_variable(posix.environ, *encoded, value is None)
+    _emptied.add(name) if value is None and not is_removed else _emptied.discard(name)
+
+
+def copy_variables() -> dict[bytes, bytes]:
+    """In one step, unlike `os.environ.copy()`, which fails if another thread removes one."""
+    return posix.environ.copy()
