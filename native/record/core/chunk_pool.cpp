@@ -95,7 +95,8 @@ bool ChunkPool::renew(Lease& lease, ChunkKind kind) {
   lease.chunk = nullptr;
   lease.limit = lease.cursor = nullptr;
 
-  // Only a first chunk may be second-hand: readers take each thread's chunks in sequence.
+  // Only a thread's first chunk may be one that another thread began, since readers take each
+  // thread's chunks in sequence.
   if (kind == ChunkKind::kEvents && lease.events == 0 && !part_used_.empty()) {
     std::tie(lease.chunk, lease.cursor) = part_used_.back();
     part_used_.pop_back();

@@ -7,7 +7,7 @@ namespace {
 
 constexpr uint64_t kPerThreadStream = 2;
 
-// The outermost call that this thread is in. The calls inside it are the vendor's own business.
+// The outermost call that this thread is in. The calls that it makes are not recorded.
 struct ThreadCalls {
   const VendorCall* open;
   uint64_t correlation;

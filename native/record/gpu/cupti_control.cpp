@@ -254,7 +254,7 @@ Failure turn_on(const Settings& settings) {
   }
   ours.is_on = true;
   ours.wait_ns = settings.wait_ns;
-  // Never twice, which has been seen to spoil the times of kernels.
+  // Doing this twice has been seen to spoil the times of kernels.
   if (settings.gives_clock && !ours.has_clock) {
     ours.has_clock = api.register_clock(on_timestamp) == kSuccess;
   }

@@ -46,7 +46,7 @@ void Delivery::add(Work work, FieldBuffer& fields) {
   const LaunchFacts* launch = launch_of(id);
   Token token = token_of(work, launch);
   const uint32_t forcing = work.end == 0 && work.graph.graph == 0 ? tracer_.forcing_for.load() : 0;
-  if (forcing != 0 && launch == nullptr) return;  // It began too late to be anyone's.
+  if (forcing != 0 && launch == nullptr) return;  // It began after the stop of these captures.
   // Cut short, it stays awaited by those who forced the flush, and is untimed for the others.
   const bool stays_awaited = forcing != 0 && tracer_.launches.keep_awaited_by(id, forcing);
   if (stays_awaited) token.captures &= ~forcing;

@@ -120,10 +120,10 @@ std::vector<Launches::Awaited> Launches::awaited(uint32_t capture, uint32_t mark
   for_each_awaited([&](const Entry& entry) {
     if (!(entry.awaited_by & capture) || entry.round > mark) return;
     const LaunchFacts facts = entry.facts();
-    const bool is_silent = entry.pending > 0;
-    if (is_silent || facts.role == open_ended_role) {
+    const bool is_unreported = entry.pending > 0;
+    if (is_unreported || facts.role == open_ended_role) {
       const uint64_t stream = entry.is_stream_destroyed ? kDestroyedStream : facts.stream;
-      groups[{facts.role, facts.device, stream}] += is_silent;
+      groups[{facts.role, facts.device, stream}] += is_unreported;
     }
   });
   for (uint32_t rest = capture; rest != 0; rest &= rest - 1) {
@@ -133,8 +133,8 @@ std::vector<Launches::Awaited> Launches::awaited(uint32_t capture, uint32_t mark
     }
   }
   std::vector<Awaited> all;
-  for (const auto& [key, silent] : groups) {
-    all.push_back({std::get<0>(key), std::get<1>(key), std::get<2>(key), silent});
+  for (const auto& [key, unreported] : groups) {
+    all.push_back({std::get<0>(key), std::get<1>(key), std::get<2>(key), unreported});
   }
   return all;
 }

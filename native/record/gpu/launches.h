@@ -30,7 +30,7 @@ class Launches {
     uint32_t role;
     int32_t device;
     uint64_t stream;
-    uint64_t silent;  // How many have not reported at all.
+    uint64_t unreported;  // How many have given no record at all.
   };
 
   void allocate();

@@ -22,14 +22,14 @@ using namespace std::chrono_literals;
 
 constexpr auto kShortestPause = 40ms;
 constexpr int kPauseForEachLook = 500;  // So a large job costs no more than 0.2% of a core.
-// A Python that has the invitation is given this long to join.
+// A Python whose MAREY_CAPTURES names the recording is given this long to join.
 constexpr int64_t kStartUpNs = 500'000'000;
 constexpr unsigned kHasNotExecuted = 0x40;  // The kernel's PF_FORKNOEXEC.
 
 struct ChildWatch {
   pid_t watcher, root;
-  int64_t since_ns;  // On the boot clock. Older children were never invited.
-  std::string roster, invitation;
+  int64_t since_ns;  // On the boot clock. Older children cannot join.
+  std::string roster, folder_json;
   std::vector<std::string> exempt;  // Parts of command lines.
   std::set<pid_t> listed;
 };
@@ -118,7 +118,7 @@ bool list_if_python(const ChildWatch& watch, pid_t pid, int64_t age_ns) {
   const auto is_in_line = [&](const std::string& part) { return line.find(part) != line.npos; };
   if (command.empty() || !runs_python(pid, command)) return false;
   if (std::any_of(watch.exempt.begin(), watch.exempt.end(), is_in_line)) return true;
-  const bool may_join = text_of(folder_of(pid) + "environ").find(watch.invitation) != line.npos &&
+  const bool may_join = text_of(folder_of(pid) + "environ").find(watch.folder_json) != line.npos &&
                         std::find(command.begin(), command.end(), "-S") == command.end();
   if (may_join && age_ns < kStartUpNs) return false;
   append_to(watch.roster, "started\t" + std::to_string(pid) + "\t" + program_of(command) + "\n");
@@ -169,10 +169,10 @@ OwnThread child_watcher([] { return new BackgroundThread("marey-children", look_
 PyObject* watch_children(PyObject*, PyObject* args) {
   unsigned long long id;
   int root;
-  const char *roster, *invitation, *exempt;
-  if (!PyArg_ParseTuple(args, "Kiyss", &id, &root, &roster, &invitation, &exempt)) return nullptr;
+  const char *roster, *folder_json, *exempt;
+  if (!PyArg_ParseTuple(args, "Kiyss", &id, &root, &roster, &folder_json, &exempt)) return nullptr;
   const int64_t since_ns = root == getpid() ? clock_ns(CLOCK_BOOTTIME) : 0;
-  const ChildWatch watch{getpid(), root, since_ns, roster, invitation, split(exempt, '\n'), {}};
+  const ChildWatch watch{getpid(), root, since_ns, roster, folder_json, split(exempt, '\n'), {}};
   {
     std::lock_guard lock(fork_safe_mutex());
     child_watches[id] = std::make_shared<ChildWatch>(watch);

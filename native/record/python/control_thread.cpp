@@ -23,22 +23,22 @@ constexpr int64_t kLongestPollMs = 5000;
 PyObject* take_turn = nullptr;
 std::vector<pollfd>& watched = *new std::vector<pollfd>;
 std::atomic<int64_t> due_ns{0};
-std::atomic<int> bell{-1};
-std::atomic<ino_t> bell_inode{0};
+std::atomic<int> wake_socket{-1};
+std::atomic<ino_t> wake_socket_inode{0};
 
 std::atomic<bool> was_signalled{false};
 struct sigaction earlier_action;
 
 // The program may have closed the descriptor, and reused its number.
-bool has_bell() {
+bool has_wake_socket() {
   struct stat found;
-  return fstat(bell, &found) == 0 && found.st_ino == bell_inode;
+  return fstat(wake_socket, &found) == 0 && found.st_ino == wake_socket_inode;
 }
 
 // Safe in a signal handler.
-void ring() {
+void wake_thread() {
   due_ns = 0;
-  if (has_bell()) send(bell, "", 1, MSG_DONTWAIT | MSG_NOSIGNAL);
+  if (has_wake_socket()) send(wake_socket, "", 1, MSG_DONTWAIT | MSG_NOSIGNAL);
 }
 
 // The turn gives the descriptors to watch, and the monotonic time of the next turn.
@@ -76,17 +76,17 @@ OwnThread control([] {
 
 void interrupt() {
   is_interrupted = true;
-  ring();
+  wake_thread();
 }
 
 BackgroundThread::Clock::time_point wait_for_turn() {
-  const bool is_deaf = !watched.empty() && !has_bell();
+  const bool cannot_be_woken = !watched.empty() && !has_wake_socket();
   const int64_t left_ns = std::clamp<int64_t>(due_ns - clock_ns(CLOCK_MONOTONIC), 0,
-                                              is_deaf ? 0 : kLongestPollMs * 1'000'000);
+                                              cannot_be_woken ? 0 : kLongestPollMs * 1'000'000);
   const timespec left{left_ns / 1'000'000'000, left_ns % 1'000'000'000};
   const bool has_input = ppoll(watched.data(), watched.size(), &left, nullptr) > 0;
   if (is_interrupted.exchange(false)) return {};
-  if (has_input || clock_ns(CLOCK_MONOTONIC) >= due_ns || is_deaf) run_turn();
+  if (has_input || clock_ns(CLOCK_MONOTONIC) >= due_ns || cannot_be_woken) run_turn();
   return {};
 }
 
@@ -103,12 +103,12 @@ PyObject* stop_control(PyObject*, PyObject*) {
   Py_RETURN_NONE;
 }
 
-PyObject* set_bell(PyObject*, PyObject* args) {
+PyObject* set_wake_socket(PyObject*, PyObject* args) {
   int descriptor;
   unsigned long long inode;
   if (!PyArg_ParseTuple(args, "iK", &descriptor, &inode)) return nullptr;
-  bell = descriptor;
-  bell_inode = inode;
+  wake_socket = descriptor;
+  wake_socket_inode = inode;
   Py_RETURN_NONE;
 }
 
@@ -118,14 +118,14 @@ PyObject* move_descriptor(PyObject*, PyObject* number) {
 }
 
 PyObject* wake_control(PyObject*, PyObject*) {
-  ring();
+  wake_thread();
   Py_RETURN_NONE;
 }
 
 void on_signal(int number, siginfo_t* info, void* context) {
   const int error = errno;
   was_signalled = true;
-  ring();
+  wake_thread();
   errno = error;
   if (earlier_action.sa_flags & SA_SIGINFO) {
     earlier_action.sa_sigaction(number, info, context);
@@ -153,14 +153,15 @@ PyObject* take_sigusr2(PyObject*, PyObject*) {
   return PyBool_FromLong(was_signalled.exchange(false));
 }
 
-PyMethodDef control_thread_functions[] = {{"start_control", start_control, METH_O, nullptr},
-                                          {"stop_control", stop_control, METH_NOARGS, nullptr},
-                                          {"set_bell", set_bell, METH_VARARGS, nullptr},
-                                          {"move_out_of_the_way", move_descriptor, METH_O, nullptr},
-                                          {"wake_control", wake_control, METH_NOARGS, nullptr},
-                                          {"catch_sigusr2", catch_sigusr2, METH_NOARGS, nullptr},
-                                          {"take_sigusr2", take_sigusr2, METH_NOARGS, nullptr},
-                                          {}};
+PyMethodDef control_thread_functions[] = {
+    {"start_control", start_control, METH_O, nullptr},
+    {"stop_control", stop_control, METH_NOARGS, nullptr},
+    {"set_wake_socket", set_wake_socket, METH_VARARGS, nullptr},
+    {"move_out_of_the_way", move_descriptor, METH_O, nullptr},
+    {"wake_control", wake_control, METH_NOARGS, nullptr},
+    {"catch_sigusr2", catch_sigusr2, METH_NOARGS, nullptr},
+    {"take_sigusr2", take_sigusr2, METH_NOARGS, nullptr},
+    {}};
 
 }  // namespace
 

@@ -97,7 +97,7 @@ PyObject* awaited(PyObject* self, PyObject* args) {
   });
   PyObject* list = PyList_New(0);
   for (const auto& each : groups) {
-    append(list, Py_BuildValue("(IiKK)", each.role, each.device, each.stream, each.silent));
+    append(list, Py_BuildValue("(IiKK)", each.role, each.device, each.stream, each.unreported));
   }
   return list;
 }

@@ -61,7 +61,7 @@ class Part:
 
 
 _parts: list[Part] = []
-_bell: list[OwnSocket] = []
+_wake_pair: list[OwnSocket] = []  # The thread polls the first, and `wake` writes to the second.
 _failures: set[str] = set()
 _usual_switch_seconds: list[float] = []
 
@@ -70,7 +70,7 @@ wake = _native.wake_control
 
 def add(part: Part) -> None:
     """Raises OSError."""
-    _renew_bell()
+    _renew_wake_pair()
     _parts.append(part)
     if not _native.start_control(_take_turn):
         _parts.remove(part)
@@ -85,16 +85,16 @@ def remove(part: Part) -> None:
         _native.stop_control()
 
 
-def _close_bell() -> None:
-    while _bell:
-        _bell.pop().close()
+def _close_wake_pair() -> None:
+    while _wake_pair:
+        _wake_pair.pop().close()
 
 
-def _renew_bell() -> None:
-    if not _bell or not all(end.is_intact() for end in _bell):
-        _close_bell()
-        _bell[:] = map(OwnSocket, _socket.socketpair(_socket.AF_UNIX, _socket.SOCK_STREAM))
-        _native.set_bell(_bell[1].descriptor, _bell[1].inode)
+def _renew_wake_pair() -> None:
+    if not _wake_pair or not all(end.is_intact() for end in _wake_pair):
+        _close_wake_pair()
+        _wake_pair[:] = map(OwnSocket, _socket.socketpair(_socket.AF_UNIX, _socket.SOCK_STREAM))
+        _native.set_wake_socket(_wake_pair[1].descriptor, _wake_pair[1].inode)
 
 
 @contextlib.contextmanager
@@ -123,11 +123,11 @@ def _restore_switch_interval() -> None:
 def _take_turn() -> tuple[list[int], int]:
     with _brisk():
         try:
-            _renew_bell()
+            _renew_wake_pair()
         except OSError:  # The program has closed ours, and has none to spare.
             return [], time.monotonic_ns() + _RETRY_NS
         with contextlib.suppress(BlockingIOError):
-            _bell[0].socket.recv(4096)
+            _wake_pair[0].socket.recv(4096)
         for part in list(_parts):
             try:
                 part.take_turn()
@@ -139,7 +139,7 @@ def _take_turn() -> tuple[list[int], int]:
         vars(threading)["_active"].pop(threading.get_ident(), None)
         descriptors = [each for part in list(_parts) for each in part.descriptors()]
         due_ns = min((part.due_ns() for part in list(_parts)), default=NEVER)
-    return [_bell[0].descriptor, *descriptors], due_ns
+    return [_wake_pair[0].descriptor, *descriptors], due_ns
 
 
 def close() -> None:
@@ -147,14 +147,14 @@ def close() -> None:
     while _parts:
         with contextlib.suppress(Exception):
             _parts.pop().close()
-    _close_bell()
+    _close_wake_pair()
 
 
 def _abandon() -> None:
     _restore_switch_interval()  # The fork may have come in the middle of a turn.
     while _parts:
         _parts.pop().abandon()
-    _close_bell()
+    _close_wake_pair()
 
 
 lifecycle.call_at_exit(close)
