@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <cstring>
 #include <string_view>
+#include <type_traits>
 
 static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "the format is little-endian");
 
@@ -219,7 +220,8 @@ struct CounterField {
   };
   uint32_t is_real;
 
-  CounterField(int64_t value = 0) : integer(value), is_real(0) {}
+  template <class Integer = int, class = std::enable_if_t<std::is_integral_v<Integer>>>
+  CounterField(Integer value = 0) : integer(value), is_real(0) {}
   CounterField(double value) : real(value), is_real(1) {}
 };
 #pragma pack(pop)

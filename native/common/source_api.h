@@ -42,6 +42,8 @@ struct SourceApi {
   bool (*wants_allocations)();
   void (*allocation)(const char* name, const AllocationField& allocation);
   void (*connect)();
+  // Like marey.counter(): it goes to the captures that record the calling thread's spans.
+  void (*counter)(const char* name, CounterField value);
 
   void give_back(Pending* pending) const {
     if (!pending->is_pooled) return free_unpooled(pending);

@@ -127,6 +127,21 @@ def test_a_source_is_called_in_order_and_writes_to_its_own_capture_alone():
     assert (rows(other, category="user_annotation"), health_counts(other)) == ([], {})
 
 
+def test_a_source_writes_counters_to_its_own_capture_alone():
+    trace = record_itself("""
+        import marey, tiny_plugin
+        with marey.profile("other.marey", sources=["gc"]), marey.profile("out.marey") as capture:
+            tiny_plugin.latest.counter("depth", 7)
+            capture.pause("queue")
+            tiny_plugin.latest.counter("depth", 8)
+            capture.resume("queue")
+            tiny_plugin.latest.counter("depth", 0.5)
+        tiny_plugin.latest.counter("depth", 9)
+    """)
+    assert [row["args"]["value"] for row in rows(trace, "depth", category="counter")] == [7, 0.5]
+    assert rows(marey.load("other.marey"), "depth") == []
+
+
 def test_a_forked_child_gets_a_source_of_its_own():
     trace = profile_program("import os; os.wait() if os.fork() else os._exit(0)")
     assert len({row["pid"] for row in rows(trace, "drain")}) == len(rows(trace, "drain")) == 2

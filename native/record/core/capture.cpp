@@ -44,9 +44,9 @@ void forget_captures_in_child() {
 
 Capture::Capture(CaptureOptions options)
     : options_(std::move(options)),
-      housekeeper_("marey-files", [this] { return keep_house(); }),
+      file_thread_("marey-files", [this] { return maintain_file(); }),
       pool_(options_.path, options_.limits, options_.clock, !options_.copy_to.empty(),
-            [this] { housekeeper_.wake(); }) {
+            [this] { file_thread_.wake(); }) {
   clock_writer_.emplace(pool_, ChunkKind::kClock, nullptr);
   clock_pair_due_ = Clock::now() + kClockPairPeriod;
   try {
@@ -77,7 +77,7 @@ bool Capture::attach() {
   }
   routing.live |= bit_;
   routing.open |= bit_;
-  look_outside();
+  follow_window_and_parents();
   return true;
 }
 
@@ -129,23 +129,28 @@ void Capture::free_slot() { routing.captures[slot_] = nullptr; }
 
 void Capture::add_worker(const char* name, BackgroundThread::Step step,
                          std::function<void()> finish) {
-  worker_.emplace(name, std::move(step));
-  finish_worker_ = std::move(finish);
+  workers_.emplace_back(name, std::move(step)).finish = std::move(finish);
+}
+
+int64_t Capture::count_call(std::string_view name) {
+  std::lock_guard lock(calls_mutex_);
+  return calls_[std::string(name)]++;
 }
 
 bool Capture::start_threads() {
   if (!(routing.live & bit_)) return true;
-  return housekeeper_.start() && (!worker_ || worker_->start()) &&
-         (!mirror_ || mirror_->thread.start());
+  bool all_run = file_thread_.start() && (!mirror_ || mirror_->thread.start());
+  for (Worker& worker : workers_) all_run &= worker.start();
+  return all_run;
 }
 
 void Capture::stop_threads() {
-  if (worker_) worker_->stop(kForkPatience);
-  housekeeper_.stop(kForkPatience);
+  for (Worker& worker : workers_) worker.stop(kForkPatience);
+  file_thread_.stop(kForkPatience);
   if (mirror_) mirror_->thread.stop(kForkPatience);
 }
 
-void Capture::look_outside() {
+void Capture::follow_window_and_parents() {
   const int64_t now_ns = clock_ns(CLOCK_MONOTONIC);
   const auto owner = read_status(owner_);
   if (now_ns >= options_.until_ns || (owner && owner->state == FileState::kStopped)) {
@@ -164,7 +169,7 @@ void Capture::look_outside() {
   if (is_following_ && std::exchange(paused_outside_, paused) != paused) route();
 }
 
-Clock::time_point Capture::keep_house() {
+Clock::time_point Capture::maintain_file() {
   if (is_over_) return Clock::now() + 1h;
   pool_.maintain();
   const auto now = Clock::now();
@@ -180,7 +185,7 @@ Clock::time_point Capture::keep_house() {
     clock_writer_->record(RecordKind::kClock, 0, pair.ticks,
                           {reinterpret_cast<const char*>(times), sizeof times, sizeof times});
   }
-  look_outside();
+  follow_window_and_parents();
   for (const int64_t edge_ns : {options_.from_ns, options_.until_ns}) {
     const Clock::time_point edge{std::chrono::nanoseconds(edge_ns)};
     if (edge > now) heartbeat_due_ = std::min(heartbeat_due_, edge);
@@ -213,10 +218,14 @@ bool Capture::retire_writers() {
 
 bool Capture::close() {
   routing.open &= ~bit_;
-  bool idle = !worker_ || worker_->stop(kClosePatience);
-  if (idle && finish_worker_) finish_worker_();
+  bool idle = true;
+  for (Worker& worker : workers_) {
+    const bool has_stopped = worker.stop(kClosePatience);
+    if (has_stopped && worker.finish) worker.finish();
+    idle &= has_stopped;
+  }
   idle &= retire_writers();
-  idle &= housekeeper_.stop(kClosePatience);
+  idle &= file_thread_.stop(kClosePatience);
   pool_.finish();
   if (mirror_) {
     if (mirror_->flush()) unlink(options_.path.c_str());

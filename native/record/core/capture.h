@@ -1,6 +1,8 @@
 // The live captures of this process, and which events each one wants.
 #pragma once
 
+#include <list>
+#include <map>
 #include <optional>
 
 #include "record/core/mirror.h"
@@ -85,7 +87,11 @@ class Capture {
   ChunkPool& pool() { return pool_; }
 
   // Runs `step` on a thread of its own until the capture closes, and then `finish` once.
+  // Each call adds a worker, which `start_threads` starts.
   void add_worker(const char* name, BackgroundThread::Step step, std::function<void()> finish);
+
+  // How often it was called with this name before. Any thread may ask.
+  int64_t count_call(std::string_view name);
 
   void stop_threads();
   bool start_threads();
@@ -95,21 +101,27 @@ class Capture {
   bool is_scheduled = false;  // Then Python counts its steps.
 
  private:
-  BackgroundThread::Clock::time_point keep_house();
-  void look_outside();
+  struct Worker : BackgroundThread {
+    using BackgroundThread::BackgroundThread;
+    std::function<void()> finish;
+  };
+
+  BackgroundThread::Clock::time_point maintain_file();
+  void follow_window_and_parents();
   void route();  // Needs `sources_mutex_`.
   bool retire_writers();
 
   const CaptureOptions options_;
-  BackgroundThread housekeeper_;
+  BackgroundThread file_thread_;
   ChunkPool pool_;
   std::optional<Writer> clock_writer_;
   std::optional<Mirror> mirror_;
   std::optional<File> owner_, leader_;
-  std::optional<BackgroundThread> worker_;
-  std::function<void()> finish_worker_;
+  std::list<Worker> workers_;
   BackgroundThread::Clock::time_point heartbeat_due_{}, clock_pair_due_{};
   std::atomic<bool> is_over_{false};
+  std::mutex calls_mutex_;
+  std::map<std::string, int64_t> calls_;
   std::mutex sources_mutex_;
   uint32_t sources_ = 0;
   uint32_t paused_ = 0;

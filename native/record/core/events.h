@@ -99,4 +99,20 @@ class WritingGuard {
   ThreadState& thread_;
 };
 
+// Any thread may call this, with or without the GIL. The value goes to the captures that want
+// `source` from this thread, or else to `only` whatever its scope, as from one of its workers.
+inline void write_counter(Source source, const Name& name, CounterField value,
+                          const Capture* only = nullptr) {
+  ThreadState& thread = this_thread();
+  FieldBuffer fields;
+  fields.add(FieldTag::kCounter, value);
+  const WritingGuard guard(thread);
+  const uint32_t captures =
+      only ? routing.wanted[source] & only->bit() : captures_wanting(thread, source);
+  Moment moment;
+  for_each_writer(thread, captures, [&](Writer& writer, uint32_t) {
+    writer.event(RecordKind::kInstant, name, ++thread.next_number, fields.fields(), moment);
+  });
+}
+
 }  // namespace marey

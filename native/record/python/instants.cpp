@@ -11,27 +11,20 @@ PyObject* counter_keys;
 
 bool is_recorded() { return is_wanted(kSpans) && captures_wanting(this_thread(), kSpans) != 0; }
 
-void record_instant(const Name& name, PyObject* keys, PyObject* const* values) {
+void record_instant(const Name& name, FieldBuffer& fields, PyObject* keys,
+                    PyObject* const* values) {
   ThreadState& thread = this_thread();
-  FieldBuffer fields;
   if (refresh_task(thread)) fields.add(FieldTag::kTask, thread.task);
   ArgumentEncoder encoder(fields);
   encoder.add_all(keys, values);
   encoder.report(begin_event(thread, kSpans, RecordKind::kInstant, name, fields.fields()).captures);
 }
 
-// float() of a tensor that has a gradient warns, and item() does not.
-PyObject* as_float(PyObject* value) {
-  if (PyFloat_Check(value) || !PyObject_HasAttrString(value, "item")) return PyNumber_Float(value);
-  PyObject* item = PyObject_CallMethod(value, "item", nullptr);
-  PyObject* number = item == nullptr ? nullptr : PyNumber_Float(item);
-  Py_XDECREF(item);
-  return number;
-}
-
 PyObject* add_mark(PyObject*, PyObject* const* args, Py_ssize_t count, PyObject* keys) {
   if (!check_name("mark", args, count, 1)) return nullptr;
-  if (is_recorded()) record_instant(name_of_text<Category::kMark>(args[0]), keys, args + 1);
+  if (!is_recorded()) Py_RETURN_NONE;
+  FieldBuffer fields;
+  record_instant(name_of_text<Category::kMark>(args[0]), fields, keys, args + 1);
   Py_RETURN_NONE;
 }
 
@@ -43,13 +36,12 @@ PyObject* counter(PyObject*, PyObject* const* args, Py_ssize_t count) {
                         Py_TYPE(args[1])->tp_name);
   }
   if (!is_recorded()) Py_RETURN_NONE;
-  int overflow = 1;
-  if (PyLong_CheckExact(args[1])) PyLong_AsLongLongAndOverflow(args[1], &overflow);
-  PyObject* number = overflow == 0 ? Py_NewRef(args[1]) : as_float(args[1]);
-  if (number == nullptr) swallow_error();  // Such as a tensor of many values: its text is kept.
-  record_instant(name_of_text<Category::kCounter>(args[0]), counter_keys,
-                 number != nullptr ? &number : args + 1);
-  Py_XDECREF(number);
+  FieldBuffer fields;
+  const auto value = counter_value(args[1]);
+  // What is not one number, such as a tensor of many, is kept as an argument.
+  value ? fields.add(FieldTag::kCounter, *value) : swallow_error();
+  record_instant(name_of_text<Category::kCounter>(args[0]), fields, value ? nullptr : counter_keys,
+                 args + 1);
   Py_RETURN_NONE;
 }
 

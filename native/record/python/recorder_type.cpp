@@ -172,6 +172,19 @@ PyObject* record_interval(PyObject* self, PyObject* args) {
   Py_RETURN_NONE;
 }
 
+PyObject* record_counter(PyObject* self, PyObject* args) {
+  unsigned int kind;
+  PyObject *name, *number;
+  if (!PyArg_ParseTuple(args, "IUO", &kind, &name, &number)) return nullptr;
+  const auto value = counter_value(number);
+  if (!value) return nullptr;
+  if (const auto capture = capture_of(self); capture && (kind & kAllSources)) {
+    write_counter(static_cast<Source>(__builtin_ctz(kind)), name_of_text<Category::kCounter>(name),
+                  *value, capture.get());
+  }
+  Py_RETURN_NONE;
+}
+
 PyObject* note(PyObject* self, PyObject* args) {
   const char *key, *text;
   if (!PyArg_ParseTuple(args, "ss", &key, &text)) return nullptr;
@@ -227,6 +240,7 @@ PyMethodDef recorder_methods[] = {
     {"bit", bit, METH_NOARGS, nullptr},
     {"now", now, METH_NOARGS, nullptr},
     {"record_interval", record_interval, METH_VARARGS, nullptr},
+    {"record_counter", record_counter, METH_VARARGS, nullptr},
     {"close", close, METH_NOARGS, nullptr},
     {},
 };

@@ -16,7 +16,28 @@ bool is_numpy_scalar(PyObject* value) {
   return false;
 }
 
+// float() of a tensor that has a gradient warns, and item() does not.
+PyObject* as_float(PyObject* value) {
+  if (PyFloat_Check(value) || !PyObject_HasAttrString(value, "item")) return PyNumber_Float(value);
+  PyObject* item = PyObject_CallMethod(value, "item", nullptr);
+  PyObject* number = item == nullptr ? nullptr : PyNumber_Float(item);
+  Py_XDECREF(item);
+  return number;
+}
+
 }  // namespace
+
+std::optional<CounterField> counter_value(PyObject* number) {
+  if (int overflow; PyLong_CheckExact(number)) {
+    const int64_t integer = PyLong_AsLongLongAndOverflow(number, &overflow);
+    if (overflow == 0) return integer;
+  }
+  PyObject* real = as_float(number);
+  if (real == nullptr) return std::nullopt;
+  const CounterField value = PyFloat_AS_DOUBLE(real);
+  Py_DECREF(real);
+  return value;
+}
 
 bool ArgumentEncoder::is_full() {
   const bool full = fields_.args().size() > kBudget;

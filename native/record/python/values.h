@@ -8,6 +8,9 @@
 
 namespace marey {
 
+// Unlike the encoder, this leaves an exception set if `number` is not one number.
+std::optional<CounterField> counter_value(PyObject* number);
+
 class ArgumentEncoder {
  public:
   explicit ArgumentEncoder(FieldBuffer& fields) : fields_(fields) {}

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, SupportsFloat
 
 from marey import _native
 from marey.base.plugins import find_plugins
@@ -27,6 +27,11 @@ class Sink:
         """Add an event between two readings of `now`, to this capture alone."""
         if self._source not in self._file.paused:
             self._file.recorder.record_interval(name, start, end, tuple(args), tuple(args.values()))
+
+    def counter(self, name: str, value: SupportsFloat, /) -> None:
+        """Add the current value of a number, to this capture alone."""
+        if self._source not in self._file.paused:
+            self._file.recorder.record_counter(_native.PLUGINS, name, value)
 
     def add_metadata(self, key: str, value: object) -> None:
         self._file.add_metadata(str(key), value)
