@@ -5,7 +5,7 @@ from pathlib import Path
 
 import polars as pl
 import pytest
-from support import run_marey, write_script
+from support import run_marey, run_python, write_script
 from support.analysis import cli, cli_json
 from support.processes import OUTPUT, record
 from support.ranks import Job
@@ -78,6 +78,37 @@ def test_an_optimizers_steps_keep_their_numbers_in_a_wrapped_file(limit):
     assert 10 < marks.height < 200
     assert marks["args"].to_list() == [f'{{"number":{step}}}' for step in marks["step"]]
     assert analyze.steps(OUTPUT)["step"][-1] == 299
+
+
+@pytest.mark.torch
+def test_several_optimizers_keep_their_steps_numbers_in_every_capture_of_a_killed_process():
+    source = """
+        import os, time, marey, torch
+        weights = [torch.nn.Parameter(torch.ones(1))]
+        one, twin = torch.optim.SGD(weights), torch.optim.SGD(weights)
+        rare = torch.optim.Adam(weights)
+        for each in (one, twin):  # So that a busy machine hardly changes a call's length.
+            each.register_step_pre_hook(lambda *_: time.sleep(0.002))
+        marey.profile("early.marey", python="off", ring="256KB").start()
+        for number in range(60):
+            if number == 7:
+                marey.profile("late.marey", python="off", ring="256KB", shapes=True).start()
+            marey.mark("number", number=number)
+            for _ in range(500):
+                with marey.span("filler"): pass
+            time.sleep(0.04)
+            if number % 4 == 0:
+                rare.step()
+            one.step()
+            twin.step()
+        os.kill(os.getpid(), 9)
+    """
+    run_python(source, status=-9)
+
+    for path, first in (("early.marey", 0), ("late.marey", 7)):
+        marks = marey.load(path).events.filter(name="number").drop_nulls("step")
+        assert 3 < marks.height < 30
+        assert marks["args"].to_list() == [f'{{"number":{first + step}}}' for step in marks["step"]]
 
 
 def test_shares_of_a_wrapped_ring_are_of_its_window():

@@ -51,6 +51,37 @@ MAREY_HOT Pending* lend(ThreadState& thread, const Token& token, void* observed)
   return pending;
 }
 
+// Steps are inferred from these ranges. Each says how many came before it in its capture, so that
+// whichever ones a ring has kept give the steps' numbers.
+__attribute__((noinline)) Token begin_optimizer_step(ThreadState& thread, Source source,
+                                                     const PlainName& name, FieldBuffer& fields) {
+  constexpr std::string_view kKey = "Earlier calls";
+  const char header[] = {static_cast<char>(ValueTag::kText), kKey.size(), 0};
+  std::string& args = fields.args().append(header, sizeof header).append(kKey);
+  args.append(1, static_cast<char>(ValueTag::kInteger)).append(sizeof(int64_t), '\0');
+  Token token{0, routing.epoch, thread.label.serial, ++thread.next_number};
+  Moment moment;
+  for_each_writer(thread, captures_wanting(thread, source), [&](Writer& writer, uint32_t bit) {
+    const int64_t earlier = routing.captures[__builtin_ctz(bit)]->count_call(name.text);
+    std::memcpy(args.data() + args.size() - sizeof earlier, &earlier, sizeof earlier);
+    if (writer.event(RecordKind::kBegin, name.name(), token.number, fields.fields(), moment)) {
+      token.captures |= bit;
+    }
+  });
+  return token;
+}
+
+MAREY_HOT Token begin_operator(ThreadState& thread, Source source, const Operator& op,
+                               FieldBuffer& fields) {
+  constexpr std::string_view kOptimizerStep = "Optimizer.step#";
+  const PlainName name{op.category, op.name};
+  if (__builtin_expect(op.category == Category::kAnnotation, 0) &&
+      name.text.substr(0, kOptimizerStep.size()) == kOptimizerStep) {
+    return begin_optimizer_step(thread, source, name, fields);
+  }
+  return begin_event(thread, source, RecordKind::kBegin, name.name(), fields.fields());
+}
+
 Pending* begin(const Operator& op) {
   if (!is_wanted(kOperators)) return nullptr;
   void* observed =
@@ -58,11 +89,8 @@ Pending* begin(const Operator& op) {
   ThreadState& thread = this_thread();
   FieldBuffer fields;
   add_common_fields(thread, op, fields);
-  const PlainName name{op.category, op.name};
   const WritingGuard guard(thread);
-  return lend(thread,
-              begin_event(thread, kOperators, RecordKind::kBegin, name.name(), fields.fields()),
-              observed);
+  return lend(thread, begin_operator(thread, kOperators, op, fields), observed);
 }
 
 Pending* begin_detailed(const Operator& op, std::string_view inputs, std::string_view args) {
@@ -73,10 +101,8 @@ Pending* begin_detailed(const Operator& op, std::string_view inputs, std::string
   bool is_whole = fields.add_optional(FieldTag::kModule, running_modules(thread));
   is_whole &= fields.add_optional(FieldTag::kArgs, args);
   is_whole &= fields.add_optional(FieldTag::kInputs, inputs);
-  const PlainName name{op.category, op.name};
   const WritingGuard guard(thread);
-  const Token token =
-      begin_event(thread, kDetailedOperators, RecordKind::kBegin, name.name(), fields.fields());
+  const Token token = begin_operator(thread, kDetailedOperators, op, fields);
   if (__builtin_expect(!is_whole, 0)) count_shortened(thread, token.captures);
   return lend(thread, token, nullptr);
 }
@@ -107,8 +133,12 @@ void allocation(const char* text, const AllocationField& allocation) {
   begin_event(thread, kAllocations, RecordKind::kInstant, name.name(), fields.fields());
 }
 
-SourceApi api{begin,      begin_detailed,        end, free_unpooled, wants_allocations,
-              allocation, enable_process_barrier};
+void counter(const char* text, CounterField value) {
+  if (is_wanted(kSpans)) write_counter(kSpans, PlainName{Category::kCounter, text}.name(), value);
+}
+
+SourceApi api{begin,      begin_detailed,         end,    free_unpooled, wants_allocations,
+              allocation, enable_process_barrier, counter};
 
 }  // namespace
 

@@ -63,12 +63,12 @@ def _ranges(calls: pl.DataFrame, process: Process) -> pl.DataFrame:
 
 
 def _steps_overwritten(calls: pl.DataFrame, process: Process) -> int:
-    match process.metadata.get("optimizer_steps"):
-        case {"count": int(count), "after_ns": int(after_ns)} if process.overwritten_ns:
-            # The count was noted at the end of a call, so that one had begun and the next had not.
-            begun = int((calls["start_ns"] - process.start_ns <= after_ns).sum())
-            return max(count - begun, 0)
-    return 0
+    """The recorder counts each name's calls. A step has several if optimizers share a class."""
+    earlier = calls["args"].str.json_path_match("$['Earlier calls']").cast(pl.Int64, strict=False)
+    if not process.overwritten_ns or earlier.has_nulls():
+        return 0
+    calls_a_step = earlier.diff().drop_nulls().mode().min() or 1
+    return int(earlier[0] // calls_a_step)
 
 
 def label_steps(events: pl.DataFrame, steps: pl.DataFrame) -> pl.DataFrame:
