@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <cstring>
 #include <string_view>
+#include <type_traits>
 
 static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "the format is little-endian");
 
@@ -154,6 +155,7 @@ enum class FieldTag : uint16_t {
   kWait = 12,
   kGraph = 13,
   kNvtx = 14,  // Has no bytes.
+  kCounter = 15,
 };
 
 struct FieldHeader {
@@ -209,6 +211,18 @@ struct WaitField {
 struct GraphField {
   uint64_t node;
   uint32_t graph;
+};
+
+struct CounterField {
+  union {
+    int64_t integer;
+    double real;
+  };
+  uint32_t is_real;
+
+  template <class Integer = int, class = std::enable_if_t<std::is_integral_v<Integer>>>
+  CounterField(Integer value = 0) : integer(value), is_real(0) {}
+  CounterField(double value) : real(value), is_real(1) {}
 };
 #pragma pack(pop)
 
