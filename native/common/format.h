@@ -109,6 +109,9 @@ enum class Category : uint16_t {
   kDriver = 13,
   kSync = 14,
   kDeviceAnnotation = 15,  // Made by the reader.
+  kUserLine = 16,
+  kLibraryLine = 17,
+  kThreadState = 18,
 };
 
 // Every record starts with these two words.
@@ -132,7 +135,8 @@ constexpr uint64_t pack_text_value(uint32_t low, uint16_t middle, size_t length)
   return low | uint64_t{middle} << 32 | uint64_t{length} << 48;
 }
 
-constexpr uint16_t kSampledThread = 1;
+// In a thread record: whose records follow, if not the thread's own.
+constexpr uint16_t kSampledFrames = 1, kSampledLines = 2, kSampledStates = 3;
 constexpr uint32_t kUnrecordedStep = 1;  // As the `number` of a step record.
 
 // Events are identified by the serial of the thread that began them and a number of that thread's.

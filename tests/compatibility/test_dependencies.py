@@ -15,7 +15,14 @@ PROJECT = tomllib.loads((REPOSITORY / "pyproject.toml").read_text())
 LAYERS = PROJECT["tool"]["importlinter"]["contracts"][0]["layers"]
 FOUND_AT_RUN_TIME = {"torch"}
 NATIVE_ORDER = [
-    *("record/python", "record/gpu", "record/interpreter", "record/hooks", "record/torch"),
+    *(
+        "record/python",
+        "record/gpu",
+        "record/sampler",
+        "record/interpreter",
+        "record/hooks",
+        "record/torch",
+    ),
     *("record/core", "read/timeline", "read/chrome", "read/recording", "read", "write", "common"),
 ]
 

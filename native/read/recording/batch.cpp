@@ -24,7 +24,10 @@ std::string_view category_name(Category category) {
                                          "cuda_runtime",
                                          "cuda_driver",
                                          "cuda_sync",
-                                         "gpu_user_annotation"};
+                                         "gpu_user_annotation",
+                                         "python_line",
+                                         "library_line",
+                                         "thread_state"};
   const auto index = static_cast<size_t>(category);
   return index < std::size(kNames) ? kNames[index] : "unknown";
 }

@@ -84,7 +84,7 @@ void Replay::feed(std::string_view body, bool is_carried) {
       thread = &threads[serial];
       thread->tid = static_cast<uint32_t>(record.value);
       thread->name = text_of(record, bytes);
-      if (record.value >> 32 & kSampledThread) thread->own.lane = kSampleLane;
+      thread->own.lane = kLanesOfSamples[record.value >> 32 & 3];
     }
   });
 }
@@ -218,7 +218,7 @@ void Replay::begin(ReplayedThread& thread, uint32_t serial, const Record& record
     if (track->open.empty()) occupy_lane(thread, *track, time_ns);
     thread.task_of_event[record.number] = track;
   }
-  if (name->category == Category::kFunction || name->category == Category::kSample) {
+  if (name->category == Category::kFunction || thread.own.lane != 0) {
     event.is_recursive = std::any_of(
         track->open.rbegin(), track->open.rbegin() + std::min(track->open.size(), kLongestSearch),
         [name](const Event& outer) { return outer.name == name; });
@@ -300,7 +300,7 @@ void Replay::end_on_track(ReplayedThread& thread, Track& track, size_t index, in
 void Replay::finish(int64_t end_ns) {
   for (auto& [serial, thread] : threads) {
     const int64_t time_ns = advance(thread, end_ns, false);
-    const bool is_sampled = thread.own.lane == kSampleLane;
+    const bool is_sampled = thread.own.lane != 0;
     const auto close = [&, &thread = thread](Track& track) {
       if (!is_sampled) unfinished += track.open.size();
       while (!track.open.empty())

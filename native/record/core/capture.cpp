@@ -127,9 +127,10 @@ void Capture::detach() {
 
 void Capture::free_slot() { routing.captures[slot_] = nullptr; }
 
-void Capture::add_worker(const char* name, BackgroundThread::Step step,
-                         std::function<void()> finish) {
+BackgroundThread& Capture::add_worker(const char* name, BackgroundThread::Step step,
+                                      std::function<void()> finish) {
   workers_.emplace_back(name, std::move(step)).finish = std::move(finish);
+  return workers_.back();
 }
 
 int64_t Capture::count_call(std::string_view name) {

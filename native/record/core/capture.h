@@ -83,12 +83,14 @@ class Capture {
   bool wanted_at(Source source, int64_t time_ns) const;
   // 0 for a process-wide capture.
   uint32_t only_tid() const { return only_tid_; }
+  size_t max_size() const { return options_.limits.max_size; }
   uint32_t bit() const { return bit_; }
   ChunkPool& pool() { return pool_; }
 
   // Runs `step` on a thread of its own until the capture closes, and then `finish` once.
   // Each call adds a worker, which `start_threads` starts.
-  void add_worker(const char* name, BackgroundThread::Step step, std::function<void()> finish);
+  BackgroundThread& add_worker(const char* name, BackgroundThread::Step step,
+                               std::function<void()> finish);
 
   // How often it was called with this name before. Any thread may ask.
   int64_t count_call(std::string_view name);

@@ -7,6 +7,8 @@
 #else
 #include <internal/pycore_frame.h>
 #endif
+#include <internal/pycore_interp.h>
+#include <internal/pycore_runtime.h>
 
 #include "record/interpreter/frame_layout.h"
 
@@ -19,7 +21,26 @@ const struct FrameLayout marey_frame_layout = {
 #endif
     .previous = offsetof(_PyInterpreterFrame, previous),
     .globals = offsetof(_PyInterpreterFrame, f_globals),
+#if PY_VERSION_HEX >= 0x030d0000
+    .instruction = offsetof(_PyInterpreterFrame, instr_ptr),
+#else
+    .instruction = offsetof(_PyInterpreterFrame, prev_instr),
+#endif
     .owner = offsetof(_PyInterpreterFrame, owner),
     .owned_by_generator = FRAME_OWNED_BY_GENERATOR,
     .first_shim_owner = FRAME_OWNED_BY_FRAME_OBJECT + 1,
 };
+
+const struct GilLayout marey_gil_layout = {
+    .size = sizeof(struct _gil_runtime_state),
+    .last_holder = offsetof(struct _gil_runtime_state, last_holder),
+    .switch_number = offsetof(struct _gil_runtime_state, switch_number),
+};
+
+const char* marey_gil(void) {
+#if PY_VERSION_HEX >= 0x030c0000
+  return (const char*)PyInterpreterState_Main()->ceval.gil;
+#else
+  return (const char*)&_PyRuntime.ceval.gil;
+#endif
+}

@@ -7,9 +7,12 @@
 namespace marey {
 namespace {
 
+constexpr std::string_view kPackages = "-packages/";
+
 struct SourceFolders {
   std::vector<std::string> roots;
   std::string own;
+  std::string standard_library;
 };
 
 // Set once and never freed, because the sampler reads it with no lock.
@@ -36,27 +39,40 @@ void append_utf8(std::string& out, PyObject* text, size_t max_length) {
   }
 }
 
-void set_source_folders(std::vector<std::string> roots, std::string own_folder) {
+void set_source_folders(std::vector<std::string> roots, std::string own_folder,
+                        std::string standard_library) {
   if (source_folders != nullptr) return;
   std::sort(roots.begin(), roots.end(),
             [](const std::string& left, const std::string& right) { return left > right; });
-  source_folders = new SourceFolders{std::move(roots), std::move(own_folder)};
+  source_folders =
+      new SourceFolders{std::move(roots), std::move(own_folder), std::move(standard_library)};
+}
+
+std::string_view short_path(std::string_view file) {
+  const SourceFolders* folders = source_folders;
+  if (folders == nullptr) return file;
+  // Some folders of packages join the path only later.
+  if (const size_t at = file.rfind(kPackages); at != file.npos) {
+    return file.substr(at + kPackages.size());
+  }
+  // In descending order, a folder comes before the folders above it.
+  const auto root = std::find_if(folders->roots.begin(), folders->roots.end(),
+                                 [&](const std::string& root) { return starts_with(file, root); });
+  return root == folders->roots.end() ? file : file.substr(root->size());
+}
+
+bool is_library_file(std::string_view file) {
+  const SourceFolders* folders = source_folders;
+  return file.find(kPackages) != file.npos || file.find("/torchinductor_") != file.npos ||
+         (folders != nullptr && starts_with(file, folders->standard_library));
 }
 
 Category describe_function(std::string& text, std::string_view file, int line,
                            std::string_view function, Category category) {
-  if (const SourceFolders* folders = source_folders) {
-    if (starts_with(file, folders->own)) return Category::kHidden;
-    constexpr std::string_view kPackages = "-packages/";  // Some join the path only later.
-    if (const size_t at = file.rfind(kPackages); at != file.npos)
-      file.remove_prefix(at + kPackages.size());
-    // In descending order, a folder comes before the folders above it.
-    const auto root =
-        std::find_if(folders->roots.begin(), folders->roots.end(),
-                     [&](const std::string& root) { return starts_with(file, root); });
-    if (root != folders->roots.end()) file.remove_prefix(root->size());
-  }
-  text.append(file).append("(").append(std::to_string(line)).append("): ").append(function);
+  const SourceFolders* folders = source_folders;
+  if (folders != nullptr && starts_with(file, folders->own)) return Category::kHidden;
+  text.append(short_path(file)).append("(").append(std::to_string(line)).append("): ");
+  text.append(function);
   return category;
 }
 

@@ -11,8 +11,14 @@ namespace marey {
 void append_utf8(std::string& out, int kind, const void* data, size_t length);
 void append_utf8(std::string& out, PyObject* text, size_t max_length = SIZE_MAX);
 
-// Where file names are cut, and which files are marey's own.
-void set_source_folders(std::vector<std::string> roots, std::string own_folder);
+// Where file names are cut, and which files are marey's own and the standard library's.
+void set_source_folders(std::vector<std::string> roots, std::string own_folder,
+                        std::string standard_library);
+
+// A file as a frame's name has it: without the folder that it was imported from.
+std::string_view short_path(std::string_view file);
+// Whether it belongs to the standard library or an installed package, or a compiler wrote it.
+bool is_library_file(std::string_view file);
 
 // Makes "path/file.py(12): function". Returns kHidden for marey's own code, or else `category`.
 Category describe_function(std::string& text, std::string_view file, int line,

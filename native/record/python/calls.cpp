@@ -1,6 +1,6 @@
 // Records every Python call: through sys.monitoring from 3.12, and the profile hook on 3.11.
 #include "record/python/module.h"
-#include "record/python/modules.h"
+#include "record/interpreter/modules.h"
 #include "record/interpreter/names.h"
 #include "record/core/events.h"
 

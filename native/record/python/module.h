@@ -13,7 +13,6 @@ bool add_collections(PyObject* module);
 bool add_source_api(PyObject* module);
 bool add_fork_hooks(PyObject* module);
 bool add_observers(PyObject* module);
-bool add_modules(PyObject* module);
 bool add_steps(PyObject* module);
 bool add_control_thread(PyObject* module);
 bool add_dumps(PyObject* module);

@@ -2,7 +2,7 @@
 // program.
 #include "record/python/module.h"
 #include "record/interpreter/names.h"
-#include "record/python/sampler.h"
+#include "record/sampler/sampler.h"
 #include "record/core/events.h"
 
 namespace marey {

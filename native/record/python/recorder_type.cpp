@@ -1,7 +1,8 @@
 // marey._native.Recorder: Python's handle on one capture's file.
 #include "record/python/module.h"
 #include "record/interpreter/names.h"
-#include "record/python/sampler.h"
+#include "record/sampler/sampler.h"
+#include "record/interpreter/modules.h"
 #include "record/python/steps.h"
 #include "record/python/values.h"
 
@@ -97,9 +98,7 @@ PyObject* add_sampler(PyObject* self, PyObject*) {
   const auto capture = capture_of(self);
   if (!capture) Py_RETURN_NONE;
   try {
-    const auto sampler = std::make_shared<Sampler>(*capture);
-    capture->add_worker(
-        "marey-sampler", [sampler] { return sampler->tick(); }, [sampler] { sampler->finish(); });
+    Sampler::add_to(*capture);
   } catch (const std::system_error& failure) {
     return raise_os_error(failure.code().value());
   }
@@ -266,13 +265,18 @@ PyObject* name_thread(PyObject*, PyObject* args) {
 }
 
 PyObject* set_folders(PyObject*, PyObject* args) {
-  PyObject *list, *own;
-  if (!PyArg_ParseTuple(args, "O!U", &PyList_Type, &list, &own)) return nullptr;
+  PyObject *list, *own, *standard;
+  if (!PyArg_ParseTuple(args, "O!UU", &PyList_Type, &list, &own, &standard)) return nullptr;
   std::vector<std::string> roots;
   for (Py_ssize_t index = 0; index < PyList_GET_SIZE(list); ++index) {
     roots.push_back(utf8_of(PyList_GET_ITEM(list, index)));
   }
-  set_source_folders(std::move(roots), utf8_of(own));
+  set_source_folders(std::move(roots), utf8_of(own), utf8_of(standard));
+  Py_RETURN_NONE;
+}
+
+PyObject* set_module_code(PyObject*, PyObject* code) {
+  if (PyCode_Check(code)) set_module_call(reinterpret_cast<PyCodeObject*>(code));
   Py_RETURN_NONE;
 }
 
@@ -308,6 +312,7 @@ PyMethodDef recorder_functions[] = {
     {"give_back_disk_share", give_back_disk_share, METH_VARARGS, nullptr},
     {"call_on_main_thread", call_on_main_thread, METH_O, nullptr},
     {"name_thread", name_thread, METH_VARARGS, nullptr},
+    {"set_module_call", set_module_code, METH_O, nullptr},
     {"set_source_folders", set_folders, METH_VARARGS, nullptr},
     {"set_end_callback", set_end_callback, METH_O, nullptr},
     {}};

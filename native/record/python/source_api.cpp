@@ -1,6 +1,6 @@
 // The recorder's side of source_api.h.
 #include "record/python/module.h"
-#include "record/python/modules.h"
+#include "record/interpreter/modules.h"
 #include "record/interpreter/names.h"
 #include "record/python/observers.h"
 #include "record/interpreter/tasks.h"

@@ -206,7 +206,8 @@ def _source_roots() -> list[str]:
 
 
 def _install_process_hooks() -> Undo:
-    _native.set_source_folders(_source_roots(), hooks.PACKAGE_FOLDER)
+    standard_library = os.path.join(os.path.dirname(os.__file__), "")
+    _native.set_source_folders(_source_roots(), hooks.PACKAGE_FOLDER, standard_library)
     undo = undo_all(
         wrap(os, "_exit", _exit_after_stopping),
         wrap(os, "execv", _exec_as_stopped),

@@ -1,6 +1,5 @@
-#include "record/python/modules.h"
+#include "record/interpreter/modules.h"
 
-#include "record/python/module.h"
 #include "record/interpreter/own_frame.h"
 
 namespace marey {
@@ -29,21 +28,15 @@ void append_label(std::string& text, uint64_t instance, const char* type) {
   text.append(type).append("_").append(std::to_string(number->second));
 }
 
-PyObject* set_module_call(PyObject*, PyObject* code) {
-  if (!PyCode_Check(code)) Py_RETURN_NONE;
+}  // namespace
+
+void set_module_call(PyCodeObject* code) {
   std::lock_guard lock(fork_safe_mutex());
   instances = {};
   ++numbering;
   // Never released, because threads without the GIL compare against it.
-  if (module_call_code.exchange(reinterpret_cast<PyCodeObject*>(code)) !=
-      reinterpret_cast<PyCodeObject*>(code))
-    Py_INCREF(code);
-  Py_RETURN_NONE;
+  if (module_call_code.exchange(code) != code) Py_INCREF(code);
 }
-
-PyMethodDef modules_functions[] = {{"set_module_call", set_module_call, METH_O, nullptr}, {}};
-
-}  // namespace
 
 std::string_view running_modules(ThreadState& thread) {
   const PyThreadState* own = PyGILState_GetThisThreadState();
@@ -84,7 +77,5 @@ std::string name_of_module_call() {
   if (module == nullptr) return "nn.Module: ";
   return name_of_module_call(module, module->ob_type, module->ob_type->tp_name);
 }
-
-bool add_modules(PyObject* module) { return PyModule_AddFunctions(module, modules_functions) == 0; }
 
 }  // namespace marey

@@ -1,0 +1,155 @@
+#include "record/sampler/sample_writer.h"
+
+#include "record/interpreter/names.h"
+#include "record/core/field_buffer.h"
+
+namespace marey {
+namespace {
+
+void put_argument_text(std::string& out, std::string_view text) {
+  const auto length = static_cast<uint16_t>(text.size());
+  out += static_cast<char>(ValueTag::kText);
+  out.append(reinterpret_cast<const char*>(&length), sizeof length).append(text);
+}
+
+void put_argument(FieldBuffer& fields, std::string_view key, int64_t value) {
+  put_argument_text(fields.args(), key);
+  fields.args() += static_cast<char>(ValueTag::kInteger);
+  fields.args().append(reinterpret_cast<const char*>(&value), sizeof value);
+}
+
+}  // namespace
+
+// Fills `changed_` with the frames above those that are still the same calls.
+bool SampleWriter::resolve(Functions& functions, const std::vector<Frame>& stack,
+                           size_t same_calls) {
+  changed_.clear();
+  for (size_t depth = same_calls; depth < stack.size(); ++depth) {
+    const Frame& frame = stack[depth];
+    const bool is_recursion = !changed_.empty() && frame.is_same_call(changed_.back().frame);
+    auto function = is_recursion ? changed_.back().function : functions.of(frame);
+    if (function == nullptr) return false;
+    std::string module_name = frame.module != 0 ? name_of_module_at(frame.module) : "";
+    if (frame.module != 0 && module_name.empty()) return false;
+    changed_.push_back({frame, std::move(function), 0, std::move(module_name)});
+  }
+  return true;
+}
+
+bool SampleWriter::write_stack(Writer& writer, Functions& functions,
+                               const std::vector<Frame>& stack, uint64_t ticks) {
+  size_t same_calls = 0, same_lines = 0;
+  const size_t shared = std::min(stack.size(), open_.size());
+  while (same_calls < shared && stack[same_calls].is_same_call(open_[same_calls].frame)) {
+    ++same_calls;
+  }
+  if (!resolve(functions, stack, same_calls)) return false;
+  open_.resize(same_calls);
+  // A stack that starts in marey is one of its own threads.
+  if (same_calls != 0 ||
+      (!changed_.empty() && changed_[0].function->category != Category::kHidden)) {
+    std::move(changed_.begin(), changed_.end(), std::back_inserter(open_));
+  }
+  for (size_t depth = 0; depth < open_.size(); ++depth) {
+    OpenFrame& open = open_[depth];
+    const int line = open.function->line_at(stack[depth].instruction);
+    same_lines += same_lines == depth && depth < same_calls && line == open.line;
+    open.line = line;
+  }
+
+  if (frames_.numbers.size() != same_calls || open_.size() != same_calls) {
+    enter(writer, frames_, kSampledFrames);
+    end_down_to(writer, frames_, same_calls, ticks);
+    for (size_t depth = same_calls; depth < open_.size(); ++depth) {
+      const auto& [frame, function, line, module_name] = open_[depth];
+      begin(writer, frames_, function->category, frame.module ? module_name : function->name,
+            ticks);
+    }
+  }
+  if (lines_.numbers.size() != same_lines || open_.size() != same_lines) {
+    enter(writer, lines_, kSampledLines);
+    end_down_to(writer, lines_, same_lines, ticks);
+    for (size_t depth = same_lines; depth < open_.size(); ++depth) {
+      const Function& function = *open_[depth].function;
+      const bool is_hidden = function.category == Category::kHidden;
+      begin(writer, lines_, is_hidden ? Category::kHidden : function.line_category,
+            function.name_at(open_[depth].line), ticks);
+      if (!is_hidden) functions.note_source(function, false);
+    }
+  }
+  if (!open_.empty() && open_.back().function->category != Category::kHidden) {
+    functions.note_source(*open_.back().function, true);
+  }
+  return true;
+}
+
+void SampleWriter::write_state(Writer& writer, const Activity& activity, uint32_t gil_holder,
+                               bool was_unbroken, ThreadTimes times, uint64_t ticks) {
+  if (open_.empty()) return end_state(writer, times, ticks);
+  const bool goes_on = was_unbroken && activity == activity_ && gil_holder == gil_holder_;
+  if (goes_on && !states_.numbers.empty()) return;
+  end_state(writer, times, ticks);
+  activity_ = activity;
+  gil_holder_ = gil_holder;
+  state_began_ = times;
+  FieldBuffer fields;
+  if (gil_holder != 0) put_argument(fields, "holder", gil_holder);
+  if (!activity_.target.empty()) {
+    put_argument_text(fields.args(), "target");
+    put_argument_text(fields.args(), activity_.target);
+  }
+  enter(writer, states_, kSampledStates);
+  begin(writer, states_, Category::kThreadState, name_of(activity_.state), ticks, fields.fields());
+}
+
+void SampleWriter::end_state(Writer& writer, ThreadTimes times, uint64_t ticks) {
+  if (states_.numbers.empty()) return;
+  FieldBuffer fields;
+  if (times.cpu_ns >= 0) put_argument(fields, "cpu_ns", times.cpu_ns - state_began_.cpu_ns);
+  if (times.core_wait_ns >= 0 && state_began_.core_wait_ns >= 0) {
+    put_argument(fields, "core_ns", times.core_wait_ns - state_began_.core_wait_ns);
+  }
+  enter(writer, states_, kSampledStates);
+  end_down_to(writer, states_, 0, ticks, fields.fields());
+}
+
+void SampleWriter::end_all(Writer& writer, ThreadTimes times, uint64_t ticks) {
+  end_state(writer, times, ticks);
+  for (Lane* lane : {&frames_, &lines_}) {
+    if (lane->numbers.empty()) continue;
+    writer.switch_thread(&lane->label);
+    end_down_to(writer, *lane, 0, ticks);
+  }
+  open_.clear();
+  writer.switch_thread(nullptr);  // The labels may not outlive this.
+}
+
+void SampleWriter::enter(Writer& writer, Lane& lane, uint16_t kind) {
+  if (lane.label.serial == 0) {
+    lane.label = label_thread(tid_, kind);
+  } else if (kind == kSampledFrames && lane.label.name.empty()) {  // It may be named only now.
+    lane.label.name = label_thread(tid_, kind).name;
+  }
+  writer.switch_thread(&lane.label);
+}
+
+void SampleWriter::begin(Writer& writer, Lane& lane, Category category, std::string_view name,
+                         uint64_t ticks, Fields fields) {
+  if (++lane.last_number == 0) ++lane.last_number;
+  const PlainName plain{category, name};
+  Moment moment(writer.clock(), ticks);
+  const bool is_written =
+      category != Category::kHidden &&
+      writer.event(RecordKind::kBegin, plain.name(), lane.last_number, fields, moment);
+  lane.numbers.push_back(is_written ? lane.last_number : 0);
+}
+
+void SampleWriter::end_down_to(Writer& writer, Lane& lane, size_t depth, uint64_t ticks,
+                               Fields fields) {
+  for (; lane.numbers.size() > depth; lane.numbers.pop_back()) {
+    if (lane.numbers.back() != 0)
+      writer.record(RecordKind::kEnd, lane.numbers.back(), ticks, fields);
+  }
+}
+
+}  // namespace marey

@@ -1,0 +1,60 @@
+// Records how one thread's frames, lines and state have changed since its last sample.
+#pragma once
+
+#include "record/core/threads.h"
+#include "record/sampler/functions.h"
+#include "record/sampler/thread_states.h"
+
+namespace marey {
+
+// What the kernel has counted for a thread so far. -1 is unknown.
+struct ThreadTimes {
+  int64_t cpu_ns = -1;
+  int64_t core_wait_ns = -1;
+};
+
+class SampleWriter {
+ public:
+  explicit SampleWriter(uint32_t tid) : tid_(tid) {}
+
+  // Returns false, and writes nothing, if a frame's code has been freed.
+  bool write_stack(Writer& writer, Functions& functions, const std::vector<Frame>& stack,
+                   uint64_t ticks);
+  // A state that has not changed goes on, unless the thread did something else in between.
+  void write_state(Writer& writer, const Activity& activity, uint32_t gil_holder, bool was_unbroken,
+                   ThreadTimes times, uint64_t ticks);
+  void end_all(Writer& writer, ThreadTimes times, uint64_t ticks);
+
+  const Activity& activity() const { return activity_; }
+
+ private:
+  struct OpenFrame {
+    Frame frame;
+    std::shared_ptr<const Function> function;
+    int line;
+    std::string module_name;
+  };
+
+  // Nested events on one of the thread's lanes.
+  struct Lane {
+    ThreadLabel label;
+    std::vector<uint32_t> numbers;  // Of each open event, or 0 if it was not written.
+    uint32_t last_number = 0;
+  };
+
+  bool resolve(Functions& functions, const std::vector<Frame>& stack, size_t same_calls);
+  void enter(Writer& writer, Lane& lane, uint16_t kind);
+  void begin(Writer& writer, Lane& lane, Category category, std::string_view name, uint64_t ticks,
+             Fields fields = {});
+  void end_down_to(Writer& writer, Lane& lane, size_t depth, uint64_t ticks, Fields fields = {});
+  void end_state(Writer& writer, ThreadTimes times, uint64_t ticks);
+
+  const uint32_t tid_;
+  std::vector<OpenFrame> open_, changed_;
+  Lane frames_, lines_, states_;
+  Activity activity_;
+  uint32_t gil_holder_ = 0;
+  ThreadTimes state_began_;
+};
+
+}  // namespace marey

@@ -1,0 +1,217 @@
+#include "record/sampler/sampler.h"
+
+#include <sched.h>
+
+#include <algorithm>
+#include <thread>
+#include <utility>
+
+namespace marey {
+namespace {
+
+using namespace std::chrono_literals;
+
+constexpr std::chrono::nanoseconds kPeriod = 10ms;
+// Keeps the ticks from locking onto a loop with the same period.
+constexpr std::chrono::nanoseconds kJitter = 1ms;
+// Hundreds of active threads slow the ticks down, so that they take at most a tenth of a core.
+constexpr std::chrono::nanoseconds kPeriodForEachActiveThread = 250us;
+constexpr size_t kIdleChecksEachTick = 64;
+constexpr int kAttempts = 4;
+constexpr auto kBetweenAttempts = 50us;
+
+}  // namespace
+
+void Sampler::add_to(Capture& capture) {
+  check_memory_access();
+  const auto sampler = std::make_shared<Sampler>(capture);
+  capture.add_worker(
+      "marey-sampler", [sampler] { return sampler->tick(); }, [sampler] { sampler->finish(); });
+  sampler->probe_.add_to(capture, sampler);
+}
+
+Sampler::Sampler(Capture& capture)
+    : capture_(capture), functions_(capture.pool(), capture.max_size()) {}
+
+BackgroundThread::Clock::time_point Sampler::tick() {
+  const auto now = BackgroundThread::Clock::now();
+  // The first tick comes later, because it would only find marey starting.
+  if (round_++ == 0) return due_ = now + 1ms;
+  const int64_t missed = (now - due_) / kPeriod;
+  active_.clear();
+  if (capture_.wants(kSamples)) {
+    ask_for_short_turns();
+    capture_.pool().counters.ticks_missed += missed;
+    if (!writer_) writer_.emplace(capture_.pool(), ChunkKind::kEvents, nullptr);
+    add_new_threads();
+    find_active_threads();
+    const uint64_t ticks = writer_->now();
+    read_active_threads();
+    for (Thread* thread : active_) {
+      // A pause may have begun since the tick did.
+      if (capture_.wants(kSamples) && !write(*thread, ticks)) threads_.erase(thread->python.tid);
+    }
+  }
+  if (!capture_.wants(kSamples)) finish();
+  const std::chrono::nanoseconds jitter(mix(round_, round_) % (2 * kJitter.count()));
+  const auto period = std::max(kPeriod, kPeriodForEachActiveThread * int64_t(active_.size()));
+  return due_ += missed * kPeriod + period - kJitter + jitter;
+}
+
+void Sampler::add_new_threads() {
+  if (!list_new_threads(known_id_, new_threads_)) return;
+  for (const PythonThread& python : new_threads_) {
+    if (capture_.only_tid() != 0 && python.tid != capture_.only_tid()) continue;
+    Thread& thread = threads_.try_emplace(python.tid, python).first->second;
+    if (python.id <= thread.python.id) continue;
+    thread.python = python;  // A native thread has called into Python again.
+    thread.next_round = 0;
+  }
+}
+
+// A thread that has not run has the stack and the state that it had.
+void Sampler::find_active_threads() {
+  const int64_t now_ns = clock_ns(CLOCK_MONOTONIC);
+  const uint64_t longest_gap = threads_.size() / kIdleChecksEachTick + 1;
+  const uintptr_t gil_holder = gil_.last_holder();
+  for (auto entry = threads_.begin(); entry != threads_.end();) {
+    Thread& thread = entry->second;
+    const auto current = entry++;
+    if (round_ < thread.next_round && thread.python.state != gil_holder) continue;
+    thread.earlier_times = thread.times;
+    thread.times.cpu_ns = cpu_time_of(thread.python.tid);
+    thread.elapsed_ns = now_ns - std::exchange(thread.checked_ns, now_ns);
+    if (thread.times.cpu_ns < 0) {
+      thread.writer.end_all(*writer_, {}, writer_->now());
+      threads_.erase(current);
+      continue;
+    }
+    const State state = thread.writer.activity().state;
+    if (thread.python.tid == unsampled_tid) {
+      thread.writer.end_all(*writer_, thread.times, writer_->now());
+      thread.needs_reading = true;
+    } else if (thread.used_ns() != 0 || thread.needs_reading || state == State::kRunning) {
+      thread.last_active_round = round_;
+      active_.push_back(&thread);
+    }
+    thread.next_round = round_ + std::min((round_ - thread.last_active_round) / 2 + 1, longest_gap);
+  }
+}
+
+// Which way a thread is read must not depend on what its stack shows, or shares would be biased.
+void Sampler::read_active_threads() {
+  const uintptr_t gil_holder = gil_.last_holder();
+  const auto is_surely_running = [&](const Thread* thread) {
+    return thread->python.state == gil_holder && thread->is_busy() && thread->core >= 0;
+  };
+  for (Thread* thread : active_) {
+    thread->reading.quality = Reading::kNone;
+    thread->reading.activity = {};
+  }
+  if (!std::all_of(active_.begin(), active_.end(), is_surely_running)) {
+    probe_.run(sched_getcpu(), [&] {
+      for (Thread* thread : active_) {
+        if (!is_surely_running(thread)) look(*thread, thread->reading);
+      }
+    });
+  }
+  for (Thread* thread : active_) {
+    const auto quality = thread->reading.quality;
+    if (quality == Reading::kNone || quality == Reading::kRepeated) read_on_its_core(*thread);
+  }
+}
+
+void Sampler::read_on_its_core(Thread& thread) {
+  Reading& best = thread.reading;
+  const bool was_running = best.activity.state == State::kRunning;
+  for (int attempt = 0; attempt < kAttempts; ++attempt) {
+    if (attempt != 0) std::this_thread::sleep_for(kBetweenAttempts);
+    retry_.quality = Reading::kNone;
+    if (!probe_.run(thread.core, [&] { look(thread, retry_); })) return;
+    // If it has blocked meanwhile, taking that reading would count against short bursts of work.
+    const bool has_blocked = was_running && retry_.activity.state != State::kRunning;
+    const bool is_final = retry_.quality == Reading::kThreadGone ||
+                          (retry_.quality == Reading::kStill && !has_blocked);
+    if (is_final || best.quality == Reading::kNone) std::swap(best, retry_);
+    if (is_final || best.activity.state == State::kUnknown) return;
+  }
+}
+
+void Sampler::look(Thread& thread, Reading& reading) {
+  const PythonThread& python = thread.python;
+  const bool names_modules = capture_.wants(kDetailedOperators);
+  const uintptr_t switches = gil_.switch_count();
+  reading.gil_holder = gil_.last_holder();
+  const int64_t cpu_ns = cpu_time_of(python.tid);
+  reading.activity = activity_of(python.tid, gil_);
+  const auto outcome = reader_.read(python, reading.stack, names_modules);
+  const State state = reading.activity.state;
+  // A sandbox that hides states has no exact clocks either.
+  const bool has_not_run = state != State::kUnknown && cpu_time_of(python.tid) == cpu_ns;
+  const bool ran_without_gil = state == State::kRunning && gil_.is_known() &&
+                               reading.gil_holder != python.state &&
+                               gil_.switch_count() == switches;
+  thread.times.core_wait_ns = core_wait_of(python.tid);
+  if (!has_not_run && !ran_without_gil) thread.core = core_of(python.tid);
+  if (outcome == StackReader::Outcome::kThreadGone) {
+    reading.quality = Reading::kThreadGone;
+  } else if (outcome == StackReader::Outcome::kFailed) {
+    reading.quality = Reading::kNone;
+  } else if (has_not_run || ran_without_gil) {
+    reading.quality = Reading::kStill;
+  } else {
+    const bool is_repeated =
+        (state == State::kRunning || state == State::kUnknown) &&
+        reader_.read(python, second_stack_, names_modules) == outcome &&
+        std::equal(second_stack_.begin(), second_stack_.end(), reading.stack.begin(),
+                   reading.stack.end(), std::mem_fn(&Frame::is_same_call));
+    reading.quality = is_repeated ? Reading::kRepeated : Reading::kNone;
+  }
+}
+
+bool Sampler::write(Thread& thread, uint64_t ticks) {
+  const Reading& reading = thread.reading;
+  if (reading.quality == Reading::kThreadGone) {
+    thread.writer.end_all(*writer_, thread.times, ticks);
+    known_id_ = 0;  // The thread may have an older state too.
+    return false;
+  }
+  thread.needs_reading = reading.quality == Reading::kNone ||
+                         !thread.writer.write_stack(*writer_, functions_, reading.stack, ticks);
+  if (thread.needs_reading) {
+    ++capture_.pool().counters.stacks_unread;
+  } else {
+    write_state(thread, reading.activity, reading.gil_holder, ticks);
+  }
+  return true;
+}
+
+void Sampler::write_state(Thread& thread, Activity activity, uintptr_t gil_holder, uint64_t ticks) {
+  const int64_t used_ns = thread.used_ns();
+  const int64_t waited_ns = thread.times.core_wait_ns - thread.earlier_times.core_wait_ns;
+  const bool has_history = thread.earlier_times.cpu_ns >= 0;
+  if (activity.state == State::kUnknown && thread.is_busy()) activity.state = State::kRunning;
+  if (activity.state == State::kRunning && has_history && (used_ns == 0 || waited_ns > used_ns)) {
+    activity.state = State::kCore;
+  }
+  const auto holder = std::find_if(active_.begin(), active_.end(), [&](const Thread* other) {
+    return activity.state == State::kGil && other != &thread && other->python.state == gil_holder;
+  });
+  const bool was_unbroken =
+      activity.state == State::kRunning ? thread.is_busy() : used_ns < 0.02 * thread.elapsed_ns;
+  thread.writer.write_state(*writer_, activity, holder == active_.end() ? 0 : (*holder)->python.tid,
+                            was_unbroken, thread.times, ticks);
+}
+
+void Sampler::finish() {
+  if (!writer_) return;
+  const uint64_t ticks = writer_->now();
+  for (auto& [tid, thread] : threads_) {
+    thread.writer.end_all(*writer_, {cpu_time_of(tid), thread.times.core_wait_ns}, ticks);
+  }
+  writer_.reset();
+  threads_.clear();
+  known_id_ = 0;
+}
+
+}  // namespace marey

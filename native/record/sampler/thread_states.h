@@ -1,0 +1,37 @@
+// What the kernel says that a thread of this process is doing. It takes no signal to ask.
+#pragma once
+
+#include <string>
+#include <string_view>
+
+#include "record/sampler/gil.h"
+
+namespace marey {
+
+enum class State { kUnknown, kRunning, kCore, kGil, kLock, kIo, kSleep };
+
+std::string_view name_of(State state);
+
+struct Activity {
+  State state = State::kUnknown;  // kRunning stands for any thread that could run.
+  std::string target;             // The file or the kind of socket that it waits for.
+
+  bool operator==(const Activity& other) const {
+    return state == other.state && target == other.target;
+  }
+};
+
+// Its time on a core so far, or -1 if it has gone. This is exact even while it runs.
+int64_t cpu_time_of(uint32_t tid);
+
+// Gives the calling thread descriptors of its own, so that the functions below take none of the
+// program's numbers and can keep their files open. Without it, they open a file for each call.
+void use_private_descriptors();
+
+Activity activity_of(uint32_t tid, const Gil& gil);
+// Its time waiting for a core so far, or -1 if the kernel does not count that.
+int64_t core_wait_of(uint32_t tid);
+// The core that it ran on last, or -1.
+int core_of(uint32_t tid);
+
+}  // namespace marey
