@@ -7,6 +7,10 @@ namespace {
 
 constexpr const char* kMemoryNames[] = {"memory_bytes", "self_memory_bytes", "device_memory_bytes",
                                         "self_device_memory_bytes"};
+// As in marey/trace/arguments.py.
+constexpr const char* kArgumentNames[kArguments] = {
+    "bytes",           "occupancy_percent", "sequence_number", "forward_thread", "allocator_type",
+    "allocator_index", "address",           "total_allocated", "total_reserved"};
 
 std::string_view category_name(Category category) {
   constexpr std::string_view kNames[] = {"",
@@ -68,7 +72,7 @@ void Batch::add(const DeviceRow& row, std::string_view args) {
   const bool is_annotation = row.name->category == Category::kDeviceAnnotation;
   all.self_ns.set(rows_, is_annotation ? 0 : row.end_ns - row.start_ns);
   all.finished.push(true);
-  all.recursive.push(false);
+  all.recursive.push(row.is_recursive);
   all.args.push(all.args.store(args));
   all.device.set(rows_, row.place.device);
   all.stream.set(rows_, row.place.stream);
@@ -114,6 +118,10 @@ void Batch::add_details(const Event& event) {
   const Details& details = *event.details;
   Columns& all = *columns_;
   if (details.flow_id >= 0) all.flow_id.set(rows_, details.flow_id);
+  if (details.autograd) {
+    set(kSequence, details.autograd->sequence);
+    set(kForwardThread, details.autograd->forward_thread);
+  }
   // Operators in a row share a sequence number until one of them makes a node.
   const bool is_plain = details.is_only_autograd();
   const std::pair autograd =
@@ -159,12 +167,16 @@ void Batch::add_details(const Event& event) {
 
 void Batch::add_memory(const Details& details) {
   if (const auto& allocation = details.allocation) {
-    json_.add("Device Type", allocation->device_type);
-    json_.add("Device Id", allocation->device_index);
-    json_.add("Addr", allocation->address);
-    json_.add("Bytes", allocation->bytes);
-    json_.add("Total Allocated", allocation->total_allocated);
-    json_.add("Total Reserved", allocation->total_reserved);
+    const auto add = [&](const char* key, Argument argument, int64_t value) {
+      json_.add(key, value);
+      set(argument, value);
+    };
+    add("Device Type", kAllocatorType, allocation->device_type);
+    add("Device Id", kAllocatorIndex, allocation->device_index);
+    add("Addr", kAddress, allocation->address);
+    add("Bytes", kBytes, allocation->bytes);
+    add("Total Allocated", kTotalAllocated, allocation->total_allocated);
+    add("Total Reserved", kTotalReserved, allocation->total_reserved);
   }
   if (!details.memory) return;
   const Memory& memory = *details.memory;
@@ -203,6 +215,10 @@ PyObject* Batch::take() {
   for (int index = 0; index < 4; ++index) {
     Integers& column = all.memory[index];
     if (!column.empty()) columns.push_back(column.take_column(kMemoryNames[index], rows_));
+  }
+  for (int index = 0; index < kArguments; ++index) {
+    Integers& column = all.arguments[index];
+    if (!column.empty()) columns.push_back(column.take_column(kArgumentNames[index], rows_));
   }
   if (all.inputs.bytes() != 0) {
     all.inputs.fill_to(rows_);

@@ -21,6 +21,9 @@ struct EventName : SharedText {
   TextView category_view{};
   uint64_t launcher_batch = 0;
   TextView launcher_views[2] = {};
+  // How many events of this name are open on the track that last asked. See Replay::open_count.
+  const void* counted_track = nullptr;
+  uint32_t open_count = 0;
 };
 
 // Net bytes allocated, on the CPU and on devices.
@@ -61,7 +64,7 @@ struct Event {
   std::unique_ptr<Details> details;
   bool is_crossing = false;  // It has outlived the function that began it.
   bool is_nvtx = false;
-  bool is_recursive = false;  // A Python function inside a call of itself.
+  bool is_recursive = false;  // It is inside an event of the same name.
 
   Details& edit_details() {
     if (!details) details = std::make_unique<Details>();
@@ -83,12 +86,29 @@ struct DeviceRow {
   int32_t lane;
   int64_t parent = -1, external_id = -1, launch_ns = 0;
   EventName* launcher = nullptr;
+  bool is_recursive = false;
+};
+
+// The arguments that are numbers in a recording, and also get a column of their own.
+enum Argument {
+  kBytes,
+  kOccupancy,
+  kSequence,
+  kForwardThread,
+  kAllocatorType,
+  kAllocatorIndex,
+  kAddress,
+  kTotalAllocated,
+  kTotalReserved,
+  kArguments
 };
 
 class Batch {
  public:
   Batch() { reset(); }
 
+  // For the row that is added next.
+  void set(Argument argument, int64_t value) { columns_->arguments[argument].set(rows_, value); }
   void add(const Event& event, Placement placement, int64_t end_ns, bool finished);
   void add(const DeviceRow& row, std::string_view args);
   bool is_full() const { return rows_ >= kRows || columns_->args.bytes() > kTextBytes; }
@@ -102,7 +122,7 @@ class Batch {
   struct Columns {
     Integers id, parent_id, tid, lane, start_ns, duration_ns, self_ns;
     Integers end_tid, flow_id, device, stream, correlation, external_id, launch_ns;
-    Integers memory[4];
+    Integers memory[4], arguments[kArguments];
     Texts name, category, args, inputs, launcher, launcher_category;
     Bits finished, recursive;
   };

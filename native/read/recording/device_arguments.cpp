@@ -29,7 +29,7 @@ uint64_t blocks_that_fit(const KernelField& kernel, const DeviceLimits& limits, 
 
 }  // namespace
 
-void describe_kernel(JsonObject& json, const KernelField& kernel, const DeviceLimits* limits) {
+int64_t describe_kernel(JsonObject& json, const KernelField& kernel, const DeviceLimits* limits) {
   if (kernel.context != 0) json.add("context", kernel.context);
   if (kernel.registers != 0) json.add("registers per thread", kernel.registers);
   json.add("shared memory", kernel.shared_memory);
@@ -38,14 +38,16 @@ void describe_kernel(JsonObject& json, const KernelField& kernel, const DeviceLi
 
   const uint64_t threads = uint64_t{kernel.block[0]} * kernel.block[1] * kernel.block[2];
   if (limits == nullptr || limits->multiprocessors == 0 || limits->threads == 0 || threads == 0) {
-    return;
+    return -1;
   }
   const double blocks =
       double(kernel.grid[0]) * kernel.grid[1] * kernel.grid[2] / limits->multiprocessors;
   const double resident = std::min<double>(blocks, blocks_that_fit(kernel, *limits, threads));
   json.add_float("blocks per SM", six_places(blocks));
   json.add_float("warps per SM", six_places(blocks * threads / kWarpSize));
-  json.add("est. achieved occupancy %", std::lround(100 * resident * threads / limits->threads));
+  const int64_t occupancy = std::lround(100 * resident * threads / limits->threads);
+  json.add("est. achieved occupancy %", occupancy);
+  return occupancy;
 }
 
 void describe_transfer(JsonObject& json, const TransferField& transfer, int64_t duration_ns) {

@@ -220,8 +220,11 @@ void DeviceReplay::add(const DeviceWork& work, EventName& name, const EventField
   }
   if (fields.kernel) {
     const auto known = limits.find(work.device);
-    describe_kernel(json_, *fields.kernel, known == limits.end() ? nullptr : &known->second);
+    const int64_t occupancy =
+        describe_kernel(json_, *fields.kernel, known == limits.end() ? nullptr : &known->second);
+    if (occupancy >= 0) batch_.set(kOccupancy, occupancy);
   }
+  if (fields.transfer && fields.transfer->bytes != 0) batch_.set(kBytes, fields.transfer->bytes);
   if (fields.transfer && fields.transfer->from_device >= 0) json_.add("inDevice", work.device);
   if (fields.transfer) describe_transfer(json_, *fields.transfer, work.end_ns - work.start_ns);
   if (fields.wait) describe_wait(json_, *fields.wait, name.text);
@@ -246,7 +249,12 @@ void DeviceReplay::feed(std::string_view body) {
 }
 
 void DeviceReplay::finish() {
+  // Spans come in order of id, and so an outer one before those inside it.
+  std::map<std::tuple<const EventName*, int32_t, int64_t>, const DeviceRow*> outermost;
   for (auto& [key, row] : annotations_) {
+    const DeviceRow*& outer = outermost[{row.name, row.place.device, row.place.stream}];
+    row.is_recursive = outer && outer->start_ns <= row.start_ns && row.end_ns <= outer->end_ns;
+    if (!outer || row.end_ns > outer->end_ns) outer = &row;
     if (const auto moved = lanes_.find(row.id); moved != lanes_.end()) row.lane = moved->second;
     batch_.add(row, "{}");
   }

@@ -103,6 +103,17 @@ int64_t Replay::advance(ReplayedThread& thread, int64_t time_ns, bool is_carried
   return thread.now_ns;
 }
 
+// A name mostly stays on one track for long, so that track's count lies in the name itself.
+uint32_t& Replay::open_count(const Track& track, EventName& name) {
+  if (name.counted_track != &track) {
+    if (name.open_count != 0) other_open_counts_[{name.counted_track, &name}] = name.open_count;
+    const auto other = other_open_counts_.extract({&track, &name});
+    name.open_count = other ? other.mapped() : 0;
+    name.counted_track = &track;
+  }
+  return name.open_count;
+}
+
 void Replay::add_details(Event& event, const EventFields& fields) {
   if (!fields.args.empty()) event.edit_details().args = fields.args;
   event.is_nvtx = fields.is_nvtx;
@@ -217,11 +228,7 @@ void Replay::begin(ReplayedThread& thread, uint32_t serial, const Record& record
     if (track->open.empty()) occupy_lane(thread, *track, time_ns);
     thread.task_of_event[record.number] = track;
   }
-  if (name->category == Category::kFunction || name->category == Category::kSample) {
-    event.is_recursive = std::any_of(
-        track->open.rbegin(), track->open.rbegin() + std::min(track->open.size(), kLongestSearch),
-        [name](const Event& outer) { return outer.name == name; });
-  }
+  ++open_count(*track, *name);
   account(*track, time_ns);
   track->open.push_back(std::move(event));
 }
@@ -277,11 +284,18 @@ void Replay::end_on_track(ReplayedThread& thread, Track& track, size_t index, in
     const Placement placement{parent_at(track, below, loose), thread.tid, 0};
     loose.self_ns -= time_ns;  // Its end time is added when that is known.
     thread.task_of_event.erase(number);
+    --open_count(track, *loose.name);
     thread.adrift.emplace(number, std::pair(std::move(loose), placement));
     track.open.pop_back();
   }
   Event& event = track.open[index];
   const int64_t parent = parent_at(track, index, event);
+  // Only now is it known what holds the event whole. What began inside it and is still open does
+  // not.
+  const auto inner_namesakes =
+      std::count_if(track.open.begin() + index + 1, track.open.end(),
+                    [&](const Event& inner) { return inner.name == event.name; });
+  event.is_recursive = --open_count(track, *event.name) > inner_namesakes;
   pass_memory_up(event, track, index);
   const bool is_innermost = leaves_only_spans || index + 1 == track.open.size();
   if (is_innermost && !event.is_crossing) {

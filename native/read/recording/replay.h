@@ -61,6 +61,7 @@ class Replay {
   int64_t advance(ReplayedThread& thread, int64_t time_ns, bool is_carried);
   void begin(ReplayedThread& thread, uint32_t serial, const Record& record, std::string_view bytes,
              int64_t time_ns);
+  uint32_t& open_count(const Track& track, EventName& name);
   void add_details(Event& event, const EventFields& fields);
   Track& choose_track(ReplayedThread& thread, const EventFields& fields);
   void occupy_lane(ReplayedThread& thread, Track& track, int64_t time_ns);
@@ -77,6 +78,7 @@ class Replay {
   Window window_;
   int64_t next_id_;
   NameTable names_;
+  std::map<std::pair<const void*, const EventName*>, uint32_t> other_open_counts_;
   std::unordered_map<std::string, SharedText> inputs_;
 };
 
