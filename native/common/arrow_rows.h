@@ -43,6 +43,31 @@ inline bool matches(const ArrowSchema& schema, const ArrowArray& rows, std::stri
   return true;
 }
 
+inline int64_t integer_at(const ArrowArray& column, int64_t row) {
+  return static_cast<const int64_t*>(column.buffers[1])[row];
+}
+
+// Calls visit(rows) for each batch of a stream's capsule. Both return false with a Python error.
+template <class Visit>
+bool for_each_batch(PyObject* capsule, const char* formats, Visit visit) {
+  auto* stream =
+      static_cast<ArrowArrayStream*>(PyCapsule_GetPointer(capsule, "arrow_array_stream"));
+  if (stream == nullptr) return false;
+  Owned<ArrowSchema> schema;
+  for (bool is_readable = stream->get_schema(stream, &schema) == 0;;) {
+    Owned<ArrowArray> rows;
+    is_readable = is_readable && stream->get_next(stream, &rows) == 0;
+    if (is_readable && rows.release == nullptr) return true;
+    if (!is_readable || !matches(schema, rows, formats))
+      return PyErr_Format(PyExc_TypeError, "the columns do not fit the formats %s", formats);
+    try {
+      if (!visit(rows)) return false;
+    } catch (const std::bad_alloc&) {
+      return PyErr_NoMemory();
+    }
+  }
+}
+
 inline bool hand_over(std::string_view piece, PyObject* write) {
   PyObject* result = PyObject_CallFunction(write, "y#", piece.data(), piece.size());
   Py_XDECREF(result);

@@ -27,28 +27,15 @@ size_t character_length(std::string_view bytes) {
   return overlong || point > 0x10ffff || (point >= 0xd800 && point < 0xe000) ? 0 : length;
 }
 
-void append_string(std::string& out, std::string_view bytes) {
-  out += '"';
-  const auto is_plain = [](char byte) {
-    return byte >= 0x20 && byte < 0x7f && byte != '"' && byte != '\\';
-  };
-  const size_t plain = std::find_if_not(bytes.begin(), bytes.end(), is_plain) - bytes.begin();
-  out.append(bytes.data(), plain);
-  bytes.remove_prefix(plain);
-  while (!bytes.empty()) {
-    const size_t length = character_length(bytes);
-    const auto first = static_cast<uint8_t>(bytes[0]);
-    if (length == 0) {
-      out += kReplacement;
-    } else if (first < 0x20) {
-      out.append("\\u00").append(1, "01"[first >> 4]).append(1, "0123456789abcdef"[first & 15]);
-    } else {
-      if (first == '"' || first == '\\') out += '\\';
-      out.append(bytes.data(), length);
-    }
-    bytes.remove_prefix(std::max<size_t>(length, 1));
-  }
-  out += '"';
+bool read_hex(const char* at, const char* end, uint32_t& unit) {
+  return end - at >= 4 && std::from_chars(at, at + 4, unit, 16).ptr == at + 4;
+}
+
+void append_utf8(std::string& out, uint32_t point) {
+  if (point >= 0xd800 && point < 0xe000) point = 0xfffd;
+  const int extra = point < 0x80 ? 0 : point < 0x800 ? 1 : point < 0x10000 ? 2 : 3;
+  out += static_cast<char>("\0\xc0\xe0\xf0"[extra] | point >> 6 * extra);
+  for (int rest = extra; rest-- > 0;) out += static_cast<char>(0x80 | (point >> 6 * rest & 63));
 }
 
 template <class Number>
@@ -112,7 +99,7 @@ bool append_value(std::string& out, std::string_view& in, int depth) {
       return true;
     case ValueTag::kText:
       if (!take(in, 2, part) || !take(in, load<uint16_t>(part.data()), part)) return false;
-      append_string(out, part);
+      append_json_string(out, part);
       return true;
     case ValueTag::kList:
     case ValueTag::kMap:
@@ -124,7 +111,46 @@ bool append_value(std::string& out, std::string_view& in, int depth) {
 
 }  // namespace
 
-void append_json_string(std::string& out, std::string_view bytes) { append_string(out, bytes); }
+void append_json_string(std::string& out, std::string_view bytes) {
+  out += '"';
+  const auto is_plain = [](char byte) {
+    return byte >= 0x20 && byte < 0x7f && byte != '"' && byte != '\\';
+  };
+  const size_t plain = std::find_if_not(bytes.begin(), bytes.end(), is_plain) - bytes.begin();
+  out.append(bytes.data(), plain);
+  bytes.remove_prefix(plain);
+  while (!bytes.empty()) {
+    const size_t length = character_length(bytes);
+    const auto first = static_cast<uint8_t>(bytes[0]);
+    if (length == 0) {
+      out += kReplacement;
+    } else if (first < 0x20) {
+      out.append("\\u00").append(1, "01"[first >> 4]).append(1, "0123456789abcdef"[first & 15]);
+    } else {
+      if (first == '"' || first == '\\') out += '\\';
+      out.append(bytes.data(), length);
+    }
+    bytes.remove_prefix(std::max<size_t>(length, 1));
+  }
+  out += '"';
+}
+
+bool append_unescaped(std::string& out, const char*& at, const char* end) {
+  if (at == end) return false;
+  if (const size_t known = std::string_view("\"\\/bfnrt").find(*at); known != std::string::npos) {
+    out += "\"\\/\b\f\n\r\t"[known];
+    ++at;
+    return true;
+  }
+  uint32_t unit = 0, low = 0;
+  if (*at != 'u' || !read_hex(at + 1, end, unit)) return false;
+  at += 5;
+  const bool is_pair = unit >> 10 == 0x36 && end - at >= 6 && at[0] == '\\' && at[1] == 'u' &&
+                       read_hex(at + 2, end, low) && low >> 10 == 0x37;
+  append_utf8(out, is_pair ? 0x10000 + ((unit & 1023) << 10 | (low & 1023)) : unit);
+  at += is_pair ? 6 : 0;
+  return true;
+}
 
 std::string valid_utf8(std::string_view bytes) {
   std::string text;
@@ -171,7 +197,7 @@ void JsonObject::add(std::string_view plain_key, int64_t value) {
 }
 
 void JsonObject::add(std::string_view plain_key, std::string_view text) {
-  append_string(new_value(plain_key), text);
+  append_json_string(new_value(plain_key), text);
 }
 
 void JsonObject::add_float(std::string_view plain_key, double value) {

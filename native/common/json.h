@@ -12,6 +12,9 @@ std::string valid_utf8(std::string_view bytes);
 
 void append_json_string(std::string& out, std::string_view bytes);
 
+// Decodes and passes the JSON escape whose backslash lies just before `at`, if it is a valid one.
+bool append_unescaped(std::string& out, const char*& at, const char* end);
+
 // Collects one event's arguments. A repeated key keeps its last value.
 class JsonObject {
  public:

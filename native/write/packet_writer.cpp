@@ -4,8 +4,8 @@
 #include <unordered_map>
 
 #include "common/arrow_rows.h"
+#include "common/json_members.h"
 #include "common/varint.h"
-#include "write/json_members.h"
 
 namespace marey {
 namespace {
@@ -163,40 +163,24 @@ class Encoder {
   std::string key_, room_;
 };
 
-PyObject* encode(ArrowArrayStream* stream, PyObject* write) {
-  Encoder encoder;
-  std::string& bytes = encoder.trace.bytes;
-  Owned<ArrowSchema> schema;
-  for (bool is_readable = stream->get_schema(stream, &schema) == 0;;) {
-    Owned<ArrowArray> rows;
-    is_readable = is_readable && stream->get_next(stream, &rows) == 0;
-    if (is_readable && rows.release == nullptr) break;
-    if (!is_readable || !matches(schema, rows, kFormats))
-      return PyErr_Format(PyExc_TypeError, "the columns do not fit the formats %s", kFormats);
-    for (int64_t row = rows.offset; row < rows.offset + rows.length; ++row) {
-      encoder.add(row_at(rows, row));
-      if (bytes.size() < kPieceSize) continue;
-      if (!hand_over(bytes, write)) return nullptr;
-      bytes.clear();
-    }
-  }
-  if (!hand_over(bytes, write)) return nullptr;
-  Py_RETURN_NONE;
-}
-
 }  // namespace
 
 PyObject* write_packets(PyObject*, PyObject* args) {
   PyObject *capsule, *write;
   if (!PyArg_ParseTuple(args, "OO", &capsule, &write)) return nullptr;
-  auto* stream =
-      static_cast<ArrowArrayStream*>(PyCapsule_GetPointer(capsule, "arrow_array_stream"));
-  if (stream == nullptr) return nullptr;
-  try {
-    return encode(stream, write);
-  } catch (const std::bad_alloc&) {
-    return PyErr_NoMemory();
-  }
+  Encoder encoder;
+  std::string& bytes = encoder.trace.bytes;
+  const auto encode = [&](const ArrowArray& rows) {
+    for (int64_t row = rows.offset; row < rows.offset + rows.length; ++row) {
+      encoder.add(row_at(rows, row));
+      if (bytes.size() < kPieceSize) continue;
+      if (!hand_over(bytes, write)) return false;
+      bytes.clear();
+    }
+    return true;
+  };
+  if (!for_each_batch(capsule, kFormats, encode) || !hand_over(bytes, write)) return nullptr;
+  Py_RETURN_NONE;
 }
 
 }  // namespace marey

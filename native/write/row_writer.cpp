@@ -56,7 +56,7 @@ struct Quoted {
 
 void append_cell(Text& out, char format, const ArrowArray& column, int64_t row, Quoted& last) {
   if (is_integer(format)) {
-    return out.append_integer(static_cast<const int64_t*>(column.buffers[1])[row], format == 'u');
+    return out.append_integer(integer_at(column, row), format == 'u');
   }
   const std::string_view text = text_at(column, row);
   if (format == 's') {
@@ -82,9 +82,6 @@ PyObject* write_rows(PyObject*, PyObject* args) {
   const char* letters;
   if (!PyArg_ParseTuple(args, "OO!sO", &capsule, &PyList_Type, &list, &letters, &write))
     return nullptr;
-  auto* stream =
-      static_cast<ArrowArrayStream*>(PyCapsule_GetPointer(capsule, "arrow_array_stream"));
-  if (stream == nullptr) return nullptr;
   const std::string_view formats = letters;
   std::vector<std::string> literals;
   for (size_t index = 0; index <= formats.size(); ++index) {
@@ -95,14 +92,7 @@ PyObject* write_rows(PyObject*, PyObject* args) {
   }
 
   Text text;
-  Owned<ArrowSchema> schema;
-  for (bool is_readable = stream->get_schema(stream, &schema) == 0;;) {
-    Owned<ArrowArray> rows;
-    is_readable = is_readable && stream->get_next(stream, &rows) == 0;
-    if (is_readable && rows.release == nullptr) break;
-    if (!is_readable || !matches(schema, rows, formats)) {
-      return PyErr_Format(PyExc_TypeError, "the columns do not fit the formats %s", letters);
-    }
+  const auto write_batch = [&](const ArrowArray& rows) {
     std::vector<Quoted> last(formats.size());
     for (int64_t row = rows.offset; row < rows.offset + rows.length; ++row) {
       for (size_t index = 0; index < formats.size(); ++index) {
@@ -111,10 +101,12 @@ PyObject* write_rows(PyObject*, PyObject* args) {
         append_cell(text, formats[index], column, row + column.offset, last[index]);
       }
       text.append(literals.back());
-      if (text.size() >= kPieceSize && !hand_over(text.take(), write)) return nullptr;
+      if (text.size() >= kPieceSize && !hand_over(text.take(), write)) return false;
     }
-  }
-  if (!hand_over(text.take(), write)) return nullptr;
+    return true;
+  };
+  if (!for_each_batch(capsule, letters, write_batch) || !hand_over(text.take(), write))
+    return nullptr;
   Py_RETURN_NONE;
 }
 

@@ -28,17 +28,6 @@ bool is_json_number(std::string_view word) {
   return at == word.size();
 }
 
-bool read_hex(const char* at, const char* end, uint32_t& unit) {
-  return end - at >= 4 && std::from_chars(at, at + 4, unit, 16).ptr == at + 4;
-}
-
-void append_point(std::string& out, uint32_t point) {
-  if (point >= 0xd800 && point < 0xe000) point = 0xfffd;
-  const int extra = point < 0x80 ? 0 : point < 0x800 ? 1 : point < 0x10000 ? 2 : 3;
-  out += static_cast<char>("\0\xc0\xe0\xf0"[extra] | point >> 6 * extra);
-  for (int rest = extra; rest-- > 0;) out += static_cast<char>(0x80 | (point >> 6 * rest & 63));
-}
-
 // Digits and a point, few enough to need neither rounding nor more than 64 bits.
 bool parse_short(std::string_view text, int shift, int64_t& value) {
   constexpr size_t kMostDigits = 19;
@@ -73,18 +62,7 @@ bool Cursor::read_escaped(const char* start, std::string& room) {
       continue;
     }
     if (at == end_) break;
-    const size_t known = std::string_view("\"\\/bfnrt").find(*at);
-    uint32_t unit = 0, low = 0;
-    if (known != std::string_view::npos) {
-      room += "\"\\/\b\f\n\r\t"[known];
-      ++at;
-    } else if (*at == 'u' && read_hex(at + 1, end_, unit)) {
-      at += 5;
-      const bool is_pair = unit >> 10 == 0x36 && end_ - at >= 6 && at[0] == '\\' && at[1] == 'u' &&
-                           read_hex(at + 2, end_, low) && low >> 10 == 0x37;
-      append_point(room, is_pair ? 0x10000 + ((unit & 1023) << 10 | (low & 1023)) : unit);
-      at += is_pair ? 6 : 0;
-    } else {
+    if (!append_unescaped(room, at, end_)) {
       ran_out_ |= end_ - at < 5;
       return false;
     }

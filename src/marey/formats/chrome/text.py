@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import codecs
 import itertools
+import json
 import re
 import zlib
 from collections.abc import Callable, Iterator
@@ -48,8 +49,11 @@ class Text:
         for pattern, kind in _OTHER_KINDS.items():
             if re.match(pattern, front) and not front.lstrip().startswith((b"{", b"[")):
                 raise NotATraceError(f"{self._name} is {kind}. {_WANTED}")
-        if (encoding := _encoding_of(front)) is not None:
-            front, pieces = _peek(_as_utf8(pieces, encoding))
+        encoding = json.detect_encoding(front)
+        if encoding == "utf-8-sig":  # Invalid bytes are left for the parser, which counts them.
+            front, pieces = _peek(itertools.chain([next(pieces)[len(codecs.BOM_UTF8) :]], pieces))
+        elif encoding != "utf-8":
+            front, pieces = _peek(map(str.encode, codecs.iterdecode(pieces, encoding, "replace")))
         self._check_start(front.lstrip())
         return pieces
 
@@ -79,14 +83,18 @@ class Text:
         return self._unpack(pieces, unpacker.decompressobj, zstandard.ZstdError, 1 << 11)
 
     def _unpack(
-        self, pieces: Iterator[bytes], start: Callable[[], Any], error: type[Exception], bite: int
+        self,
+        pieces: Iterator[bytes],
+        start: Callable[[], Any],
+        error: type[Exception],
+        slice_size: int,
     ) -> Iterator[bytes]:
-        """Small bites bound the memory, and what is lost with the one that is damaged."""
+        """Small slices bound the memory, and what is lost with the one that is damaged."""
         member = start()
         try:
             for piece in pieces:
-                for offset in range(0, len(piece), bite):
-                    rest = piece[offset : offset + bite]
+                for offset in range(0, len(piece), slice_size):
+                    rest = piece[offset : offset + slice_size]
                     while rest.strip(b"\0") or (rest and not member.eof):
                         member = start() if member.eof else member
                         yield member.decompress(rest)
@@ -125,24 +133,3 @@ def _peek(pieces: Iterator[bytes]) -> tuple[bytes, Iterator[bytes]]:
             break
         front += piece
     return front, itertools.chain([front], pieces)
-
-
-def _encoding_of(front: bytes) -> str | None:
-    """None for plain UTF-8. JSON starts with ASCII, so zeros give the others away."""
-    if front.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return "utf-32"
-    if front.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    if front.startswith(codecs.BOM_UTF8):
-        return "utf-8-sig"
-    return {"0101": "utf-16-be", "1010": "utf-16-le"}.get(
-        "".join("01"[each > 0] for each in front[:4])
-    )
-
-
-def _as_utf8(pieces: Iterator[bytes], encoding: str) -> Iterator[bytes]:
-    if encoding == "utf-8-sig":  # Invalid bytes are left for the parser, which counts them.
-        yield next(pieces).removeprefix(codecs.BOM_UTF8)
-        yield from pieces
-    else:
-        yield from (text.encode() for text in codecs.iterdecode(pieces, encoding, "replace"))
