@@ -15,7 +15,8 @@ FOLDER = REPOSITORY / "build" / "fuzz"
 _ATHERIS = "atheris==3.0.0"
 _MODULES = {
     "_decoder": ["read/recording/*.cpp", "common/*.cpp"],
-    "_chrome": ["read/chrome/*.cpp", "common/*.cpp"],
+    "_chrome": ["read/chrome/*.cpp", "read/linker/*.cpp", "common/*.cpp"],
+    "_columns": ["read/columns/*.cpp", "read/linker/*.cpp", "common/*.cpp"],
     "_writer": ["write/*.cpp", "common/*.cpp"],
 }
 _FLAGS = [

@@ -6,10 +6,11 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from marey._chrome import Indexer
-from marey.formats.chrome.tracks import Layout, Track
+from marey.formats.chrome import lay_out
+from marey.formats.chrome.names import RowNames
 from scripts.fuzz.loading import check_loads_or_is_refused
 
-SOURCES = ["native/read/chrome/*", "src/marey/formats/chrome/*.py"]
+SOURCES = ["native/read/chrome/*", "native/read/linker/*", "src/marey/formats/chrome/*.py"]
 
 
 def _index(*pieces: bytes) -> tuple[Indexer, bytes]:
@@ -26,9 +27,9 @@ def parse(data: bytes) -> None:
         assert type(error) is ValueError, error  # Over a limit.
         return
     other, other_arguments = _index(data[:cut], data[cut:])
-    _, _, tracks, labels, _ = outline = indexer.outline()
+    _, _, _, labels, _ = outline = indexer.outline()
     assert (other.outline(), other_arguments) == (outline, arguments), f"a cut at {cut} matters"
-    indexer.link(Layout([Track(*each) for each in tracks], labels).groups())
+    indexer.link(lay_out(indexer, RowNames(labels, is_export=False))[0].groups())
     indexer.steps()
     for block, (offset, size, members) in enumerate(indexer.blocks()):
         for process, _, _ in members:

@@ -187,10 +187,12 @@ def _summary_as_text(summary: dict[str, Any]) -> str:
 
 def _export(table: Table, output: str, force: bool) -> None:
     from marey.analysis.model.clock_offsets import align
-    from marey.formats.export import export, is_one_timeline
+    from marey.formats.export import export
+    from marey.formats.registry import writer_of
 
-    stream: EventStream = _with_steps(table) if output.lower().endswith(".parquet") else table
-    if is_one_timeline(output):
+    writer = writer_of(output)
+    stream: EventStream = _with_steps(table) if writer.has_step_column else table
+    if writer.is_timeline:
         stream, notes = align(stream, stream.processes)
         for note in notes:
             tell(note)

@@ -16,32 +16,16 @@ constexpr size_t kMostCounts = 200;
 constexpr int64_t kStillOpen = -1;
 
 constexpr std::pair<std::string_view, std::string_view> kRenamed[] = {
-    {"Operator", "cpu_op"},         {"Runtime", "cuda_runtime"},
-    {"Kernel", "kernel"},           {"Memcpy", "gpu_memcpy"},
-    {"Memset", "gpu_memset"},       {"gpu_user_Annotation", "gpu_user_annotation"},
-    {"User", "gpu_user_annotation"}};
-
-bool ends_with(std::string_view text, std::string_view end) {
-  return text.size() >= end.size() && text.substr(text.size() - end.size()) == end;
-}
-
-template <class... Choices>
-bool is_among(std::string_view text, Choices... choices) {
-  return ((text == choices) || ...);
-}
-
-Role role_of(std::string_view category) {
-  if (is_among(category, "cpu_op", "user_annotation")) return Role::kRange;
-  if (is_among(category, "python_function", "python_sample", "fee")) return Role::kFunction;
-  if (is_among(category, "kernel", "gpu_memcpy", "gpu_memset")) return Role::kWork;
-  if (category == "cuda_sync") return Role::kWait;
-  if (is_among(category, "gpu_user_annotation", "cuda_event", "cuda_profiler_range", "overhead",
-               "mtia_ccp_events", "mtia_insight")) {
-    return Role::kOnDevice;
-  }
-  const bool is_call = ends_with(category, "_runtime") || ends_with(category, "_driver");
-  return is_call ? Role::kCall : Role::kOther;
-}
+    {"Operator", "cpu_op"},
+    {"Runtime", "cuda_runtime"},
+    {"Kernel", "kernel"},
+    {"Memcpy", "gpu_memcpy"},
+    {"Memset", "gpu_memset"},
+    {"gpu_user_Annotation", "gpu_user_annotation"},
+    {"User", "gpu_user_annotation"},
+    {"mlu_memcpy", "gpu_memcpy"},
+    {"mlu_memset", "gpu_memset"},
+    {"mlu_user_annotation", "gpu_user_annotation"}};
 
 bool is_step(std::string_view name) {
   constexpr auto kPrefix = "ProfilerStep#"sv;
@@ -77,6 +61,14 @@ void EventReader::note_argument(std::string_view key, std::string_view json) {
     stream_ = number_in(json);
   } else if (key == "step_num") {
     step_ = number_in(json);
+  } else if (key == "run_id") {
+    run_ = number_in(json);
+  } else if (key == "device_ordinal") {
+    run_device_ = number_in(json);
+  } else if (key == "queue_id") {
+    is_queued_ = true;
+  } else if (key == "Task Type") {
+    task_type_ = json;
   } else if (key == "finished") {
     says_unfinished_ = json == "false";
   }
@@ -133,8 +125,9 @@ void EventReader::clear() {
   std::fill(std::begin(fields_), std::end(fields_), ""sv);
   seen_ = 0;
   args_ = "";
-  correlation_ = device_ = stream_ = external_ = step_ = kNoNumber;
-  says_unfinished_ = false;
+  correlation_ = device_ = stream_ = external_ = step_ = run_ = run_device_ = kNoNumber;
+  says_unfinished_ = is_queued_ = false;
+  task_type_.clear();
   unknown_fields_.clear();
 }
 
@@ -168,8 +161,11 @@ uint32_t EventReader::find_label(char phase) {
     name = skipped_.assign(name).append("[").append(fields_[kId]).append("]");
   if (category.empty() && (phase | 32) == 'i') category = "cpu_instant_event";
   key_.assign(category).append(1, '\0').append(name);
+  const bool has_task_type = !task_type_.empty() && category.empty();
+  if (has_task_type) key_.append(1, '\0').append(task_type_);
   const auto [entry, is_new] = labels_.try_emplace(key_, index_.labels.size());
   if (is_new) {
+    if (has_task_type) index_.task_types[entry->second] = task_type_;
     for (const auto& [old, current] : kRenamed) category = category == old ? current : category;
     if (category == "cpu_op" && is_step(name)) category = "user_annotation";
     index_.labels.push_back({std::string(name), std::string(category), role_of(category)});
@@ -181,16 +177,18 @@ uint32_t EventReader::find_track(TrackKind kind) {
   const bool is_device = kind == TrackKind::kDevice || kind == TrackKind::kWaits;
   const int64_t place[] = {is_device ? device_ : kNoNumber, is_device ? stream_ : kNoNumber};
   if (last_track_ != kNone) {
-    const Track& last = index_.tracks[last_track_];
-    const bool is_same = last.kind == kind && last.device == place[0] && last.stream == place[1];
+    const TrackOrigin& last = index_.origins[last_track_];
+    const bool is_same = index_.tracks[last_track_].kind == kind && last.device == place[0] &&
+                         last.stream == place[1];
     if (is_same && last.tid == fields_[kTid] && last.pid == fields_[kPid]) return last_track_;
   }
   key_.assign(fields_[kPid]).append(1, '\0').append(fields_[kTid]) += static_cast<char>(kind);
   if (is_device) key_.append(reinterpret_cast<const char*>(place), sizeof place);
   const auto [entry, is_new] = tracks_.try_emplace(key_, index_.tracks.size());
   if (is_new) {
-    index_.tracks.push_back(
-        {std::string(fields_[kPid]), std::string(fields_[kTid]), kind, place[0], place[1]});
+    index_.tracks.push_back({kind});
+    index_.origins.push_back(
+        {std::string(fields_[kPid]), std::string(fields_[kTid]), place[0], place[1]});
   }
   return last_track_ = entry->second;
 }
@@ -262,6 +260,8 @@ void EventReader::add_event(char phase, int64_t time_ns, int64_t duration_ns, Tr
     const auto event = static_cast<uint32_t>(index_.events.size());
     index_.halves.push_back({pairing_key(is_async), time_ns, event, 0});
   }
+  if (is_queued_ && run_ != kNoNumber)
+    index_.program_runs.push_back({static_cast<uint32_t>(index_.events.size()), run_, run_device_});
   // Async events nest only if they share an id.
   const uint64_t external = is_async                 ? hash_of({fields_[kId]})
                             : external_ == kNoNumber ? 0
@@ -315,8 +315,8 @@ void EventReader::add_own_flow_point(int64_t time_ns) {
 void EventReader::add_metadata_event() {
   const std::string_view kind = fields_[kName];
   // These only say how a viewer should lay out its rows.
-  if (is_among(kind, "process_sort_index", "thread_sort_index", "process_labels")) return;
-  const bool is_name = is_among(kind, "process_name", "thread_name");
+  if (is_among(kind, "process_sort_index", "thread_sort_index")) return;
+  const bool is_name = is_among(kind, "process_name", "thread_name", "process_labels");
   if (!is_name && ++index_.other_metadata_events > kMostMetadata) {
     ++index_.counts["much_metadata"];
     return;

@@ -57,9 +57,9 @@ class EventReader {
   uint32_t seen_ = 0;
   PlainCopier plain_;
   std::string_view args_;  // In `plain_` or in `odd_args_`.
-  std::string odd_args_, skipped_, key_;
-  int64_t correlation_, device_, stream_, external_, step_;
-  bool says_unfinished_;  // In its arguments.
+  std::string odd_args_, skipped_, key_, task_type_;
+  int64_t correlation_, device_, stream_, external_, step_, run_, run_device_;
+  bool says_unfinished_, is_queued_;  // In its arguments.
   std::vector<std::string> unknown_fields_;
   std::unordered_map<std::string, uint32_t> labels_, tracks_, names_;
   uint32_t last_track_ = kNone;

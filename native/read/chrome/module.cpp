@@ -1,6 +1,8 @@
 // marey._chrome: indexes a Chrome trace's JSON as it streams by, and gives its events as columns.
 #include "common/extension.h"
 
+#include <set>
+
 #include "read/chrome/rows.h"
 #include "read/chrome/scanner.h"
 
@@ -86,11 +88,12 @@ PyObject* number_or_none(int64_t number) {
 PyObject* outline(PyObject* self, PyObject*) {
   const State& state = state_of(self);
   PyObject *tracks = PyList_New(0), *labels = PyList_New(0), *metadata = PyList_New(0);
-  for (const Track& track : state.index.tracks) {
-    append(tracks,
-           Py_BuildValue("(s#s#iNNK)", track.pid.data(), track.pid.size(), track.tid.data(),
-                         track.tid.size(), static_cast<int>(track.kind),
-                         number_or_none(track.device), number_or_none(track.stream), track.events));
+  for (size_t number = 0; number < state.index.tracks.size(); ++number) {
+    const Track& track = state.index.tracks[number];
+    const auto& [pid, tid, device, stream] = state.index.origins[number];
+    append(tracks, Py_BuildValue("(s#s#iNNK)", pid.data(), pid.size(), tid.data(), tid.size(),
+                                 static_cast<int>(track.kind), number_or_none(device),
+                                 number_or_none(stream), track.events));
   }
   for (const auto& [kind, pid, tid, json] : state.index.metadata_events) {
     append(labels, Py_BuildValue("(ss#s#s)", kind.c_str(), pid.data(), pid.size(), tid.data(),
@@ -102,6 +105,51 @@ PyObject* outline(PyObject* self, PyObject*) {
   }
   return Py_BuildValue("(iiNNN)", state.scanner.has_events(), state.scanner.is_cut_off(), tracks,
                        labels, metadata);
+}
+
+PyObject* categories(PyObject* self, PyObject*) {
+  std::set<std::string_view> distinct;
+  for (const Label& label : state_of(self).index.labels) distinct.insert(label.category);
+  PyObject* list = PyList_New(0);
+  for (const std::string_view each : distinct)
+    append(list, Py_BuildValue("s#", each.data(), each.size()));
+  return list;
+}
+
+std::optional<std::string> ask_category(PyObject* function, const Index& index, uint32_t number) {
+  if (PyErr_Occurred()) return {};
+  const auto& [name, category, role] = index.labels[number];
+  const auto type = index.task_types.find(number);
+  PyObject* answer = PyObject_CallFunction(
+      function, "s#s#s", name.data(), name.size(), category.data(), category.size(),
+      type == index.task_types.end() ? "" : type->second.c_str());
+  std::optional<std::string> result;
+  if (const char* text = answer && answer != Py_None ? PyUnicode_AsUTF8(answer) : nullptr)
+    result = text;
+  Py_XDECREF(answer);
+  return result;
+}
+
+PyObject* move_rows_to_devices(PyObject* self, PyObject* list) {
+  Index& index = state_of(self).index;
+  std::unordered_map<uint32_t, DeviceRow> rows;
+  for (Py_ssize_t number = 0; number < PyList_Size(list); ++number) {
+    unsigned int track;
+    long long device, stream;
+    PyObject* function;
+    if (!PyArg_ParseTuple(PyList_GET_ITEM(list, number), "ILLO", &track, &device, &stream,
+                          &function))
+      return nullptr;
+    rows[track] = {device, stream, [&index, function](uint32_t label) {
+                     return ask_category(function, index, label);
+                   }};
+  }
+  try {
+    move_to_devices(index, rows);
+  } catch (const std::bad_alloc&) {
+    return PyErr_NoMemory();
+  }
+  return PyErr_Occurred() ? nullptr : Py_NewRef(Py_None);
 }
 
 PyObject* link_events(PyObject* self, PyObject* places) {
@@ -117,7 +165,12 @@ PyObject* link_events(PyObject* self, PyObject* places) {
     if (track.group >= index.tracks.size()) return PyErr_Format(PyExc_ValueError, "no such group");
     track.is_on_device = is_on_device;
   }
-  if (run_without_gil([&] { link(index); }) != 0) return PyErr_NoMemory();
+  const int error = run_without_gil([&] {
+    pair_halves(index);
+    find_program_launches(index);
+    link(index);
+  });
+  if (error != 0) return PyErr_NoMemory();
   PyObject* counts = PyList_New(0);
   for (const auto& [what, count] : index.counts)
     append(counts, Py_BuildValue("(sK)", what.c_str(), count));
@@ -177,6 +230,8 @@ PyObject* rows(PyObject* self, PyObject* args) {
 PyMethodDef methods[] = {{"feed", feed, METH_VARARGS, nullptr},
                          {"add_sampled_frames", add_sampled_frames, METH_O, nullptr},
                          {"outline", outline, METH_NOARGS, nullptr},
+                         {"categories", categories, METH_NOARGS, nullptr},
+                         {"move_to_devices", move_rows_to_devices, METH_O, nullptr},
                          {"link", link_events, METH_O, nullptr},
                          {"blocks", blocks, METH_NOARGS, nullptr},
                          {"steps", steps, METH_NOARGS, nullptr},

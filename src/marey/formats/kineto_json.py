@@ -12,6 +12,7 @@ import polars as pl
 
 from marey import __version__
 from marey._writer import write_rows
+from marey.formats.process_facts import facts_of
 from marey.trace import tracks as shared
 from marey.trace.stream import WAIT_LANE, EventStream, Process
 from marey.trace.tracks import FIRST_INVENTED_ID
@@ -134,10 +135,11 @@ class _EventWriter:
         self._ids = shared.Ids()
         self._is_recorded = True
         self._gpu_process_count = 0
+        self._pids: dict[Process, int] = {}
 
     def write_process(self, stream: EventStream, process: Process, index: int) -> None:
         pid = self._ids.claim_pid(process.pid, (process.host, process.source, process.rank))
-        self._is_recorded = shared.is_recorded(process)
+        self._pids[process], self._is_recorded = pid, shared.is_recorded(process)
         tracks: dict[tuple[int, int], int] = {}
         devices: dict[int, _Device] = {}
         for batch in stream.batches(process):
@@ -150,7 +152,7 @@ class _EventWriter:
             self._write_batch(self._place(batch, "tid", tracks), pid)
         self._write_labels(process, pid, index, tracks)
         for number, device in devices.items():
-            self._write_device_labels(shared.process_title(process, pid), number, device)
+            self._write_device_labels(process, number, device)
         self._gpu_process_count += bool(devices)
 
     def _place(
@@ -191,6 +193,7 @@ class _EventWriter:
             pid, tracks = devices[number]
             placed = self._place(part, "stream", tracks).with_columns(pid=pl.lit(pid, pl.Int64))
             self._write_gpu_events(placed, "f")
+            self._write_bare_launches(placed, "parent_id", "f")
             self._write_flows(placed)
 
     def _write_gpu_events(self, rows: pl.DataFrame, phase: str) -> None:
@@ -205,6 +208,15 @@ class _EventWriter:
         flow_id = pl.col("correlation") + (self._gpu_process_count << 40)
         linked = events.drop_nulls(["launch_ns", "correlation"]).with_columns(number=flow_id)
         self._write(_flow("ac2g", phase), linked)
+
+    def _write_bare_launches(self, rows: pl.DataFrame, launch_id: str, phase: str) -> None:
+        """Those with no correlation, as an NPU's and a TPU's are. Only the arrow links them."""
+        if "launch_ns" in rows.columns and not self._is_recorded:
+            is_bare = pl.col("correlation").is_null() & (
+                pl.col("category") != "gpu_user_annotation"
+            )
+            linked = rows.lazy().filter(is_bare).drop_nulls(["launch_ns", launch_id])
+            self._write(_flow("launch", phase), linked.with_columns(number=pl.col(launch_id) + 1))
 
     def _write_batch(self, batch: pl.DataFrame, pid: int) -> None:
         category = pl.col("category")
@@ -231,6 +243,7 @@ class _EventWriter:
         self._write(_COUNTER, finished.filter(is_counter))
         self._write(_INSTANT, finished.filter(is_instant, ~is_counter))
 
+        self._write_bare_launches(batch, "id", "s")
         self._write_flows(batch)
 
         # An arrow needs a slice to land on, so the ending thread gets one of no length.
@@ -272,23 +285,27 @@ class _EventWriter:
         event = {"name": kind, "ph": "M", "ts": 0, "pid": pid, "tid": tid, "args": args}
         self._file.write(_for_perfetto(f"{_compact(event)},\n".encode()))
 
-    def _write_device_labels(self, owner: str, number: int, device: _Device) -> None:
+    def _write_device_labels(self, process: Process, number: int, device: _Device) -> None:
         label = functools.partial(self._label, device.pid)
-        title = shared.device_title(number)
-        label("process_name", 0, name=f"{owner}, {title}")
+        title, owner = shared.device_title(number), self._pids[process]
+        whole_title = f"{shared.process_title(process, owner)}, {title}"
+        label("process_name", 0, name=whole_title, marey={"owner": owner})
         label("process_labels", 0, labels=title)
         label("process_sort_index", 0, sort_index=FIRST_INVENTED_ID + number)
         for order, ((stream, lane), track) in enumerate(sorted(device.tracks.items())):
-            label("thread_name", track, name=shared.stream_title(number, stream, lane))
+            place = {"device": number, "stream": stream, "lane": lane}
+            label("thread_name", track, name=shared.stream_title(number, stream, lane), marey=place)
             label("thread_sort_index", track, sort_index=order)
 
     def _write_labels(
         self, process: Process, pid: int, index: int, tracks: dict[tuple[int, int], int]
     ) -> None:
         label = functools.partial(self._label, pid)
-        label("process_name", 0, name=shared.process_title(process, pid))
+        facts = facts_of(process) | {"parent": process.parent and self._pids.get(process.parent)}
+        label("process_name", 0, name=shared.process_title(process, pid), marey=facts)
         label("process_labels", 0, labels="CPU")
         label("process_sort_index", 0, sort_index=index)
         for order, ((tid, lane), track) in enumerate(sorted(tracks.items())):
-            label("thread_name", track, name=shared.thread_title(process, tid, lane))
+            place = {"tid": tid, "lane": lane, "thread": process.thread_names.get(tid, "")}
+            label("thread_name", track, name=shared.thread_title(process, tid, lane), marey=place)
             label("thread_sort_index", track, sort_index=order)

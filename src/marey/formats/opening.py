@@ -28,19 +28,19 @@ class Part:
     is_named: bool = True  # By the user, and not just found in a folder.
     stream: EventStream | None = None
     folder: str = ""  # Where a relative path starts, if not in the current folder.
+    other_cycles: Sequence[str] = ()  # Further files of the same process.
 
     def open(self) -> EventStream:
         """Raises TraceError or OSError."""
         if self.stream is not None:
             return self.stream
+        from marey.formats.cycles import Cycles
+        from marey.formats.registry import reader_of
+
+        if self.other_cycles:
+            return Cycles(self.folder, [self.source, *self.other_cycles])
         path = Path(self.folder, self.source)
-        from marey.formats.parquet import ParquetTrace, is_parquet
-
-        if is_parquet(path):
-            return ParquetTrace(path)
-        from marey.formats.chrome import ChromeTrace
-
-        return ChromeTrace(path, self.source)
+        return reader_of(path).read(path, self.source)
 
 
 @dataclass
@@ -173,19 +173,26 @@ def find_job(paths: Sequence[Path], *, splits_recordings: bool = True) -> Job:
         if not path.exists():
             raise FileNotFoundError(f"{path} does not exist. Give a recording, trace or folder.")
         add(path, is_named=True)
-    _drop_repeats(job)
+    _compare_files(job)
     return job
 
 
-def _drop_repeats(job: Job) -> None:
+def _compare_files(job: Job) -> None:
+    """Drops the files that are there twice, and makes one part of those of one process."""
     # A pipe can be read only once.
-    files = [it.source for it in job.parts if it.stream is None and os.path.isfile(it.source)]
-    if len(files) > 1:
-        from marey.formats.repeats import find_repeats
+    files = {it.source: it for it in job.parts if it.stream is None and os.path.isfile(it.source)}
+    if len(files) < 2:
+        return
+    from marey.formats.cycles import find_cycles
+    from marey.formats.repeats import find_repeats
 
-        job.repeats = find_repeats(files)
-        dropped = set(itertools.chain.from_iterable(job.repeats.values()))
-        job.parts = [part for part in job.parts if part.source not in dropped]
+    job.repeats = find_repeats(files)
+    dropped = set(itertools.chain.from_iterable(job.repeats.values()))
+    for first, others in find_cycles(each for each in files if each not in dropped).items():
+        files[first].other_cycles = others
+        files[first].size += sum(files[each].size for each in others)
+        dropped.update(others)
+    job.parts = [part for part in job.parts if part.source not in dropped]
 
 
 class _Unwanted:

@@ -14,12 +14,16 @@ from polars.io.plugins import register_io_source
 from marey.base.masking import MASK, mask_text
 from marey.base.metadata_masking import mask_metadata
 from marey.formats.argument_masking import mask_arguments
+from marey.formats.process_facts import checked_facts, facts_of
 from marey.trace.errors import NotATraceError, TraceError
 from marey.trace.missing_ranks import without_missing_ranks
 from marey.trace.missing_work import MissingWork
 from marey.trace.stream import (
+    AFTER_LAST_STEP,
     BATCH_COLUMNS,
     DETAIL_COLUMNS,
+    DEVICE_WORK,
+    STEP_LANE,
     EventStream,
     HealthEntry,
     Process,
@@ -34,26 +38,11 @@ _MAGIC = b"PAR1"
 _SCHEMA = pl.Schema({**BATCH_COLUMNS, **DETAIL_COLUMNS})
 _GROUP_ROWS = 1 << 16
 _BATCH_ROWS = 4 * _GROUP_ROWS
-_PROCESS_FIELDS: dict[str, Any] = {
-    "host": str,
-    "pid": int,
-    "program": str,
-    "start_ns": int,
-    "metadata": dict,
-    "rank": int | None,
-    "source": str,
-    "end_ns": int,
-    "has_stopped": bool,
-    "recorded_ns": int,
-}
 _POLARS_ERRORS = (pl.exceptions.PolarsError, pl.exceptions.PanicException)
 
 
-def is_parquet(path: Path) -> bool:
-    if not path.is_file():  # A pipe can be read only once.
-        return False
-    with path.open("rb") as file:
-        return file.read(len(_MAGIC)) == _MAGIC
+def is_parquet(path: Path, front: bytes) -> bool:
+    return front.startswith(_MAGIC)
 
 
 class _Watched(io.RawIOBase):
@@ -113,7 +102,9 @@ def _describe(stream: EventStream, rows: dict[Process, int]) -> str:
     places = {process: place for place, process in enumerate(rows)}
     processes = [
         {
-            **{name: getattr(process, name) for name in _PROCESS_FIELDS},
+            **facts_of(process),
+            "metadata": process.metadata,
+            "source": process.source,
             "parent": None if process.parent is None else places.get(process.parent),
             "thread_names": list(process.thread_names.items()),
             "rows": count,
@@ -144,6 +135,7 @@ class ParquetTrace:
     def __init__(self, path: Path) -> None:
         self._path = path
         self._ranges: dict[Process, range] = {}
+        self._from_first_release: set[Process] = set()
         text = self._read_footer()
         try:
             self._take(json.loads(text))
@@ -197,14 +189,15 @@ class ParquetTrace:
         is_one_source = len({each["source"] for each in facts["processes"]}) == 1
         first = 0
         for each in facts["processes"]:
-            if not all(isinstance(each[name], kind) for name, kind in _PROCESS_FIELDS.items()):
+            if not isinstance(each["metadata"], dict):
                 raise ValueError("a process is described wrongly")
-            process = Process(**{name: each[name] for name in _PROCESS_FIELDS})
-            process.metadata = mask_metadata(process.metadata)
+            process = Process(**checked_facts(each), metadata=mask_metadata(each["metadata"]))
+            if "overwritten_ns" not in each:
+                self._from_first_release.add(process)
             process.program = _masked_program(each, process.metadata)
             process.thread_names = {tid: mask_text(name) for tid, name in each["thread_names"]}
             # Two files that claimed one rank stay apart.
-            process.source = str(self._path) + ("" if is_one_source else f":{process.source}")
+            process.source = str(self._path) + ("" if is_one_source else f":{each['source']}")
             self._ranges[process] = range(first, first := first + each["rows"])
         self.processes = list(self._ranges)
         self.metadata = mask_metadata({**facts["metadata"], "processes": None})
@@ -222,16 +215,39 @@ class ParquetTrace:
         return batches if is_recorded(process) else map(mask_arguments, batches)
 
     def _read(self, process: Process) -> Iterator[pl.DataFrame]:
-        rows = self._ranges[process]
-        for first in rows[::_BATCH_ROWS]:
-            try:
+        rows, mended = self._ranges[process], [pl.lit(process.rank, pl.Int64).alias("rank")]
+        try:
+            if process in self._from_first_release:
+                mended += _lacking_in_first_release(
+                    self._scan().slice(rows.start, len(rows)), process
+                )
+            for first in rows[::_BATCH_ROWS]:
                 batch = self._scan().slice(first, min(_BATCH_ROWS, rows.stop - first)).collect()
-            except _POLARS_ERRORS as error:
-                raise self._damaged(error) from error
-            details = [name for name in DETAIL_COLUMNS if batch[name].null_count() < batch.height]
-            yield batch.select(*BATCH_COLUMNS, *details).with_columns(
-                rank=pl.lit(process.rank, pl.Int64)
-            )
+                details = [it for it in DETAIL_COLUMNS if batch[it].null_count() < batch.height]
+                yield batch.select(*BATCH_COLUMNS, *details).with_columns(mended)
+        except _POLARS_ERRORS as error:
+            raise self._damaged(error) from error
 
     def health(self) -> list[HealthEntry]:
         return self._health + self._missing_work.health()
+
+
+def _lacking_in_first_release(events: pl.LazyFrame, process: Process) -> list[pl.Expr]:
+    """It marked only Python functions as recursive, and not the range after the last step."""
+    end_ns = pl.col("start_ns") + pl.col("duration_ns")
+    same = pl.struct("name", "category", "tid", "device", "stream", "lane").hash()
+    reach_ns = pl.when(pl.col("duration_ns") > 0).then(end_ns).cum_max().forward_fill().shift()
+    inner = (
+        events.filter(~pl.col("category").is_in(DEVICE_WORK))
+        .select("id", "start_ns", "duration_ns", same=same)
+        .sort("start_ns", -pl.col("duration_ns"), "id")
+        .filter((end_ns <= reach_ns).over("same"))
+        .collect()
+    )
+    mended = [pl.col("recursive") | pl.col("id").is_in(inner["id"].implode())]
+    if is_recorded(process) and process.has_stopped:
+        is_last = (pl.col("lane") == STEP_LANE) & (end_ns == process.end_ns)
+        mended.append(
+            pl.when(is_last).then(pl.lit(AFTER_LAST_STEP)).otherwise("args").alias("args")
+        )
+    return mended

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from marey.formats.chrome.text import Text
-from marey.formats.parquet import is_parquet
+from marey.formats.registry import CHROME_READER, reader_of
 from marey.trace.errors import TraceError
 
 # Different traces nearly always differ this early, so few files are read twice.
@@ -53,7 +53,7 @@ def _digest(path: str, size: int | None) -> bytes:
 
 def _content(path: str) -> Iterator[bytes]:
     with open(path, "rb") as file:
-        if is_parquet(Path(path)):
+        if reader_of(Path(path)) is not CHROME_READER:
             yield from iter(lambda: file.read(_FRONT_BYTES), b"")
         else:
             yield from Text(file, path)

@@ -15,17 +15,23 @@ from marey.trace.stream import EventStream, HealthEntry, Process, merge_metadata
 _ID_COLUMNS = ("id", "parent_id", "flow_id", "external_id")
 
 
+def with_ids_from(batch: pl.DataFrame, first_id: int) -> pl.DataFrame:
+    return batch.with_columns(pl.col([it for it in _ID_COLUMNS if it in batch.columns]) + first_id)
+
+
 class Ranked(Protocol):
     rank: int | None
     source: str
 
 
+def rank_in_path(source: str) -> int | None:
+    found = re.findall(r"(?i)rank[-_ ]?([0-9]{1,9})(?![0-9])", source)
+    return int(found[-1]) if found else None
+
+
 def _ranks_in_paths(sources: set[str], taken: Collection[int]) -> dict[str, int]:
     """Empty, unless the paths of a job's sources each have a free rank of their own."""
-    found = {
-        source: re.findall(r"(?i)rank[-_ ]?([0-9]{1,9})(?![0-9])", source) for source in sources
-    }
-    ranks = {source: int(each[-1]) for source, each in found.items() if each}
+    ranks = {source: rank for source in sources if (rank := rank_in_path(source)) is not None}
     are_distinct = len(set(ranks.values()).difference(taken)) == len(sources)
     return ranks if are_distinct and len(sources) + len(taken) > 1 else {}
 
@@ -90,10 +96,8 @@ class Combined:
     def batches(self, process: Process) -> Iterator[pl.DataFrame]:
         stream = self._stream_of[process]
         for batch in stream.batches(process):
-            ids = [name for name in _ID_COLUMNS if name in batch.columns]
-            yield batch.with_columns(
-                pl.col(ids) + self._first_ids[id(stream)], rank=pl.lit(process.rank, pl.Int64)
-            )
+            batch = with_ids_from(batch, self._first_ids[id(stream)])
+            yield batch.with_columns(rank=pl.lit(process.rank, pl.Int64))
 
     def health(self) -> list[HealthEntry]:
         def name_of(stream: EventStream) -> str:

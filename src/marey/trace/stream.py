@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, Protocol, TypedDict
@@ -45,7 +46,7 @@ BATCH_COLUMNS: dict[str, type[pl.DataType]] = {
     **EVENT_COLUMNS,
     "end_tid": pl.Int64,  # Where a span ended, if not on its own thread.
     "flow_id": pl.Int64,  # On a forward operator and its backward node: the forward one's id.
-    "recursive": pl.Boolean,  # A Python function inside a call of itself.
+    "recursive": pl.Boolean,  # Inside an event of its own name and category.
 }
 
 # Only the batches that have a value for one of these have the column.
@@ -61,6 +62,33 @@ DETAIL_COLUMNS: dict[str, type[pl.DataType]] = {
     "self_memory_bytes": pl.Int64,
     "device_memory_bytes": pl.Int64,
     "self_device_memory_bytes": pl.Int64,
+}
+
+# The arguments that analyses use. A reader gives those that it has as values, and
+# `with_arguments` takes the others from `args` when they are asked for.
+ARGUMENT_COLUMNS: dict[str, type[pl.DataType]] = {
+    "bytes": pl.Int64,  # Of a copy, a set or an allocation. Negative if it is freed.
+    "occupancy_percent": pl.Float64,
+    "grid": pl.String,
+    "block": pl.String,
+    "shapes": pl.String,
+    "types": pl.String,
+    "concrete_inputs": pl.String,
+    "module_hierarchy": pl.String,
+    "sequence_number": pl.Int64,  # Autograd's.
+    "forward_thread": pl.Int64,  # Above 0 on a backward node.
+    "allocator_type": pl.Int64,  # torch's number for the kind of device.
+    "allocator_index": pl.Int64,
+    "address": pl.Int64,
+    "total_allocated": pl.Int64,
+    "total_reserved": pl.Int64,
+    "collective": pl.String,
+    "collective_sequence": pl.Int64,
+    "group": pl.String,
+    "group_ranks": pl.String,
+    "elements_in": pl.Int64,
+    "elements_out": pl.Int64,
+    "element_type": pl.String,
 }
 
 
@@ -85,7 +113,26 @@ class Process:
     has_stopped: bool = True  # Not so if it was killed, or is still being recorded.
     recorded_ns: int = 0  # Its time in the trace, without pauses and what was overwritten.
     overwritten_ns: int = 0  # How much of its beginning a ring has overwritten.
+    # From and until when, counted from `start_ns`, the profiler was off between two of its cycles.
+    gaps: list[tuple[int, int]] = field(default_factory=list)
+    has_unknown_device: bool = False  # It used one whose work marey cannot read.
     thread_names: dict[int, str] = field(default_factory=dict)
+
+    @property
+    def windows(self) -> list[tuple[int, int]]:
+        """The start and the end of each period whose events were kept, in order."""
+        first_ns = self.start_ns + self.overwritten_ns
+        starts = [first_ns, *(self.start_ns + until_ns for _, until_ns in self.gaps)]
+        ends = [*(self.start_ns + from_ns for from_ns, _ in self.gaps), max(self.end_ns, first_ns)]
+        return list(zip(starts, ends, strict=True))
+
+    def set_windows(self, windows: list[tuple[int, int]]) -> None:
+        """They must be in order, apart, and not before `start_ns`."""
+        self.overwritten_ns, self.end_ns = windows[0][0] - self.start_ns, windows[-1][1]
+        self.gaps = [
+            (end_ns - self.start_ns, next_ns - self.start_ns)
+            for (_, end_ns), (next_ns, _) in itertools.pairwise(windows)
+        ]
 
     @property
     def is_worker(self) -> bool:
@@ -127,9 +174,13 @@ class _Exported:
         return self._capsules
 
 
-def frame_of(columns: NativeColumns) -> pl.DataFrame:
+def series_of(columns: NativeColumns) -> list[pl.Series]:
     """Polars takes them without a copy."""
-    return pl.DataFrame([pl.Series(_Exported(capsules)) for capsules in columns])
+    return [pl.Series(_Exported(capsules)) for capsules in columns]
+
+
+def frame_of(columns: NativeColumns) -> pl.DataFrame:
+    return pl.DataFrame(series_of(columns))
 
 
 def complete_batch(batch: pl.DataFrame, **constants: object) -> pl.DataFrame:
@@ -138,7 +189,10 @@ def complete_batch(batch: pl.DataFrame, **constants: object) -> pl.DataFrame:
         pl.col(name) if name in batch.columns else pl.lit(constants.get(name), dtype).alias(name)
         for name, dtype in BATCH_COLUMNS.items()
     ]
-    return batch.select(*columns, *(name for name in DETAIL_COLUMNS if name in batch.columns))
+    present, optional = set(batch.columns), (DETAIL_COLUMNS | ARGUMENT_COLUMNS).items()
+    return batch.select(
+        *columns, *(pl.col(it).cast(kind) for it, kind in optional if it in present)
+    )
 
 
 def merge_metadata(processes: list[Process]) -> dict[str, Any]:

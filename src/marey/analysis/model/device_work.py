@@ -17,15 +17,19 @@ class CommunicationKernels(NamedTuple):
 # The first that fits a name wins. Names may be mangled, so no pattern needs a `::`.
 COMMUNICATION_KERNELS = (
     CommunicationKernels(
-        r"(?i:reduce_?scatter)", "reduce_scatter", "torch's symmetric memory, and serving engines"
+        r"(?i:reduce[-_]?scatter)",
+        "reduce_scatter",
+        "torch's symmetric memory, and serving engines",
     ),
     CommunicationKernels(
-        r"(?i:all_?reduce|cross_device_reduce)",
+        r"(?i:all[-_]?reduce|cross_device_reduce)",
         "all_reduce",
         "vLLM's and SGLang's cross_device_reduce_1stage, TensorRT-LLM's oneShotAllReduceKernel",
     ),
-    CommunicationKernels(r"(?i:all_?gather)", "all_gather", "torch's symmetric memory, and HCCL"),
-    CommunicationKernels(r"(?i:all_?to_?all)", "all_to_all", "NVSHMEM's and HCCL's"),
+    CommunicationKernels(
+        r"(?i:all[-_]?gather)", "all_gather", "torch's symmetric memory, and HCCL"
+    ),
+    CommunicationKernels(r"(?i:all[-_]?to[-_]?all)", "all_to_all", "NVSHMEM's and HCCL's"),
     CommunicationKernels(
         r"(deep_ep|dpsk\W+ep|dpsk2ep|hybrid_ep)[\w:]*(dispatch|combine|notify|barrier|_sync|clean_)",
         "all_to_all",
@@ -40,6 +44,7 @@ COMMUNICATION_KERNELS = (
     CommunicationKernels(
         r"userbuffers_", None, "Transformer Engine's userbuffers.cu, for tensor parallelism"
     ),
+    CommunicationKernels(r"^%?collective-permute", "send_recv", "XLA's operation, on a TPU"),
     CommunicationKernels(r"barrier_on_stream_kernel", "barrier", "NVSHMEM's barrier.cu"),
     CommunicationKernels(
         # The name must begin a word, or asyncClear would be one of NCCL's.

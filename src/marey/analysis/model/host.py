@@ -60,8 +60,10 @@ class Host:
 
     @cached_property
     def is_work_unknown(self) -> bool:
-        """Whether it launched kernels, and the trace has none. It is then no CPU job."""
-        return self.work.is_empty() and kinds.has_launches(self.events)
+        """Whether it used a device whose work the trace does not tell. It is then no CPU job."""
+        return self.process.has_unknown_device or (
+            self.work.is_empty() and kinds.has_launches(self.events)
+        )
 
     @cached_property
     def launching_threads(self) -> list[int]:

@@ -15,8 +15,7 @@ _END_NS = pl.col("start_ns") + pl.col("duration_ns")
 
 def window_of(process: Process) -> pl.DataFrame:
     """A cover. The process's batches must have been read."""
-    start_ns = process.start_ns + process.overwritten_ns
-    return intervals.between(start_ns, max(process.end_ns, start_ns))
+    return pl.DataFrame(process.windows, intervals.NOTHING.schema, orient="row")
 
 
 def without_overwritten_time(events: pl.DataFrame, process: Process) -> pl.DataFrame:

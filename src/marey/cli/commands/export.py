@@ -48,17 +48,18 @@ def export(
     from marey._trace import Trace
     from marey.analysis.model.clock_offsets import align
     from marey.analysis.model.inferred_steps import with_inferred_steps
-    from marey.formats import export as writer
+    from marey.formats import export as files
     from marey.formats.opening import open_trace
+    from marey.formats.registry import is_folder, writer_of
     from marey.trace.cuts import Aligned, Cut, Limits
 
     label = ", ".join(map(str, paths))
     with usage_errors():
         ranges = None if ranks is None else parse_ranks("--ranks", ranks)
         limits = Limits.parse(start, end, steps, min_duration)
-        writer.check_output(output)
+        writer = writer_of(output)
     with input_errors(f"write {output}"):
-        writer.plan_files([], output, force=force)  # Before the long read.
+        files.plan_files([], output, force=force)  # Before the long read.
     with input_errors(f"read {label}"), progress():
         whole = open_trace(paths, tell, lambda rank: ranges is None or includes_rank(ranges, rank))
     processes = whole.processes
@@ -67,15 +68,15 @@ def export(
         if not processes:
             fail(f"{label} has no rank in {ranks}. `marey summary` lists the ranks it has.")
     with input_errors(f"write {output}"), progress():
-        if writer.is_one_timeline(output):
+        if writer.is_timeline:
             stream, notes = align(whole, processes)
         else:
             stream, notes = Aligned(whole, processes, {}), []
         # Other formats have no column of steps, and a whole trace gives the same ones again.
-        if limits != Limits() or output.lower().endswith(".parquet"):
+        if limits != Limits() or writer.has_step_column:
             stream = with_inferred_steps(stream)
         cut = None if limits == Limits() else Cut(stream, limits)
-        written = writer.export(cut or stream, output, force=force, as_trace=Trace)
+        written = files.export(cut or stream, output, force=force, as_trace=Trace)
 
     tell(f"wrote {written[0] if len(written) == 1 else f'{len(written)} files in {output}'}")
     if others := {each.rank for each in whole.processes} - {None, *(p.rank for p in processes)}:
@@ -84,9 +85,9 @@ def export(
         tell(left_out)
     for note in notes:
         tell(note)
-    if writer.is_folder(output) and any(process.rank is None for process in processes):
+    if is_folder(output) and any(process.rank is None for process in processes):
         tell("launchers have no rank, and are left out. A single .json file includes them.")
-    if writer.is_one_timeline(output) and len({each.rank for each in processes} - {None}) > 1:
+    if writer.is_timeline and len({each.rank for each in processes} - {None}) > 1:
         tell("this is one timeline of all ranks. For one file for each rank, use -o FOLDER/")
     if health := whole.health():
         codes = ", ".join(dict.fromkeys(entry["code"] for entry in health))

@@ -9,24 +9,28 @@ import re
 import tempfile
 import threading
 import weakref
+from collections import Counter
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from decimal import Decimal
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import polars as pl
 
 from marey._chrome import Indexer
 from marey.base.metadata_masking import mask_metadata
 from marey.formats.argument_masking import mask_arguments
-from marey.formats.chrome.batches import BatchMaker
+from marey.formats.chrome.devices import ON_DEVICE, Devices
 from marey.formats.chrome.health import health_of
+from marey.formats.chrome.names import RowNames, Track
 from marey.formats.chrome.samples import Samples
 from marey.formats.chrome.text import Text
-from marey.formats.chrome.tracks import Kind, Layout, Track
+from marey.formats.chrome.tracks import Layout
+from marey.formats.process_facts import checked_facts
 from marey.trace.errors import NotATraceError, TraceError
+from marey.trace.linker import Placer, TrackKind
 from marey.trace.missing_work import MissingWork
-from marey.trace.stream import HealthEntry, Process, merge_metadata
+from marey.trace.stream import HealthEntry, Process, complete_batch, merge_metadata
 from marey.trace.tracks import is_recorded
 
 _ARGUMENTS_IN_MEMORY = 16 << 20
@@ -35,6 +39,9 @@ _BASE_KEYS = ("baseTimeNanoseconds", "beginningOfTime")
 # The indexer gives these at any size.
 _SAMPLE_KEYS = ("samples", "stackFrames")
 _LARGEST_METADATA = 1 << 20
+_FRONT_SIZE, _LONGEST_FRONT = 1 << 15, 4 << 20
+_FRONT_KEYS = (*_BASE_KEYS, "distributedInfo", "host_name", "marey_version")
+_STEP_SCHEMA = dict.fromkeys(("process", "start_ns", "end_ns", "step"), pl.Int64)
 _OTHER_JSON = {
     "rocprofiler-sdk-tool": "rocprofv3's own JSON. Convert it, or record with marey",
     "$schema": "JSON with a schema of its own, as speedscope's is",
@@ -46,7 +53,10 @@ _OTHER_JSON = {
 
 
 class ChromeTrace:
-    """Opening reads the whole file into a small index. Arguments wait in a temporary file."""
+    """Opening reads the whole file into a small index. Arguments wait in a temporary file.
+
+    Ids are below `event_count`.
+    """
 
     def __init__(self, path: Path, source: str) -> None:
         self._indexer = Indexer()
@@ -67,7 +77,9 @@ class ChromeTrace:
                 key: text for key, text in texts.items() if key not in _SAMPLE_KEYS or not text
             }
         facts = _parse_members(texts)
-        layout = Layout([Track(*each) for each in tracks], labels)
+        names = RowNames(labels, is_export="marey_version" in facts)
+        layout, devices = lay_out(self._indexer, names)
+        unknown_devices = devices.not_understood(self._indexer.categories())
         counts = dict(self._indexer.link(layout.groups()))
         if not tracks and not labels and counts:
             raise NotATraceError(f"{source} is a JSON list, but of no trace events.")
@@ -76,16 +88,25 @@ class ChromeTrace:
         counts["system_trace"] = bool(facts.get("systemTraceEvents"))
         cut = damage or ("it is cut off" if is_cut_off else "")
         left_out = [key for key in texts if key not in facts]
-        self._health = health_of(counts, cut, left_out, facts.pop("marey_health", None))
+        self._health = health_of(
+            counts, cut, left_out, unknown_devices, facts.pop("marey_health", None)
+        )
         self._missing_work = MissingWork(self._health)
 
-        base_ns = _base_ns(facts)
-        self.processes = _describe(layout, facts, source)
+        self._base_ns = _base_ns(facts)
+        self._has_xla_gpu, self._is_clang = devices.has_xla_gpu, "beginningOfTime" in facts
+        self.event_count = sum(track[-1] for track in tracks)
+        self.processes = _describe(layout, names, facts, source)
         self._blocks: list[list[tuple[int, int, int]]] = [[] for _ in self.processes]
-        self._settle_times(base_ns)
+        self._settle_times()
+        _restore_exported(self.processes, layout, names, self._health)
         self._numbers = {process: number for number, process in enumerate(self.processes)}
-        self._maker = BatchMaker(layout, self._indexer.steps(), base_ns, "beginningOfTime" in facts)
+        self._placer = Placer(layout.places)
+        steps = pl.DataFrame(sorted(self._indexer.steps()), _STEP_SCHEMA, orient="row")
+        self.step_numbers = set(steps["step"])
+        self._steps = {own["process"][0]: own for own in steps.partition_by("process")}
         main = self.processes[layout.main]
+        main.has_unknown_device |= bool(unknown_devices)
         self.processes = sorted(self.processes, key=lambda each: (each.rank or 0, each is not main))
         self.metadata = merge_metadata(self.processes)
 
@@ -103,15 +124,15 @@ class ChromeTrace:
                     raise TraceError(f"{source} is refused: {error}, which is the limit.") from None
         return text.damage
 
-    def _settle_times(self, base_ns: int) -> None:
+    def _settle_times(self) -> None:
         times: dict[int, list[int]] = {}
         for block, (offset, size, members) in enumerate(self._indexer.blocks()):
             for number, first_ns, last_ns in members:
                 self._blocks[number].append((block, offset, size))
-                times.setdefault(number, []).extend((first_ns + base_ns, last_ns + base_ns))
+                times.setdefault(number, []).extend((first_ns, last_ns))
         for number, each in times.items():
             process = self.processes[number]
-            process.start_ns, process.end_ns = min(each), max(each)
+            process.start_ns, process.end_ns = min(each) + self._base_ns, max(each) + self._base_ns
             process.recorded_ns = process.end_ns - process.start_ns
 
     def batches(self, process: Process) -> Iterator[pl.DataFrame]:
@@ -129,10 +150,89 @@ class ChromeTrace:
                 self._arguments.readinto(room[:size])
             columns = self._indexer.rows(block, number, room[:size])
             if columns is not None:
-                yield self._maker.make(columns, process, number)
+                batch = self._mended(self._placer.place(columns, self._steps.get(number)))
+                yield complete_batch(
+                    batch, host=process.host or None, rank=process.rank, pid=process.pid
+                )
+
+    def _mended(self, batch: pl.DataFrame) -> pl.DataFrame:
+        batch = batch.with_columns(pl.col("^(start|launch)_ns$") + self._base_ns)
+        if self._has_xla_gpu and "correlation" in batch.columns:
+            is_call = (pl.col("category") == "") & pl.col("correlation").is_not_null()
+            batch = batch.with_columns(
+                category=pl.when(is_call).then(pl.lit("cuda_runtime")).otherwise("category")
+            )
+        if self._is_clang:  # It ends with totals that look like events.
+            is_total = pl.col("name").str.starts_with("Total ")
+            is_total &= pl.col("args").str.contains('"count":')
+            batch = batch.with_columns(
+                category=pl.when(is_total).then(pl.lit("total")).otherwise("category"),
+                self_ns=pl.when(is_total).then(0).otherwise("self_ns"),
+            )
+        return batch
 
     def health(self) -> list[HealthEntry]:
         return self._health + self._missing_work.health()
+
+
+class Front(NamedTuple):
+    """What a file's first events tell of its main process."""
+
+    host: str
+    pid: str
+    rank: int | None
+    start_ns: int
+    end_ns: int
+    steps: set[int]
+    is_whole: bool
+
+
+def read_front(path: Path) -> Front | None:
+    """None if it has no events of a host, or has several ranks. Raises TraceError or OSError."""
+    indexer, is_whole = Indexer(), False
+    with (
+        path.open("rb") as file,
+        contextlib.suppress(ValueError),
+    ):  # It is over a limit, or no trace.
+        text = iter(Text(file, str(path)))
+        for piece in (
+            it[at : at + _FRONT_SIZE] for it in text for at in range(0, len(it), _FRONT_SIZE)
+        ):
+            if indexer.blocks()[0][2] or file.tell() > _LONGEST_FRONT:
+                break
+            indexer.feed(piece, False)
+        else:
+            indexer.feed(b"", is_whole := True)
+    _, _, tracks, labels, members = indexer.outline()
+    facts = _parse_members({key: text for key, text in members if key in _FRONT_KEYS})
+    names = RowNames(labels, is_export="marey_version" in facts)
+    ranks = {each["rank"] for each in names.exported.values() if each.get("rank") is not None}
+    sizes: Counter[str] = Counter()
+    for pid, _, kind, _, _, events in tracks:
+        sizes[pid] += events * (kind in (TrackKind.THREAD, TrackKind.STEPS))
+    if not sizes.total() or len(ranks) > 1:
+        return None
+    distributed = facts.get("distributedInfo")
+    rank = _whole_number(distributed.get("rank")) if isinstance(distributed, dict) else None
+    _, first_ns, last_ns = indexer.blocks()[0][2][0]
+    base_ns, steps = _base_ns(facts), {step for *_, step in indexer.steps()}
+    host, pid = str(facts.get("host_name") or ""), sizes.most_common(1)[0][0]
+    return Front(host, pid, rank, base_ns + first_ns, base_ns + last_ns, steps, is_whole)
+
+
+def lay_out(indexer: Indexer, names: RowNames) -> tuple[Layout, Devices]:
+    """Also moves the events of the rows that are a device's to tracks of that device."""
+    tracks = [Track(*each) for each in indexer.outline()[2]]
+    devices = Devices(tracks, names)
+    moves = [
+        (number, row.device, row.stream, row.category_of)
+        for number, track in enumerate(tracks)
+        if track.kind not in ON_DEVICE and (row := devices.rows.get((track.pid, track.tid)))
+    ]
+    if moves:
+        indexer.move_to_devices(moves)
+        tracks = [Track(*each) for each in indexer.outline()[2]]
+    return Layout(tracks, names, devices), devices
 
 
 def _read_ahead(pieces: Iterable[bytes]) -> Generator[bytes, None, None]:
@@ -168,7 +268,7 @@ def _read_ahead(pieces: Iterable[bytes]) -> Generator[bytes, None, None]:
 
 
 def _samples_in(texts: dict[str, str], tracks: Iterable[Sequence[Any]]) -> Samples:
-    pids = {tid: pid for pid, tid, kind, *_ in tracks if kind == Kind.THREAD}
+    pids = {tid: pid for pid, tid, kind, *_ in tracks if kind == TrackKind.THREAD}
     return Samples(texts["samples"], texts.get("stackFrames", ""), pids)
 
 
@@ -211,7 +311,7 @@ def _base_ns(facts: dict[str, Any]) -> int:
     return base_ns or min(1000 * (_whole_number(facts.get("beginningOfTime")) or 0), 2**62)
 
 
-def _describe(layout: Layout, facts: dict[str, Any], source: str) -> list[Process]:
+def _describe(layout: Layout, names: RowNames, facts: dict[str, Any], source: str) -> list[Process]:
     has_ranks = isinstance(facts.get("distributedInfo"), dict)
     distributed = mask_metadata(facts.pop("distributedInfo")) if has_ranks else {}
     for key in ("schemaVersion", "displayTimeUnit", "traceName"):
@@ -219,20 +319,19 @@ def _describe(layout: Layout, facts: dict[str, Any], source: str) -> list[Proces
     # A trace's metadata has a `processes` of its own, which our exports repeat.
     if (own := facts.pop("processes", None)) is not None and "marey_version" not in facts:
         facts["user_processes"] = own
-    if layout.other_labels:
-        facts.setdefault("metadata_events", layout.other_labels)
+    if names.other_events:
+        facts.setdefault("metadata_events", names.other_events)
     facts = mask_metadata(facts)
     processes = []
     for number, pid in enumerate(layout.host_pids):
-        name, rank = layout.name_of(pid), _whole_number(distributed.get("rank"))
-        if "marey_version" in facts and (titled := re.fullmatch(r"rank (\d{1,9}): (.*)", name)):
-            rank, name = int(titled[1]), titled[2]
-        host = re.search(r" \(pid \d+ on (.*)\)$", name) if "marey_version" in facts else None
+        rank = names.exported.get((pid, None), {}).get(
+            "rank", _whole_number(distributed.get("rank"))
+        )
         processes.append(
             Process(
-                host=host[1] if host else str(facts.get("host_name") or ""),
+                host=str(facts.get("host_name") or ""),
                 pid=layout.pid_of(pid),
-                program=name or Path(source).name,
+                program=names.process(pid) or Path(source).name,
                 start_ns=0,
                 metadata={**facts, **distributed, **({} if rank is None else {"rank": rank})},
                 rank=rank,
@@ -241,3 +340,31 @@ def _describe(layout: Layout, facts: dict[str, Any], source: str) -> list[Proces
             )
         )
     return processes
+
+
+def _restore_exported(
+    processes: list[Process], layout: Layout, names: RowNames, health: list[HealthEntry]
+) -> None:
+    """Gives the processes of marey's own export what it says of them."""
+    is_cut = any(entry["code"] == "cut" for entry in health)
+    taken = {(process.rank, process.pid) for process in processes}
+    for process, pid in zip(processes, layout.host_pids, strict=True):
+        exported = names.exported.get((pid, None), {})
+        facts, kept = checked_facts(exported), (process.start_ns, process.end_ns)
+        # Within a rank, only the pid tells processes apart.
+        if (claim := (process.rank, facts.get("pid", process.pid))) in taken:
+            facts.pop("pid", None)
+        taken.add(claim)
+        vars(process).update(facts)
+        if (parent := layout.process_of.get(str(exported.get("parent")))) is not None:
+            process.parent = processes[parent]
+        if is_cut and "start_ns" in facts:
+            _narrow(process, *kept)
+
+
+def _narrow(process: Process, from_ns: int, until_ns: int) -> None:
+    windows = [(max(start, from_ns), min(end, until_ns)) for start, end in process.windows]
+    windows = [(start, end) for start, end in windows if start < end] or [(from_ns, until_ns)]
+    process.start_ns = from_ns
+    process.set_windows(windows)
+    process.recorded_ns = min(process.recorded_ns, sum(end - start for start, end in windows))

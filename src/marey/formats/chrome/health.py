@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from marey.base.masking import mask_text
+from marey.trace.linker import health_of_launches
 from marey.trace.missing_ranks import without_missing_ranks
 from marey.trace.stream import HealthEntry
 
@@ -32,19 +33,28 @@ _ENTRIES = {
     ),
     "crowded_flow": ("flows_dropped", "Flows were left out, because an event can have only one."),
     "unbound_flow": ("flows_dropped", "Flows were left out, because no event lies at one end."),
-    "before_launch": (
-        "gpu_before_launch",
-        "GPU work seems to start before its launch, so the GPU's clock is off by at least that "
-        "much. Durations are not affected.",
-    ),
 }
 
 
 def health_of(
-    counts: Mapping[str, int], cut: str, left_out: list[str], exported: Any
+    counts: Mapping[str, int],
+    cut: str,
+    left_out: list[str],
+    unknown_devices: list[str],
+    exported: Any,
 ) -> list[HealthEntry]:
     """`exported` is the health that marey's own export has put in the file."""
     found = [(*_ENTRIES[what], counts[what]) for what in _ENTRIES if counts.get(what)]
+    found += [
+        (it["code"], it["message"], it["count"])
+        for it in health_of_launches(counts.get("before_launch", 0))
+    ]
+    if unknown_devices:
+        message = (
+            f"marey cannot tell the work of the device {_listed(unknown_devices)} from its other "
+            "events. The host's time is not counted as compute. Read the device on the timeline."
+        )
+        found.append(("device_not_understood", message, len(unknown_devices)))
     if cut:
         message = f"The file was read as far as it goes, but {cut}. What followed is missing."
         found.insert(0, ("file_cut_off", message, 1))

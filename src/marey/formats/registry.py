@@ -1,0 +1,82 @@
+"""The formats that marey reads and writes: its own, and those of the entry point `marey.formats`.
+
+Its own are listed here and not in the package's metadata, so that no damaged package can hide them.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import BinaryIO
+
+from marey.formats import plugins
+from marey.formats.chrome import ChromeTrace
+from marey.formats.folded import write_folded
+from marey.formats.format import Format, Reader, Target, Write, Writer
+from marey.formats.kineto_json import write_kineto_json
+from marey.formats.parquet import ParquetTrace, is_parquet, write_parquet
+from marey.formats.perfetto import write_perfetto
+from marey.formats.write_behind import written_behind
+from marey.trace.errors import TraceError
+from marey.trace.stream import EventStream, Process
+
+_FRONT_SIZE = 4096
+
+
+def _write_json(stream: EventStream, processes: Sequence[Process], target: Target) -> None:
+    with written_behind(target.file) as file:
+        write_kineto_json(stream, processes, file, trace_name=str(target.path))
+
+
+def _to_file(write: Callable[[EventStream, Sequence[Process], BinaryIO], None]) -> Write:
+    return lambda stream, processes, target: write(stream, processes, target.file)
+
+
+# JSON may be packed and encoded in many ways, so this reader gets what no other recognises.
+CHROME_READER = Reader(lambda path, front: False, ChromeTrace)
+_JSON_WRITER = Writer((".json", ".json.gz"), _write_json, is_timeline=True)
+_BUILT_IN = (
+    Format(CHROME_READER, _JSON_WRITER),
+    Format(writer=Writer((".pftrace",), _to_file(write_perfetto), is_timeline=True)),
+    Format(
+        Reader(is_parquet, lambda path, source: ParquetTrace(path)),
+        Writer((".parquet",), _to_file(write_parquet), has_step_column=True),
+    ),
+    Format(writer=Writer((".folded",), _to_file(write_folded))),
+)
+
+
+def _formats() -> Iterator[Format]:
+    """Plug-ins are imported only if no built-in format will do."""
+    yield from _BUILT_IN
+    yield from plugins.formats()
+
+
+def reader_of(path: Path) -> Reader:
+    """Raises OSError."""
+    if not path.is_file():  # A pipe can be read only once.
+        return CHROME_READER
+    with path.open("rb") as file:
+        front = file.read(_FRONT_SIZE)
+    readers = (each.reader for each in _formats() if each.reader)
+    return next((each for each in readers if each.recognises(path, front)), CHROME_READER)
+
+
+def is_folder(output: str) -> bool:
+    return output.endswith(os.sep) or os.path.isdir(output)
+
+
+def writer_of(output: str) -> Writer:
+    """A folder gets a JSON file for each rank. Raises TraceError."""
+    if is_folder(output):
+        return _JSON_WRITER._replace(is_timeline=False)
+    known: list[str] = []
+    for writer in (each.writer for each in _formats()):
+        if writer and output.lower().endswith(writer.suffixes):
+            return writer
+        known += writer.suffixes if writer else ()
+    raise TraceError(
+        f"cannot tell which format {output} should have. End the name in "
+        f"{', '.join(known)}, or in / for a folder with one file for each rank."
+    )

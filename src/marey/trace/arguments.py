@@ -1,0 +1,79 @@
+"""Converts between the JSON in `args` and the typed columns of ARGUMENT_COLUMNS."""
+
+from __future__ import annotations
+
+import polars as pl
+
+from marey._columns import read_members
+from marey.trace.stream import ARGUMENT_COLUMNS, series_of
+
+# Each column's keys in `args`, as Kineto writes them. The first that an event has wins.
+_KEYS = {
+    "bytes": ("bytes", "Bytes", "size"),
+    "occupancy_percent": ("est. achieved occupancy %",),
+    "grid": ("grid",),
+    "block": ("block",),
+    "shapes": ("Input Dims", "Input dims"),
+    "types": ("Input type",),
+    "concrete_inputs": ("Concrete Inputs",),
+    "module_hierarchy": ("Module Hierarchy",),
+    "sequence_number": ("Sequence number",),
+    "forward_thread": ("Fwd thread id",),
+    "allocator_type": ("Device Type",),
+    "allocator_index": ("Device Id",),
+    "address": ("Addr",),
+    "total_allocated": ("Total Allocated",),
+    "total_reserved": ("Total Reserved",),
+    "collective": ("Collective name",),
+    "collective_sequence": ("Seq",),
+    "group": ("Process Group Name",),
+    "group_ranks": ("Process Group Ranks",),
+    "elements_in": ("In msg nelems",),
+    "elements_out": ("Out msg nelems",),
+    "element_type": ("dtype",),
+}
+# These stay JSON text, since tables group by them and their lists nest to any depth.
+_LISTS = ("grid", "block", "shapes", "types", "concrete_inputs")
+
+
+def with_arguments(events: pl.DataFrame, *names: str) -> pl.DataFrame:
+    """Adds these columns. They are null where an event has no such argument, or one of no use.
+
+    Filter first: the `args` of each row is searched.
+    """
+    keys = [key for name in names for key in _KEYS[name]]
+    objects = events.select(pl.col("args").fill_null(""))
+    members = series_of(read_members(objects.__arrow_c_stream__(), keys))
+    texts = pl.DataFrame([each.alias(key) for key, each in zip(keys, members, strict=True)])
+    found = texts.select(
+        pl.coalesce(_typed(pl.col(key), name) for key in _KEYS[name]).alias(name) for name in names
+    )
+    return events.with_columns(
+        events[each.name].fill_null(each) if each.name in events.columns else each for each in found
+    )
+
+
+def _typed(text: pl.Expr, name: str) -> pl.Expr:
+    kind = ARGUMENT_COLUMNS[name]
+    if kind is pl.String:
+        return pl.when(text.str.starts_with("[") if name in _LISTS else text != "").then(text)
+    number = text.cast(pl.Float64, strict=False)
+    finite = pl.when(number.is_finite()).then(number)
+    return (
+        pl.coalesce(each.cast(kind, strict=False) for each in (text, finite))
+        if kind is pl.Int64
+        else finite
+    )
+
+
+def args_with_columns(events: pl.DataFrame) -> pl.Expr:
+    """`args` with the events' argument columns added, which exports and the viewer show."""
+    members = []
+    for name in (name for name in ARGUMENT_COLUMNS if name in events.columns):
+        key, value = _KEYS[name][0], pl.col(name)
+        encoded = pl.struct(value.alias(key)).struct.json_encode().str.slice(1).str.head(-1)
+        member = pl.concat_str(pl.lit(f'"{key}":'), value) if name in _LISTS else encoded
+        members.append(pl.when(value.is_not_null()).then(member))
+    own = pl.col("args").str.strip_chars().str.slice(1).str.head(-1).str.strip_chars()
+    inside = pl.concat_str(pl.when(own != "").then(own), *members, separator=",", ignore_nulls=True)
+    return pl.concat_str(pl.lit("{"), inside, pl.lit("}"), ignore_nulls=True)
