@@ -3,16 +3,20 @@
 import json
 import tempfile
 from collections import Counter
+from pathlib import Path
 
 import polars as pl
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import only, rows
+from support import only, rows, run_marey, write_script
+from support.analysis import training
 from support.perfetto import import_cleanly
 from support.spans import on_thread, record_spans
 
 import marey
+from marey.formats.opening import open_trace
+from marey.trace.table import Table
 
 pytestmark = [pytest.mark.one_python, pytest.mark.quick]
 
@@ -125,3 +129,45 @@ def test_arguments_named_like_those_that_exports_add_survive():
     found, [(text,)] = import_cleanly("out.pftrace", query, health, slices=13)
     assert found == [("ended", "soon", None), ("mark", "soon", None), ("open", "soon", 0)]
     assert json.loads(text) == recorded.health
+
+
+def facts_of_processes(path):
+    processes = Table(open_trace([Path(path)])).processes
+    names = ("host", "pid", "rank", "program", "windows", "recorded_ns", "overwritten_ns")
+    return [
+        [getattr(each, name) for name in (*names, "has_stopped", "is_worker")] for each in processes
+    ]
+
+
+def test_what_a_ring_overwrote_and_who_works_for_whom_survive_each_export():
+    script = write_script("""
+        import os, marey
+        os.wait() if os.fork() else (marey.mark("child"), os._exit(0))
+        for _ in range(300_000):
+            with marey.span("work"):
+                pass
+    """)
+    run_marey("run", "--ring", "2MB", "-o", "out.marey", script)
+    recorded = facts_of_processes("out.marey")
+    assert recorded[0][6] > 0 and recorded[1][-1]
+    for output in ("out.json", "out.parquet"):
+        run_marey("export", "out.marey", "-o", output)
+        assert facts_of_processes(output) == recorded
+
+
+@pytest.mark.parametrize("kept", ["titles", "data"])
+def test_ranks_and_lanes_come_from_data_or_in_earlier_exports_from_titles(kept):
+    for rank in (3, 5):
+        trace = training(rank)
+        trace.add("user_annotation", "crossing", 1030, 500)
+        trace.write(f"job/{rank}.json")
+    marey.load("job").export("out.json")
+    document = json.loads(Path("out.json").read_text())
+    for event in document["traceEvents"]:
+        if event["name"] in ("process_name", "thread_name") and kept == "titles":
+            del event["args"]["marey"]
+        elif event["name"] in ("process_name", "thread_name"):
+            event["args"]["name"] = "renamed"
+    Path("edited.json").write_text(json.dumps(document))
+    columns = ("name", "rank", "tid", "lane", "device", "stream", "step")
+    assert described(marey.load("edited.json"), *columns) == described(marey.load("job"), *columns)

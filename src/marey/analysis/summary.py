@@ -92,7 +92,7 @@ def _reduce_rank(stream: EventStream, processes: list[Process], limit: int) -> _
         tables = _reduce(process, map(open_events.note, stream.batches(process)), evidence)
         read.append((process, *tables, open_events.by_thread(process)))
     rank = evidence.rank(processes)
-    gpu, described, whole = totals(rank.work), [], []
+    gpu, described, whole = totals(rank.work, rank), [], []
     for process, timed, waits, in_progress in read:
         samples = rank.events.filter(pid=process.pid, lane=SAMPLE_LANE)
         names = _add_up([timed, _background_waits(waits, rank), _sampled(samples, rank)])
@@ -100,7 +100,9 @@ def _reduce_rank(stream: EventStream, processes: list[Process], limit: int) -> _
         described.append(
             _describe(process, names, rank, limit)
             | {
-                "gpu": gpu if len(processes) == 1 else totals(rank.work.filter(pid=process.pid)),
+                "gpu": gpu
+                if len(processes) == 1
+                else totals(rank.work.filter(pid=process.pid), rank),
                 "start_up": _start_up(samples, rank, limit),
                 "in_progress": in_progress,
             }
@@ -200,6 +202,7 @@ def _describe(process: Process, names: pl.DataFrame, rank: Rank, limit: int) -> 
         "program": process.program,
         "is_worker": process.is_worker,
         "duration_ns": process.recorded_ns,
+        "windows": len(process.windows),
         "events": int(names["count"].sum()) + ranges.height,
         "names": names.height,
         "steps": {"count": own.height, "median_ns": typical[len(typical) // 2]}

@@ -235,7 +235,8 @@ class ParquetTrace:
 def _lacking_in_first_release(events: pl.LazyFrame, process: Process) -> list[pl.Expr]:
     """It marked only Python functions as recursive, and not the range after the last step."""
     end_ns = pl.col("start_ns") + pl.col("duration_ns")
-    same = pl.struct("name", "category", "tid", "device", "stream", "lane").hash()
+    task = pl.when(pl.col("device").is_null()).then("lane")
+    same = pl.struct("name", "category", "tid", "device", "stream", task).hash()
     reach_ns = pl.when(pl.col("duration_ns") > 0).then(end_ns).cum_max().forward_fill().shift()
     inner = (
         events.filter(~pl.col("category").is_in(DEVICE_WORK))

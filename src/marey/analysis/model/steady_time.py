@@ -7,7 +7,7 @@ import polars as pl
 from marey.analysis.engine import intervals
 from marey.analysis.model import kinds, steps
 from marey.analysis.model.host import Host
-from marey.analysis.model.window import window_of
+from marey.analysis.model.window import between_windows, window_of
 
 
 def steady_time(host: Host) -> pl.DataFrame:
@@ -19,7 +19,8 @@ def steady_time(host: Host) -> pl.DataFrame:
     may_miss_imports = imports.is_empty() and not (categories == "python_sample").any()
     if host.work.height:
         first_ns = host.work.select(pl.min_horizontal("launch_ns", "start_ns").min()).item()
-        period = intervals.between(first_ns, host.work["end_ns"].sort()[-1])
+        working = intervals.between(first_ns, host.work["end_ns"].sort()[-1])
+        period = intervals.outside(working, between_windows([host.process]))
     elif (
         may_miss_imports and (timed := host.events.filter(categories.is_in(kinds.OWN_WORK))).height
     ):

@@ -8,6 +8,7 @@ import polars as pl
 
 from marey.analysis.engine import intervals
 from marey.trace.stream import AFTER_LAST_STEP, STEP_LANE, Process
+from marey.trace.tracks import is_recorded
 
 IS_STEP_RANGE = pl.col("lane") == STEP_LANE
 IS_AFTER_LAST_STEP = pl.col("args").fill_null("").str.contains(AFTER_LAST_STEP[1:-1], literal=True)
@@ -23,7 +24,7 @@ def marked(ranges: pl.DataFrame, processes: Sequence[Process]) -> pl.DataFrame:
     """Those of the ranges on the steps' lane that are whole steps, in order of start."""
     steps = ranges.filter("finished", ~IS_AFTER_LAST_STEP).sort("start_ns")
     # torch.profiler opens a range after the last step too, and only its brevity tells.
-    foreign = [each.pid for each in processes if "marey_version" not in each.metadata]
+    foreign = [each.pid for each in processes if not is_recorded(each)]
     duration = pl.col("duration_ns")
     is_stub = pl.col("pid").is_in(foreign) & pl.col("pid").is_last_distinct()
     is_stub &= _STUB_TIMES * duration < duration.shift().quantile(0.5, "lower").over("pid")

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import polars as pl
 
 from marey.analysis.engine import intervals
@@ -10,12 +12,19 @@ from marey.trace.stream import Process
 # An event's part of its name's total. A name inside itself counts once, by its outermost call.
 TOTAL_NS = pl.col("duration_ns") * ~pl.col("recursive").fill_null(False)
 
+_TIMES = intervals.NOTHING.schema
 _END_NS = pl.col("start_ns") + pl.col("duration_ns")
 
 
 def window_of(process: Process) -> pl.DataFrame:
     """A cover. The process's batches must have been read."""
-    return pl.DataFrame(process.windows, intervals.NOTHING.schema, orient="row")
+    return pl.DataFrame(process.windows, _TIMES, orient="row")
+
+
+def between_windows(processes: Sequence[Process]) -> pl.DataFrame:
+    """A cover of the time between cycles. Nothing is known of it, so none is idle."""
+    gaps = [(it.start_ns + start, it.start_ns + end) for it in processes for start, end in it.gaps]
+    return intervals.union(pl.DataFrame(gaps, _TIMES, orient="row")) if gaps else intervals.NOTHING
 
 
 def without_overwritten_time(events: pl.DataFrame, process: Process) -> pl.DataFrame:

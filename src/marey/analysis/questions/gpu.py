@@ -14,12 +14,15 @@ from marey.analysis.engine import intervals
 from marey.analysis.model import kinds
 from marey.analysis.model.device_work import work_kind
 from marey.analysis.model.rank import Rank
+from marey.analysis.model.window import between_windows
 from marey.analysis.questions.question import Question
 from marey.trace.errors import NoDataError
 
 
 def how_to_record(rank: Rank) -> str:
     """Advice for a rank that has no device work."""
+    if any(process.has_unknown_device for process in rank.processes):
+        return "It has a device that marey does not understand. `marey summary` names it."
     if kinds.has_launches(rank.events):
         return (
             "It has launches, so a GPU was in use, but its work was not traced. `marey doctor` "
@@ -35,14 +38,15 @@ def no_work(rank: Rank) -> NoDataError:
     return NoDataError(f"the trace has no kernels, copies or sets. {how_to_record(rank)}")
 
 
-def totals(work: pl.DataFrame) -> dict[str, int] | None:
+def totals(work: pl.DataFrame, rank: Rank) -> dict[str, int] | None:
     """Of kernels, copies and sets. None if there are none."""
     if work.is_empty():
         return None
     work = work.select(*intervals.TIMES, kind=work_kind(work))
     compute = intervals.union(work.filter(kind="compute"))
     communication = intervals.union(work.filter(kind="communication"))
-    span_ns = work.select(pl.col("end_ns").max() - pl.col("start_ns").min()).item()
+    span = work.select(pl.col("start_ns").min(), pl.col("end_ns").max())
+    span_ns = intervals.length_ns(intervals.outside(span, between_windows(rank.processes)))
     return {
         "events": work.height,
         "span_ns": span_ns,
@@ -61,7 +65,7 @@ def _reduce(rank: Rank) -> pl.DataFrame:
     for keys in ((), ("device",), ("device", "stream")):
         for own in work.drop_nulls(keys).partition_by(keys) if keys else [work]:
             place = {"device": None, "stream": None} | {key: own[key][0] for key in keys}
-            rows.append(place | (totals(own) or {}))
+            rows.append(place | (totals(own, rank) or {}))
     return pl.DataFrame(rows, dict.fromkeys(rows[0], pl.Int64)).sort("device", "stream")
 
 

@@ -21,6 +21,7 @@ import polars as pl
 from marey.analysis.engine import intervals
 from marey.analysis.model.host import Host
 from marey.analysis.model.rank import Rank
+from marey.analysis.model.window import between_windows
 from marey.analysis.questions.gpu import no_work
 from marey.analysis.questions.question import Question
 from marey.trace.stream import DEVICE_WORK
@@ -50,6 +51,7 @@ def gaps_between(work: pl.DataFrame, host: Host) -> pl.DataFrame:
         last_launch_ns=pl.col("launch_ns").shift(),
         last_launcher=pl.col("launcher").shift(),
     ).filter(intervals.LENGTH > 0)
+    gaps = gaps.filter(intervals.overlap_ns(gaps, between_windows([host.process])) == 0)
     since_launch = gaps.select(
         start_ns=pl.coalesce("last_launch_ns", "start_ns"),
         # A call that goes on while the device is idle is not waiting for it.

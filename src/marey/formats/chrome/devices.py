@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from marey.formats.chrome.names import RowNames, Track, number_in, whole_number
 from marey.trace.linker import TrackKind
-from marey.trace.stream import DEVICE_WORK
+from marey.trace.stream import DEVICE_WORK, WAIT_LANE
 from marey.trace.tracks import ASYNC_LANES
 
 ON_DEVICE = (TrackKind.DEVICE, TrackKind.WAITS)
@@ -94,7 +94,9 @@ class Devices:
         if self._names.is_export:
             match self._names.exported.get((track.pid, track.tid)):
                 case {"device": device, "stream": stream, "lane": lane}:
-                    return DeviceRow(device, stream, max(lane, 0), lambda name, own, _: own)
+                    # The lanes that only keep events from crossing are found again.
+                    lane = WAIT_LANE if lane < 0 else lane - lane % ASYNC_LANES
+                    return DeviceRow(device, stream, lane, lambda name, own, _: own)
             return None
         process, thread = self._names.process(track.pid), self._names.thread(track)
         if found := re.search(r"/device:(GPU|TPU):(\d{1,9})\b", process):

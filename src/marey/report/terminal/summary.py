@@ -198,6 +198,8 @@ def _gpu_share(gpu: Row | None, part: str) -> str:
 
 def _process_parts(process: Row, rows: int, width: int) -> Iterator[RenderableType]:
     facts = [f"pid {process['pid']}", format_duration(process["duration_ns"])]
+    if process["windows"] > 1:
+        facts[-1] += f" in {process['windows']:,} windows"
     if process["rank"] is not None:
         facts.insert(0, f"rank {process['rank']}")
     if steps := process["steps"]:
