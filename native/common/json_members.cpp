@@ -36,14 +36,14 @@ bool JsonMembers::next(std::string_view& key, std::string_view& value) {
   return !key.empty() && !value.empty();
 }
 
-std::string_view unquoted(std::string_view json, std::string& room) {
+std::string_view unquoted(std::string_view json, std::string& buffer) {
   const std::string_view text = json.size() < 2 ? json : json.substr(1, json.size() - 2);
   if (text.find('\\') == text.npos) return text;
-  room.clear();
+  buffer.clear();
   for (const char *at = text.data(), *end = at + text.size(); at < end;) {
-    if (const char byte = *at++; byte != '\\' || !append_unescaped(room, at, end)) room += byte;
+    if (const char byte = *at++; byte != '\\' || !append_unescaped(buffer, at, end)) buffer += byte;
   }
-  return room;
+  return buffer;
 }
 
 }  // namespace marey

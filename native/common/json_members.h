@@ -20,7 +20,7 @@ class JsonMembers {
   std::string_view rest_;
 };
 
-// The text of a JSON string. It may lie in `room`.
-std::string_view unquoted(std::string_view json, std::string& room);
+// The text of a JSON string. It may lie in `buffer`.
+std::string_view unquoted(std::string_view json, std::string& buffer);
 
 }  // namespace marey

@@ -126,11 +126,11 @@ class Encoder {
   }
 
   void annotate(std::string_view key, std::string_view value) {
-    const std::string_view name = unquoted(key, room_);
+    const std::string_view name = unquoted(key, buffer_);
     annotation_.add_integer(annotation::kName,
                             intern(interned::kAnnotationNames, name.empty() ? key : name));
     if (value[0] == '"') {
-      annotation_.add_text(annotation::kText, unquoted(value, room_));
+      annotation_.add_text(annotation::kText, unquoted(value, buffer_));
     } else if (value == "true" || value == "false") {
       annotation_.add_integer(annotation::kBool, value == "true");
     } else if (int64_t number; parse(value, number)) {
@@ -160,7 +160,7 @@ class Encoder {
   bool is_first_ = true;
   // Reused, so that events cost no allocation.
   Message packet_, event_, annotation_, new_names_, entry_;
-  std::string key_, room_;
+  std::string key_, buffer_;
 };
 
 }  // namespace

@@ -145,7 +145,7 @@ bool EventReader::parse(Cursor& cursor) {
     if (cursor.is_lenient() && seen_ >> field & 1) return false;
     seen_ |= 1 << field;
     const bool is_quoted = cursor.peek() == '"';
-    if (!cursor.read_scalar(fields_[field], rooms_[field])) return false;
+    if (!cursor.read_scalar(fields_[field], buffers_[field])) return false;
     if (!is_quoted && fields_[field] == "null") fields_[field] = "";
     return true;
   });
@@ -154,7 +154,7 @@ bool EventReader::parse(Cursor& cursor) {
 uint32_t EventReader::find_label(char phase) {
   std::string_view name = fields_[kName];
   std::string_view category = fields_[kCategory];
-  if (name.size() > kLongestName) throw Refusal("it has a name of more than 1 MiB");
+  if (name.size() > kLongestName) throw LimitExceeded("it has a name of more than 1 MiB");
   if (phase == 'C') category = "counter";
   // Counters of one name and different ids are different counters.
   if (phase == 'C' && !fields_[kId].empty())
@@ -248,7 +248,7 @@ void EventReader::add_event(char phase, int64_t time_ns, int64_t duration_ns, Tr
   }
   if (label.category == "Trace"sv) kind = TrackKind::kProfiler;
 
-  if (index_.events.size() == kMostEvents) throw Refusal("it has more than 4 billion events");
+  if (index_.events.size() == kMostEvents) throw LimitExceeded("it has more than 4 billion events");
   const Block& block = index_.blocks.back();
   if (index_.events.size() - block.first_event == kBlockEvents ||
       index_.args_size - block.args_offset >= kBlockBytes) {

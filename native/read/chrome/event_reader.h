@@ -53,7 +53,7 @@ class EventReader {
 
   Index& index_;
   std::string_view fields_[kFields];
-  std::string rooms_[kFields];
+  std::string buffers_[kFields];
   uint32_t seen_ = 0;
   PlainCopier plain_;
   std::string_view args_;  // In `plain_` or in `odd_args_`.

@@ -46,8 +46,8 @@ bool parse_short(std::string_view text, int shift, int64_t& value) {
 
 }  // namespace
 
-bool Cursor::read_escaped(const char* start, std::string& room) {
-  room.clear();
+bool Cursor::read_escaped(const char* start, std::string& buffer) {
+  buffer.clear();
   bool has_controls = false;
   for (const char* at = start; at < end_;) {
     const char byte = *at++;
@@ -58,11 +58,11 @@ bool Cursor::read_escaped(const char* start, std::string& room) {
     }
     if (byte != '\\') {
       has_controls |= static_cast<uint8_t>(byte) < ' ';
-      room += byte;
+      buffer += byte;
       continue;
     }
     if (at == end_) break;
-    if (!append_unescaped(room, at, end_)) {
+    if (!append_unescaped(buffer, at, end_)) {
       ran_out_ |= end_ - at < 5;
       return false;
     }
@@ -97,11 +97,11 @@ bool Cursor::can_end_string(const char* after_quote, Place place) {
   return can_end;
 }
 
-bool Cursor::read_unescaped(const char* start, Place place, std::string& room) {
+bool Cursor::read_unescaped(const char* start, Place place, std::string& buffer) {
   const char* limit = start + std::min<size_t>(end_ - start, kLongestUnescaped);
   for (const char* at = start; (at = std::find(at, limit, '"')) != limit; ++at) {
     if (!can_end_string(at + 1, place)) continue;
-    room.assign(start, at);
+    buffer.assign(start, at);
     at_ = at + 1;
     return has_repaired_ = true;
   }
@@ -109,23 +109,23 @@ bool Cursor::read_unescaped(const char* start, Place place, std::string& room) {
   return false;
 }
 
-bool Cursor::read_odd_string(Place place, std::string_view& text, std::string& room) {
+bool Cursor::read_odd_string(Place place, std::string_view& text, std::string& buffer) {
   const char* start = at_;
   const bool is_doubted = is_lenient_ && place != kKey;
-  if (!read_escaped(start, room) || (is_doubted && !can_end_string(at_, place))) {
-    if (!is_doubted || !read_unescaped(start, place, room)) return false;
+  if (!read_escaped(start, buffer) || (is_doubted && !can_end_string(at_, place))) {
+    if (!is_doubted || !read_unescaped(start, place, buffer)) return false;
   }
-  if (std::any_of(room.begin(), room.end(), [](char byte) { return byte & 0x80; })) {
-    std::string valid = valid_utf8(room);
-    has_repaired_ |= valid != room;
-    room.swap(valid);
+  if (std::any_of(buffer.begin(), buffer.end(), [](char byte) { return byte & 0x80; })) {
+    std::string valid = valid_utf8(buffer);
+    has_repaired_ |= valid != buffer;
+    buffer.swap(valid);
   }
-  text = room;
+  text = buffer;
   return true;
 }
 
 bool Cursor::copy_value(std::string& out, Place place, int depth) {
-  if (depth > kDeepest) throw Refusal("its JSON is nested more than 256 deep");
+  if (depth > kDeepest) throw LimitExceeded("its JSON is nested more than 256 deep");
   const int next = peek();
   if (next == '[') {
     ++at_;
@@ -150,8 +150,8 @@ bool Cursor::copy_value(std::string& out, Place place, int depth) {
   }
   std::string_view text;
   if (next == '"') {
-    std::string room;
-    if (!read_string(place, text, room)) return false;
+    std::string buffer;
+    if (!read_string(place, text, buffer)) return false;
     append_json_string(out, text);
     return true;
   }

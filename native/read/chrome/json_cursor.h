@@ -14,7 +14,7 @@ namespace marey::chrome {
 constexpr int kDeepest = 256;
 
 // Input beyond a stated limit.
-struct Refusal : std::runtime_error {
+struct LimitExceeded : std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
@@ -44,24 +44,24 @@ class Cursor {
   }
   bool take(char expected) { return peek() == expected && ++at_; }
 
-  // The text lies in the input or in `room`, and is valid UTF-8.
-  bool read_string(Place place, std::string_view& text, std::string& room) {
+  // The text lies in the input or in `buffer`, and is valid UTF-8.
+  bool read_string(Place place, std::string_view& text, std::string& buffer) {
     if (!take('"')) return false;
     const char* special = find_special(at_, end_);
     if (is_lenient_ || special == end_ || *special != '"')
-      return read_odd_string(place, text, room);
+      return read_odd_string(place, text, buffer);
     text = {at_, static_cast<size_t>(special - at_)};
     at_ = special + 1;
     return true;
   }
   // A string's text, a number or word as it is written, or anything else as JSON.
-  bool read_scalar(std::string_view& text, std::string& room) {
+  bool read_scalar(std::string_view& text, std::string& buffer) {
     const int next = peek();
-    if (next == '"') return read_string(kMember, text, room);
+    if (next == '"') return read_string(kMember, text, buffer);
     if (next != '{' && next != '[') return read_word(text);
-    room.clear();
-    const bool is_whole = copy_value(room, kMember, 1);
-    text = room;
+    buffer.clear();
+    const bool is_whole = copy_value(buffer, kMember, 1);
+    text = buffer;
     return is_whole;
   }
   // Appends valid JSON with no white space.
@@ -71,10 +71,10 @@ class Cursor {
   template <class Visit>
   bool for_each_member(Visit visit) {
     if (!take('{')) return false;
-    std::string room;
+    std::string buffer;
     while (!take('}')) {
       std::string_view key;
-      if (!read_string(kKey, key, room) || !take(':') || !visit(key)) return false;
+      if (!read_string(kKey, key, buffer) || !take(':') || !visit(key)) return false;
       if (!take(',') && peek() != '}') return false;
     }
     return true;
@@ -94,9 +94,9 @@ class Cursor {
     ran_out_ |= at_ == end_;
     return !word.empty() && at_ < end_;
   }
-  bool read_odd_string(Place place, std::string_view& text, std::string& room);
-  bool read_escaped(const char* start, std::string& room);
-  bool read_unescaped(const char* start, Place place, std::string& room);
+  bool read_odd_string(Place place, std::string_view& text, std::string& buffer);
+  bool read_escaped(const char* start, std::string& buffer);
+  bool read_unescaped(const char* start, Place place, std::string& buffer);
   bool can_end_string(const char* after_quote, Place place);
 
   const char* at_;

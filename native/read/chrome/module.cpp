@@ -40,17 +40,17 @@ PyObject* feed(PyObject* self, PyObject* args) {
   int is_last;
   if (!PyArg_ParseTuple(args, "y#p", &bytes, &size, &is_last)) return nullptr;
   State& state = state_of(self);
-  std::string refusal;
+  std::string exceeded;
   state.index.new_args.clear();
   const int error = run_without_gil([&] {
     try {
       state.scanner.feed({bytes, static_cast<size_t>(size)}, is_last);
-    } catch (const Refusal& thrown) {
-      refusal = thrown.what();
+    } catch (const LimitExceeded& thrown) {
+      exceeded = thrown.what();
     }
   });
   if (error != 0) return PyErr_NoMemory();
-  if (!refusal.empty()) return PyErr_Format(PyExc_ValueError, "%s", refusal.c_str());
+  if (!exceeded.empty()) return PyErr_Format(PyExc_ValueError, "%s", exceeded.c_str());
   return PyBytes_FromStringAndSize(state.index.new_args.data(), state.index.new_args.size());
 }
 
@@ -72,8 +72,8 @@ PyObject* add_sampled_frames(PyObject* self, PyObject* frames) {
       state.scanner.reader().add_sampled_frame(
           std::string_view(pid, sizes[0]), std::string_view(tid, sizes[1]),
           std::string_view(name, sizes[2]), args, start_ns, duration_ns);
-    } catch (const Refusal& refusal) {
-      return PyErr_Format(PyExc_ValueError, "%s", refusal.what());
+    } catch (const LimitExceeded& exceeded) {
+      return PyErr_Format(PyExc_ValueError, "%s", exceeded.what());
     } catch (const std::bad_alloc&) {
       return PyErr_NoMemory();
     }

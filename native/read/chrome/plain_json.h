@@ -19,9 +19,9 @@ class PlainCopier {
   size_t copy_object(std::string_view text, Note note) {
     if (text.size() <= kOverrun) return 0;
     const char* limit = text.data() + std::min(text.size() - kOverrun, kLongest);
-    const At end = copy_members({text.data(), room_}, limit, 0, note);
+    const At end = copy_members({text.data(), buffer_}, limit, 0, note);
     if (end.in == nullptr) return 0;
-    copied_ = {room_, static_cast<size_t>(end.out - room_)};
+    copied_ = {buffer_, static_cast<size_t>(end.out - buffer_)};
     return end.in - text.data();
   }
 
@@ -122,7 +122,7 @@ class PlainCopier {
 
   static void ignore(std::string_view, std::string_view) {}
 
-  char room_[kLongest + kOverrun];
+  char buffer_[kLongest + kOverrun];
   std::string_view copied_;
 };
 

@@ -18,8 +18,8 @@ void advance(std::string_view& text, const Cursor& cursor) {
 bool is_event_start(std::string_view text) {
   Cursor cursor(text, false);
   std::string_view key;
-  std::string room;
-  if (!cursor.take('{') || !cursor.read_string(Cursor::kKey, key, room)) return false;
+  std::string buffer;
+  if (!cursor.take('{') || !cursor.read_string(Cursor::kKey, key, buffer)) return false;
   constexpr std::string_view kKeys[] = {"ph", "name", "cat",  "pid", "tid",
                                         "ts", "dur",  "args", "id"};
   return cursor.take(':') && std::find(std::begin(kKeys), std::end(kKeys), key) != std::end(kKeys);
@@ -34,7 +34,7 @@ void Scanner::feed(std::string_view bytes, bool is_last) {
   std::string_view text = unread_;
   while (!text.empty() && step(text)) {
   }
-  if (text.size() > kLargestEvent) throw Refusal("it has an event of more than 64 MiB");
+  if (text.size() > kLargestEvent) throw LimitExceeded("it has an event of more than 64 MiB");
   // Doubling keeps the time linear for a large event.
   wanted_size_ = std::min(2 * text.size(), kLargestEvent + 1);
   unread_.erase(0, unread_.size() - text.size());
@@ -75,8 +75,8 @@ bool Scanner::read_key(std::string_view& text) {
   }
   Cursor cursor(text, false);
   std::string_view key;
-  std::string room;
-  if (cursor.read_string(Cursor::kKey, key, room) && cursor.take(':')) {
+  std::string buffer;
+  if (cursor.read_string(Cursor::kKey, key, buffer) && cursor.take(':')) {
     key_ = key;
     state_ = kValue;
     advance(text, cursor);
@@ -149,7 +149,7 @@ bool Scanner::skip_large_value(std::string_view& text) {
     } else {
       is_in_string_ = byte == '"';
       depth_ += (byte == '{' || byte == '[') - (byte == '}' || byte == ']');
-      if (depth_ > kDeepest) throw Refusal("its JSON is nested more than 256 deep");
+      if (depth_ > kDeepest) throw LimitExceeded("its JSON is nested more than 256 deep");
     }
   }
   keep_samples(text);
@@ -192,13 +192,13 @@ bool Scanner::end_events(std::string_view& text) {
     if (text.size() < kLookAhead && !is_last_) return false;
     Cursor cursor(text.substr(1, kLookAhead), false);
     std::string_view key;
-    std::string room;
+    std::string buffer;
     const bool has_comma = cursor.take(',');
     const bool is_end =
         is_bare_ ? cursor.peek() < 0
         : cursor.take('}')
             ? cursor.peek() < 0
-            : has_comma && cursor.read_string(Cursor::kKey, key, room) && cursor.take(':');
+            : has_comma && cursor.read_string(Cursor::kKey, key, buffer) && cursor.take(':');
     if (!is_end) return state_ = kLostInEvents, text.remove_prefix(1), true;
   }
   state_ = is_bare_ ? kDone : kKey;

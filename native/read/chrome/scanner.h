@@ -9,7 +9,7 @@ class Scanner {
  public:
   explicit Scanner(Index& index) : index_(index), reader_(index) {}
 
-  // Throws Refusal.
+  // Throws LimitExceeded.
   void feed(std::string_view bytes, bool is_last);
   EventReader& reader() { return reader_; }
   bool has_events() const { return has_events_; }

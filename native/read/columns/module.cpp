@@ -72,7 +72,7 @@ PyObject* read_members(PyObject*, PyObject* args) {
   }
   std::vector<Texts> found(keys.size());
   size_t count = 0;
-  std::string room;
+  std::string buffer;
   const auto read = [&](std::string_view object) {
     // Searching is many times faster than parsing, and most objects have none of the keys.
     auto present = std::count_if(keys.begin(), keys.end(), [&](const std::string& key) {
@@ -84,7 +84,7 @@ PyObject* read_members(PyObject*, PyObject* args) {
       if (place == keys.size() || value == "null") continue;
       Texts& column = found[place];
       column.fill_to(count);
-      column.push(column.store(value[0] == '"' ? unquoted(value, room) : value));
+      column.push(column.store(value[0] == '"' ? unquoted(value, buffer) : value));
       --present;
     }
     ++count;

@@ -204,7 +204,7 @@ void Replay::begin(ReplayedThread& thread, uint32_t serial, const Record& record
   }
   if (is_interval(kind)) {
     event.self_ns = std::max<int64_t>(timeline_.of(kind, third_word(bytes)) - time_ns, 0);
-    return emit_apart(thread, event, -1, time_ns + event.self_ns);
+    return emit_on_extra_lane(thread, event, -1, time_ns + event.self_ns);
   }
   if (event.details && event.details->call) devices_.note_call(event, track->open);
   if (!survey_.detached_ends.empty()) {
@@ -213,15 +213,15 @@ void Replay::begin(ReplayedThread& thread, uint32_t serial, const Record& record
       const Survey::DetachedEnd& end = found->second;
       if (end.ticks == 0) {
         event.self_ns = -time_ns;  // Its end time is added when that is known.
-        thread.adrift.emplace(record.number,
-                              std::pair(std::move(event), Placement{parent, thread.tid, 0}));
+        thread.moved_aside.emplace(record.number,
+                                   std::pair(std::move(event), Placement{parent, thread.tid, 0}));
         return;
       }
       const int64_t end_ns = std::max(time_ns, timeline_(end.ticks));
       event.edit_details().late_args = end.args;
       if (end.tid != thread.tid) event.details->end_tid = end.tid;
       event.self_ns = end_ns - time_ns;
-      return emit_apart(thread, event, parent, end_ns);
+      return emit_on_extra_lane(thread, event, parent, end_ns);
     }
   }
   if (track != &thread.own) {
@@ -233,8 +233,8 @@ void Replay::begin(ReplayedThread& thread, uint32_t serial, const Record& record
   track->open.push_back(std::move(event));
 }
 
-void Replay::emit_apart(ReplayedThread& thread, Event& event, int64_t parent, int64_t end_ns,
-                        bool finished) {
+void Replay::emit_on_extra_lane(ReplayedThread& thread, Event& event, int64_t parent,
+                                int64_t end_ns, bool finished) {
   const int32_t lane = thread.lanes.take(event.start_ns, false);
   thread.lanes.give_back(lane, end_ns);
   batch_.add(event, {parent, thread.tid, lane}, end_ns, finished);
@@ -244,11 +244,11 @@ void Replay::end(ReplayedThread& thread, uint32_t number, std::string_view args,
   Track* track = &thread.own;
   if (track->open.empty() || track->open.back().number != number) {
     if (!thread.hidden.empty() && thread.hidden.back() == number) return thread.hidden.pop_back();
-    if (auto adrift = thread.adrift.extract(number)) {
-      auto& [event, placement] = adrift.mapped();
+    if (auto moved_aside = thread.moved_aside.extract(number)) {
+      auto& [event, placement] = moved_aside.mapped();
       if (!args.empty()) event.edit_details().late_args = args;
       event.self_ns += time_ns;
-      return emit_apart(thread, event, placement.parent, time_ns);
+      return emit_on_extra_lane(thread, event, placement.parent, time_ns);
     }
     if (const auto task = thread.task_of_event.extract(number)) track = task.mapped();
   }
@@ -285,7 +285,7 @@ void Replay::end_on_track(ReplayedThread& thread, Track& track, size_t index, in
     loose.self_ns -= time_ns;  // Its end time is added when that is known.
     thread.task_of_event.erase(number);
     --open_count(track, *loose.name);
-    thread.adrift.emplace(number, std::pair(std::move(loose), placement));
+    thread.moved_aside.emplace(number, std::pair(std::move(loose), placement));
     track.open.pop_back();
   }
   Event& event = track.open[index];
@@ -301,7 +301,7 @@ void Replay::end_on_track(ReplayedThread& thread, Track& track, size_t index, in
   if (is_innermost && !event.is_crossing) {
     batch_.add(event, {parent, thread.tid, track.lane}, time_ns, finished);
   } else {
-    emit_apart(thread, event, parent, time_ns, finished);
+    emit_on_extra_lane(thread, event, parent, time_ns, finished);
   }
   track.open.erase(track.open.begin() + index);
   if (&track != &thread.own && track.open.empty()) {
@@ -321,8 +321,8 @@ void Replay::finish(int64_t end_ns) {
     };
     close(thread.own);
     for (auto& [task, track] : thread.tasks) close(track);
-    for (auto& [number, adrift] : thread.adrift) {
-      auto& [event, placement] = adrift;
+    for (auto& [number, moved_aside] : thread.moved_aside) {
+      auto& [event, placement] = moved_aside;
       event.self_ns += time_ns;
       placement.lane = thread.lanes.take(event.start_ns, false);
       batch_.add(event, placement, time_ns, false);

@@ -34,7 +34,7 @@ struct ReplayedThread {
   std::unordered_map<uint64_t, Track*> task_of_context;
   std::unordered_map<uint32_t, Track*> task_of_event;
   // Events that left their track for a lane of their own before they ended.
-  std::unordered_map<uint32_t, std::pair<Event, Placement>> adrift;
+  std::unordered_map<uint32_t, std::pair<Event, Placement>> moved_aside;
   std::vector<uint32_t> hidden;
 };
 
@@ -65,8 +65,8 @@ class Replay {
   void add_details(Event& event, const EventFields& fields);
   Track& choose_track(ReplayedThread& thread, const EventFields& fields);
   void occupy_lane(ReplayedThread& thread, Track& track, int64_t time_ns);
-  void emit_apart(ReplayedThread& thread, Event& event, int64_t parent, int64_t end_ns,
-                  bool finished = true);
+  void emit_on_extra_lane(ReplayedThread& thread, Event& event, int64_t parent, int64_t end_ns,
+                          bool finished = true);
   void end(ReplayedThread& thread, uint32_t number, std::string_view args, int64_t time_ns);
   void end_on_track(ReplayedThread& thread, Track& track, size_t index, int64_t time_ns,
                     bool finished);

@@ -195,7 +195,7 @@ def _compare_files(job: Job) -> None:
     job.parts = [part for part in job.parts if part.source not in dropped]
 
 
-class _Unwanted:
+class _WithoutEvents:
     """Keeps a file's place among the ranks, and lets go of its events."""
 
     def __init__(self, stream: EventStream) -> None:
@@ -208,10 +208,10 @@ class _Unwanted:
         return []
 
 
-def _unless_unwanted(stream: EventStream, is_wanted: Callable[[int], bool]) -> EventStream:
+def _events_only_if_wanted(stream: EventStream, is_wanted: Callable[[int], bool]) -> EventStream:
     ranks = [process.rank for process in stream.processes]
     is_needed = not ranks or any(rank is None or is_wanted(rank) for rank in ranks)
-    return stream if is_needed else _Unwanted(stream)
+    return stream if is_needed else _WithoutEvents(stream)
 
 
 def open_trace(
@@ -234,7 +234,7 @@ def open_job(
     streams = []
     for part in job.parts:
         try:
-            streams.append(_unless_unwanted(part.open(), is_wanted))
+            streams.append(_events_only_if_wanted(part.open(), is_wanted))
         except (TraceError, OSError) as error:
             job.note_failure(part, error)
     job.check_any_read(bool(streams))

@@ -45,7 +45,7 @@ def is_parquet(path: Path, front: bytes) -> bool:
     return front.startswith(_MAGIC)
 
 
-class _Watched(io.RawIOBase):
+class _FileWithErrors(io.RawIOBase):
     """Keeps the reason why a write failed, which Polars loses."""
 
     def __init__(self, file: BinaryIO, failures: list[Exception]) -> None:
@@ -81,7 +81,7 @@ def write_parquet(stream: EventStream, processes: Sequence[Process], file: Binar
 
     try:
         register_io_source(batches, schema=_SCHEMA).sink_parquet(
-            cast(BinaryIO, _Watched(file, failures)),
+            cast(BinaryIO, _FileWithErrors(file, failures)),
             compression_level=1,
             row_group_size=_GROUP_ROWS,
             metadata=footer,
@@ -215,16 +215,16 @@ class ParquetTrace:
         return batches if is_recorded(process) else map(mask_arguments, batches)
 
     def _read(self, process: Process) -> Iterator[pl.DataFrame]:
-        rows, mended = self._ranges[process], [pl.lit(process.rank, pl.Int64).alias("rank")]
+        rows, updates = self._ranges[process], [pl.lit(process.rank, pl.Int64).alias("rank")]
         try:
             if process in self._from_first_release:
-                mended += _lacking_in_first_release(
+                updates += _lacking_in_first_release(
                     self._scan().slice(rows.start, len(rows)), process
                 )
             for first in rows[::_BATCH_ROWS]:
                 batch = self._scan().slice(first, min(_BATCH_ROWS, rows.stop - first)).collect()
                 details = [it for it in DETAIL_COLUMNS if batch[it].null_count() < batch.height]
-                yield batch.select(*BATCH_COLUMNS, *details).with_columns(mended)
+                yield batch.select(*BATCH_COLUMNS, *details).with_columns(updates)
         except _POLARS_ERRORS as error:
             raise self._damaged(error) from error
 
@@ -245,10 +245,10 @@ def _lacking_in_first_release(events: pl.LazyFrame, process: Process) -> list[pl
         .filter((end_ns <= reach_ns).over("same"))
         .collect()
     )
-    mended = [pl.col("recursive") | pl.col("id").is_in(inner["id"].implode())]
+    updates = [pl.col("recursive") | pl.col("id").is_in(inner["id"].implode())]
     if is_recorded(process) and process.has_stopped:
         is_last = (pl.col("lane") == STEP_LANE) & (end_ns == process.end_ns)
-        mended.append(
+        updates.append(
             pl.when(is_last).then(pl.lit(AFTER_LAST_STEP)).otherwise("args").alias("args")
         )
-    return mended
+    return updates

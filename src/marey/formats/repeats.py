@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from marey.formats.chrome.text import Text
+from marey.formats.chrome.text import TraceText
 from marey.formats.registry import CHROME_READER, reader_of
 from marey.trace.errors import TraceError
 
@@ -56,4 +56,4 @@ def _content(path: str) -> Iterator[bytes]:
         if reader_of(Path(path)) is not CHROME_READER:
             yield from iter(lambda: file.read(_FRONT_BYTES), b"")
         else:
-            yield from Text(file, path)
+            yield from TraceText(file, path)

@@ -24,7 +24,7 @@ from marey.formats.chrome.devices import ON_DEVICE, Devices
 from marey.formats.chrome.health import health_of
 from marey.formats.chrome.names import RowNames, Track
 from marey.formats.chrome.samples import Samples
-from marey.formats.chrome.text import Text
+from marey.formats.chrome.text import TraceText
 from marey.formats.chrome.tracks import Layout
 from marey.formats.process_facts import checked_facts
 from marey.trace.errors import NotATraceError, TraceError
@@ -112,7 +112,7 @@ class ChromeTrace:
 
     def _index(self, path: Path, source: str) -> str:
         with path.open("rb") as file:
-            text = Text(file, source)
+            text = TraceText(file, source)
             with contextlib.closing(_read_ahead(iter(text))) as pieces:
                 try:
                     for piece in pieces:
@@ -143,19 +143,19 @@ class ChromeTrace:
         number = self._numbers[process]
         blocks = self._blocks[number]
         # Fresh memory for each block would cost more than reading it.
-        room = memoryview(bytearray(max((size for _, _, size in blocks), default=0)))
+        buffer = memoryview(bytearray(max((size for _, _, size in blocks), default=0)))
         for block, offset, size in blocks:
             with self._reading:
                 self._arguments.seek(offset)
-                self._arguments.readinto(room[:size])
-            columns = self._indexer.rows(block, number, room[:size])
+                self._arguments.readinto(buffer[:size])
+            columns = self._indexer.rows(block, number, buffer[:size])
             if columns is not None:
-                batch = self._mended(self._placer.place(columns, self._steps.get(number)))
+                batch = self._adjusted(self._placer.place(columns, self._steps.get(number)))
                 yield complete_batch(
                     batch, host=process.host or None, rank=process.rank, pid=process.pid
                 )
 
-    def _mended(self, batch: pl.DataFrame) -> pl.DataFrame:
+    def _adjusted(self, batch: pl.DataFrame) -> pl.DataFrame:
         batch = batch.with_columns(pl.col("^(start|launch)_ns$") + self._base_ns)
         if self._has_xla_gpu and "correlation" in batch.columns:
             is_call = (pl.col("category") == "") & pl.col("correlation").is_not_null()
@@ -194,7 +194,7 @@ def read_front(path: Path) -> Front | None:
         path.open("rb") as file,
         contextlib.suppress(ValueError),
     ):  # It is over a limit, or no trace.
-        text = iter(Text(file, str(path)))
+        text = iter(TraceText(file, str(path)))
         for piece in (
             it[at : at + _FRONT_SIZE] for it in text for at in range(0, len(it), _FRONT_SIZE)
         ):

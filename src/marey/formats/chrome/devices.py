@@ -70,7 +70,7 @@ def _repeating_row(device: int, stream: int, track: Track) -> DeviceRow:
 
 
 class Devices:
-    """`rows` is by pid and tid. `guests` are the pids that are only parts of another process."""
+    """`rows` is by pid and tid. `auxiliary_pids` are only parts of another process."""
 
     def __init__(self, tracks: Sequence[Track], names: RowNames) -> None:
         self._names = names
@@ -85,7 +85,7 @@ class Devices:
         self._has_collective_rows = any(each in _ASCEND_COLLECTIVES for each in titles.values())
         # Ascend's profiler makes a process of each layer, such as CANN, and of each counter.
         is_program = re.compile(r"(?i)python|mindspore|^$").search
-        self.guests = {pid for pid in titles if self._npus and not is_program(titles[pid])}
+        self.auxiliary_pids = {pid for pid in titles if self._npus and not is_program(titles[pid])}
         for pid, own in self._tracks.items():
             rows = {each.tid: row for each in own if (row := self._known_row(each))}
             self.rows |= {(pid, tid): row for tid, row in (rows or self._unknown_rows(pid)).items()}

@@ -32,7 +32,7 @@ class Frame(NamedTuple):
 
 
 @dataclass
-class _Stay:
+class _FrameRun:
     """The samples in a row that show one frame."""
 
     frame: tuple[str, str]
@@ -96,31 +96,31 @@ class Samples:
         ]
         period_ns = statistics.median_low(gaps or [_LONE_SAMPLE_NS])
         for (pid, tid), points in self._threads.items():
-            for stay in _stays(points, period_ns):
-                name, category = stay.frame
-                args = {"samples": stay.samples} | ({"category": category} if category else {})
+            for run in _runs(points, period_ns):
+                name, category = run.frame
+                args = {"samples": run.samples} | ({"category": category} if category else {})
                 text = json.dumps(args, separators=(",", ":"))
-                yield Frame(pid, tid, name, text, stay.start_ns, stay.end_ns - stay.start_ns)
+                yield Frame(pid, tid, name, text, run.start_ns, run.end_ns - run.start_ns)
 
 
-def _stays(points: list[tuple[int, _Stack]], period_ns: int) -> list[_Stay]:
-    stays: list[_Stay] = []
-    current: list[_Stay] = []
+def _runs(points: list[tuple[int, _Stack]], period_ns: int) -> list[_FrameRun]:
+    runs: list[_FrameRun] = []
+    current: list[_FrameRun] = []
     next_times = [*(time_ns for time_ns, _ in points[1:]), None]
     for (time_ns, stack), next_ns in zip(points, next_times, strict=True):
         shared = 0
-        for stay, frame in zip(current, stack, strict=False):
-            if stay.frame != frame or stay.end_ns != time_ns:
+        for run, frame in zip(current, stack, strict=False):
+            if run.frame != frame or run.end_ns != time_ns:
                 break
             shared += 1
-        current[shared:] = [_Stay(frame, time_ns) for frame in stack[shared:]]
-        stays += current[shared:]
+        current[shared:] = [_FrameRun(frame, time_ns) for frame in stack[shared:]]
+        runs += current[shared:]
         if next_ns is None or next_ns - time_ns > _LONGEST_GAP_IN_PERIODS * period_ns:
             next_ns = time_ns + period_ns
-        for stay in current:
-            stay.end_ns = next_ns
-            stay.samples += 1
-    return stays
+        for run in current:
+            run.end_ns = next_ns
+            run.samples += 1
+    return runs
 
 
 def _parse(text: str) -> Any:

@@ -30,7 +30,7 @@ _OTHER_KINDS = {
 _WANTED = "Give Chrome trace JSON, as torch.profiler's export_chrome_trace writes it."
 
 
-class Text:
+class TraceText:
     """Iterating raises TraceError. `damage` then says why it ended early, if it did."""
 
     def __init__(self, file: BinaryIO, name: str) -> None:

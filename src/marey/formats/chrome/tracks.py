@@ -50,14 +50,17 @@ class Layout:
         for track in tracks:
             if track.kind in _HOST_LANES and track.events > 0:
                 sizes[track.pid] += track.events
-        parts = {*_PROFILER_PIDS, *devices.guests}
+        parts = {*_PROFILER_PIDS, *devices.auxiliary_pids}
         # The largest is a process even if its pid is a device's number too, as in a container.
         largest = max(sizes, key=lambda pid: (pid not in parts, sizes[pid]), default="0")
         with_events = {it.pid for it in tracks if it.kind != TrackKind.STEPS and it.events}
         with_events |= {pid for pid in sizes if "program" in names.exported.get((pid, None), ())}
-        guests = {*parts, *filter(_DEVICE_COUNTERS.fullmatch, sizes)}
-        guests |= {track.pid for track in tracks if track.kind in ON_DEVICE}
-        hosts = {largest, *(pid for pid in sizes if pid in with_events and pid not in guests)}
+        auxiliary_pids = {*parts, *filter(_DEVICE_COUNTERS.fullmatch, sizes)}
+        auxiliary_pids |= {track.pid for track in tracks if track.kind in ON_DEVICE}
+        hosts = {
+            largest,
+            *(pid for pid in sizes if pid in with_events and pid not in auxiliary_pids),
+        }
         self.host_pids = sorted(hosts, key=lambda pid: self._pids[pid])
         self.main = self.host_pids.index(max(self.host_pids, key=lambda pid: sizes[pid]))
         self.process_of = {pid: index for index, pid in enumerate(self.host_pids)}
