@@ -164,9 +164,9 @@ def test_ranks_and_lanes_come_from_data_or_in_earlier_exports_from_titles(kept):
     marey.load("job").export("out.json")
     document = json.loads(Path("out.json").read_text())
     for event in document["traceEvents"]:
-        if event["name"] in ("process_name", "thread_name") and kept == "titles":
-            del event["args"]["marey"]
-        elif event["name"] in ("process_name", "thread_name"):
+        if event["name"] in ("marey_process", "marey_thread") and kept == "titles":
+            event.clear()
+        elif event["name"] in ("process_name", "thread_name") and kept == "data":
             event["args"]["name"] = "renamed"
     Path("edited.json").write_text(json.dumps(document))
     columns = ("name", "rank", "tid", "lane", "device", "stream", "step")

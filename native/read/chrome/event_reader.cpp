@@ -316,7 +316,8 @@ void EventReader::add_metadata_event() {
   const std::string_view kind = fields_[kName];
   // These only say how a viewer should lay out its rows.
   if (is_among(kind, "process_sort_index", "thread_sort_index")) return;
-  const bool is_name = is_among(kind, "process_name", "thread_name", "process_labels");
+  const bool is_name = is_among(kind, "process_name", "thread_name", "process_labels",
+                                "marey_process", "marey_thread");
   if (!is_name && ++index_.other_metadata_events > kMostMetadata) {
     ++index_.counts["much_metadata"];
     return;

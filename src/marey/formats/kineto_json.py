@@ -281,7 +281,7 @@ class _EventWriter:
                 lambda text: self._file.write(_for_perfetto(text)),
             )
 
-    def _label(self, pid: int, kind: str, tid: int, **args: object) -> None:
+    def _label(self, pid: int, kind: str, tid: int, /, **args: object) -> None:
         event = {"name": kind, "ph": "M", "ts": 0, "pid": pid, "tid": tid, "args": args}
         self._file.write(_for_perfetto(f"{_compact(event)},\n".encode()))
 
@@ -289,12 +289,14 @@ class _EventWriter:
         label = functools.partial(self._label, device.pid)
         title, owner = shared.device_title(number), self._pids[process]
         whole_title = f"{shared.process_title(process, owner)}, {title}"
-        label("process_name", 0, name=whole_title, marey={"owner": owner})
+        label("process_name", 0, name=whole_title)
+        label("marey_process", 0, owner=owner)
         label("process_labels", 0, labels=title)
         label("process_sort_index", 0, sort_index=FIRST_INVENTED_ID + number)
         for order, ((stream, lane), track) in enumerate(sorted(device.tracks.items())):
             place = {"device": number, "stream": stream, "lane": lane}
-            label("thread_name", track, name=shared.stream_title(number, stream, lane), marey=place)
+            label("thread_name", track, name=shared.stream_title(number, stream, lane))
+            label("marey_thread", track, **place)
             label("thread_sort_index", track, sort_index=order)
 
     def _write_labels(
@@ -302,10 +304,12 @@ class _EventWriter:
     ) -> None:
         label = functools.partial(self._label, pid)
         facts = facts_of(process) | {"parent": process.parent and self._pids.get(process.parent)}
-        label("process_name", 0, name=shared.process_title(process, pid), marey=facts)
+        label("process_name", 0, name=shared.process_title(process, pid))
+        label("marey_process", 0, **facts)
         label("process_labels", 0, labels="CPU")
         label("process_sort_index", 0, sort_index=index)
         for order, ((tid, lane), track) in enumerate(sorted(tracks.items())):
             place = {"tid": tid, "lane": lane, "thread": process.thread_names.get(tid, "")}
-            label("thread_name", track, name=shared.thread_title(process, tid, lane), marey=place)
+            label("thread_name", track, name=shared.thread_title(process, tid, lane))
+            label("marey_thread", track, **place)
             label("thread_sort_index", track, sort_index=order)

@@ -46,11 +46,11 @@ class RowNames:
         for kind, pid, tid, text in events:
             with contextlib.suppress(ValueError, TypeError, KeyError, RecursionError):
                 args = json.loads(text)
+                key = (pid, tid if kind in ("thread_name", "marey_thread") else None)
                 if kind in ("process_name", "thread_name"):
-                    key = (pid, tid if kind == "thread_name" else None)
                     self._names[key] = mask_text(str(args["name"] or ""))
-                    if is_export and isinstance(args.get("marey"), dict):
-                        self.exported[key] = _checked(args["marey"])
+                elif kind in ("marey_process", "marey_thread") and is_export:
+                    self.exported[key] = _checked(args)
                 elif kind == "process_labels":
                     self._labels[pid] = mask_text(str(args["labels"]))
                 elif not kind.isupper():  # Such a name is an environment variable's.
