@@ -113,10 +113,16 @@ def test_operators_have_the_work_that_was_launched_inside_them(name):
     stacks = around(operators, raw.calls.values())
     launched = [(stacks[id(call)], work["ns"]) for call, work in raw.launched()]
     assert by_shape("count") == Counter(map(key, operators))
-    assert by_shape("total_ns") == sums((key(each), each["ns"]) for each in operators)
+    outer = around(operators, operators)
+    outermost = {
+        id(each): each
+        for each in operators
+        if next((it for it in outer[id(each)] if it["name"] == each["name"]), each) is each
+    }
+    assert by_shape("total_ns") == sums((key(each), each["ns"]) for each in outermost.values())
     assert by_shape("device_ns") == sums((key(stack[-1]), ns) for stack, ns in launched if stack)
     assert by_shape("total_device_ns") == sums(
-        (key(each), ns) for stack, ns in launched for each in stack
+        (key(each), ns) for stack, ns in launched for each in stack if id(each) in outermost
     )
 
 

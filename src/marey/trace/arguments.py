@@ -39,10 +39,13 @@ _LISTS = ("grid", "block", "shapes", "types", "concrete_inputs")
 def with_arguments(events: pl.DataFrame, *names: str) -> pl.DataFrame:
     """Adds these columns. They are null where an event has no such argument, or one of no use.
 
-    Filter first: the `args` of each row is searched.
+    Filter first: `args` is searched in each row for which the reader gave no values.
     """
     keys = [key for name in names for key in _KEYS[name]]
-    objects = events.select(pl.col("args").fill_null(""))
+    is_lacking = pl.any_horizontal(
+        pl.col(it).is_null() if it in events.columns else True for it in names
+    )
+    objects = events.select(pl.when(is_lacking).then("args").fill_null(""))
     members = series_of(read_members(objects.__arrow_c_stream__(), keys))
     texts = pl.DataFrame([each.alias(key) for key, each in zip(keys, members, strict=True)])
     found = texts.select(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import polars as pl
 
+from marey.trace.arguments import with_arguments
 from marey.trace.stream import SAMPLE_LANE, STEP_LANE, WAIT_LANE, Process
 
 # Above any id that Linux gives out.
@@ -41,17 +42,15 @@ def counter_title(name: str, key: str) -> str:
 
 
 def _memory_curve(events: pl.DataFrame) -> pl.DataFrame:
-    def argument(key: str) -> pl.Expr:
-        return pl.col("args").str.extract(rf'"{key}": ?(-?\d+)')
-
-    on_device = pl.format("GPU {} memory", argument("Device Id"))
-    points = events.filter(pl.col("name") == "[memory]").select(
-        name=pl.when(argument("Device Type") == "0")
+    changes = events.filter(pl.col("name") == "[memory]")
+    changes = with_arguments(changes, "allocator_type", "allocator_index", "total_allocated")
+    points = changes.select(
+        name=pl.when(pl.col("allocator_type") == 0)
         .then(pl.lit("CPU memory"))
-        .otherwise(on_device),
+        .otherwise(pl.format("GPU {} memory", "allocator_index")),
         time="start_ns",
         key=pl.lit("allocated"),
-        args=argument("Total Allocated"),
+        args=pl.col("total_allocated").cast(pl.String),
     )
     return points.drop_nulls()
 

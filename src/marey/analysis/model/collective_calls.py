@@ -7,9 +7,14 @@ import polars as pl
 from marey.analysis.model.device_work import COMMUNICATION_KERNELS, is_named_as_communication
 from marey.analysis.model.kinds import HOST_COLLECTIVE, is_named
 from marey.analysis.model.rank import Rank
+from marey.trace.arguments import with_arguments
 from marey.trace.errors import NoDataError
 
 _DESCRIBING_OPERATOR = "record_param_comms"
+_ARGUMENTS = (
+    *("collective", "collective_sequence", "group", "group_ranks"),
+    *("elements_in", "elements_out", "element_type", "shapes", "types"),
+)
 
 # The first that fits a name wins.
 _KINDS: list[tuple[str, str | int]] = [
@@ -51,19 +56,13 @@ def _first_fit(text: pl.Expr, patterns: list[tuple[str, str | int]]) -> pl.Expr:
     )
 
 
-def _argument(key: str) -> pl.Expr:
-    return pl.col("facts").str.extract(rf'"{key}": ?("[^"]*|\d+)').str.strip_prefix('"')
-
-
 def _size() -> pl.Expr:
-    elements = pl.max_horizontal(
-        _argument(f"{side} msg nelems").cast(pl.Int64, strict=False) for side in ("In", "Out")
-    )
-    shape = pl.col("facts").str.extract(r'"Input Dims": ?\[\[([\d, ]+)\]').str.extract_all(r"\d+")
+    """Where the elements are not counted, the first input tells."""
+    shape = pl.col("shapes").str.extract(r"^\[\[([\d, ]+)\]").str.extract_all(r"\d+")
     of_shape = shape.list.eval(pl.element().cast(pl.Int64, strict=False).product()).list.first()
-    input_type = pl.col("facts").str.extract(r'"Input type": ?\["([^"]*)"')
-    width = _first_fit(pl.coalesce(_argument("dtype"), input_type), list(_ELEMENT_BYTES.items()))
-    return pl.coalesce(elements, of_shape) * width
+    element_type = pl.coalesce("element_type", pl.col("types").str.extract(r'^\["([^"]*)"'))
+    width = _first_fit(element_type, list(_ELEMENT_BYTES.items()))
+    return pl.coalesce(pl.max_horizontal("elements_in", "elements_out"), of_shape) * width
 
 
 def calls_of(rank: Rank) -> pl.DataFrame:
@@ -75,23 +74,24 @@ def calls_of(rank: Rank) -> pl.DataFrame:
             "the trace has no collectives. Record a distributed job with the torch source, and "
             "with cuda or rocm for NCCL's kernels (--sources)."
         )
-    operators = events.filter(pl.col("name") == _DESCRIBING_OPERATOR).select(
-        external_id="id", operator_args="args"
-    )
-    calls = calls.join(operators.unique("external_id"), on="external_id", how="left").with_columns(
-        facts=pl.concat_str("args", "operator_args", ignore_nulls=True)
+    operators = with_arguments(events.filter(name=_DESCRIBING_OPERATOR), *_ARGUMENTS)
+    operators = operators.select(*_ARGUMENTS, external_id="id").unique("external_id")
+    calls = (
+        with_arguments(calls, *_ARGUMENTS)
+        .join(operators, on="external_id", how="left", suffix="_of_operator")
+        .with_columns(pl.coalesce(name, f"{name}_of_operator") for name in _ARGUMENTS)
     )
     launcher = pl.when(pl.col("launcher").str.contains(":")).then("launcher")
-    names = (_argument("Collective name"), launcher, pl.col("name"))
+    names = (pl.col("collective"), launcher, pl.col("name"))
     return calls.sort(pl.coalesce("launch_ns", "start_ns"), "start_ns", "id").select(
         "host",
         "step",
         "start_ns",
         "duration_ns",
         "finished",
-        group=_argument("Process Group Name"),
-        members=_argument("Process Group Ranks"),
+        group="group",
+        members="group_ranks",
         collective=pl.coalesce(*(_first_fit(name, _KINDS) for name in names), pl.lit("other")),
-        sequence=_argument("Seq").cast(pl.Int64, strict=False),
+        sequence="collective_sequence",
         bytes=_size(),
     )

@@ -7,13 +7,12 @@ from typing import NamedTuple
 
 import polars as pl
 
-from marey.analysis.engine import arguments
 from marey.analysis.model.rank import Rank
 from marey.analysis.questions import kernels, modules, operators
 from marey.analysis.questions.question import Question
+from marey.trace.arguments import with_arguments
 
 _KEYS = ("name", "shape", "caller")
-_SHAPES = arguments.integer_lists("Input [Dd]ims")
 
 
 class Breakdown(NamedTuple):
@@ -55,10 +54,14 @@ def _finish_operators(sums: pl.DataFrame) -> pl.DataFrame:
 
 def _kernels(rank: Rank) -> pl.DataFrame:
     """A kernel's shape is its operator's, or else that of its grid."""
-    runs = kernels.runs_of(rank)
+    runs = with_arguments(kernels.runs_of(rank), "grid", "block")
     launchers = rank.events.join(runs.select(id="external_id").unique(), "id", "semi")
-    shapes = launchers.select(external_id="id", shape=_SHAPES).unique("external_id")
-    grid = pl.format("grid {}  block {}", *map(arguments.integer_lists, ("grid", "block")))
+    shapes = (
+        with_arguments(launchers, "shapes")
+        .select(external_id="id", shape="shapes")
+        .unique("external_id")
+    )
+    grid = pl.format("grid {}  block {}", "grid", "block")
     calls = runs.join(shapes, "external_id", "left").select(
         "name",
         shape=pl.coalesce("shape", grid),
@@ -88,7 +91,9 @@ def _modules(rank: Rank) -> pl.DataFrame:
     tree = rank.tree
     placed = modules.place_or_refuse(tree)
     is_aten = tree.mask(operators.IS_OPERATOR & pl.col("name").str.starts_with("aten::"))
-    titles = rank.events.select(pl.concat_str("name", _SHAPES, separator="  ", ignore_nulls=True))
+    titles = with_arguments(rank.events, "shapes").select(
+        pl.concat_str("name", "shapes", separator="  ", ignore_nulls=True)
+    )
     placed = placed.with_columns(
         shape=titles.to_series().gather(tree.outermost(is_aten)).fill_null("(outside operators)")
     )

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import polars as pl
 
-from marey.analysis.engine import arguments
 from marey.analysis.model.rank import Rank
 from marey.analysis.questions.gpu import how_to_record
 from marey.analysis.questions.question import Question
+from marey.trace.arguments import with_arguments
 from marey.trace.errors import NoDataError
 
 
@@ -18,8 +18,9 @@ def copies(rank: Rank) -> pl.DataFrame:
         raise NoDataError(f"the trace has no copies or sets. {reason}")
     size, duration = pl.col("bytes"), pl.col("duration_ns")
     is_measured = size.is_not_null() & (duration > 0)
+    transfers = with_arguments(transfers, "bytes")
     sized = transfers.join(_own_calls(rank, transfers), "parent_id", "left").with_columns(
-        bytes=pl.coalesce(arguments.integer("bytes"), "call_bytes")
+        bytes=pl.coalesce("bytes", "call_bytes")
     )
     by_name = sized.group_by("name").agg(
         count=pl.len().cast(pl.Int64),
@@ -37,8 +38,9 @@ def _own_calls(rank: Rank, transfers: pl.DataFrame) -> pl.DataFrame:
     """Calls that launched one transfer and nothing else. Older ROCm has the size only there."""
     alone = rank.work.select(pl.col("parent_id").filter(pl.col("parent_id").is_unique()))
     ids = alone.join(transfers, "parent_id", "semi")["parent_id"]
-    return rank.events.filter(pl.col("id").is_in(ids.implode())).select(
-        parent_id="id", call_ns="duration_ns", call_bytes=arguments.integer("bytes|size")
+    calls = rank.events.filter(pl.col("id").is_in(ids.implode()))
+    return with_arguments(calls, "bytes").select(
+        parent_id="id", call_ns="duration_ns", call_bytes="bytes"
     )
 
 

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import polars as pl
 
-from marey.analysis.engine import arguments
 from marey.analysis.model.rank import Rank
 from marey.analysis.questions.gpu import how_to_record
 from marey.analysis.questions.question import Question
+from marey.trace.arguments import with_arguments
 from marey.trace.errors import NoDataError
 
 
@@ -20,11 +20,11 @@ def runs_of(rank: Rank) -> pl.DataFrame:
 
 
 def kernels(rank: Rank) -> pl.DataFrame:
-    runs = runs_of(rank).select(
+    runs = with_arguments(runs_of(rank), "occupancy_percent").select(
         "name",
         "duration_ns",
         "operator",
-        occupancy=arguments.number(r"est\. achieved occupancy %") / 100,
+        occupancy=pl.col("occupancy_percent") / 100,
     )
     duration, occupancy = pl.col("duration_ns"), pl.col("occupancy")
     main_launchers = (

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import polars as pl
 
-from marey.analysis.engine import arguments
 from marey.analysis.engine.tree import Tree
 from marey.analysis.model.rank import Rank
 from marey.analysis.questions.modules import place_in_modules
 from marey.analysis.questions.operators import IS_OPERATOR
 from marey.analysis.questions.question import Question
+from marey.trace.arguments import with_arguments
 from marey.trace.errors import NoDataError
 
 _SLICES_OF_THE_CURVE = 200
@@ -55,17 +55,21 @@ def memory(rank: Rank) -> pl.DataFrame:
 
 def _changes(rank: Rank) -> pl.DataFrame:
     events = rank.events.with_row_index("row").filter(pl.col("name") == "[memory]")
-    reserved = arguments.integer("Total Reserved")
+    totals = ("total_allocated", "total_reserved")
+    events = with_arguments(
+        events, "allocator_type", "allocator_index", "address", "bytes", *totals
+    )
+    reserved = pl.col("total_reserved")
     return events.select(
         "row",
         "id",
         "pid",
         "start_ns",
-        device_type=arguments.integer("Device Type").fill_null(0),
-        index=arguments.integer("Device Id").fill_null(-1),
-        address=arguments.text("Addr"),
-        size=arguments.integer("Bytes"),
-        bytes=arguments.integer("Total Allocated"),
+        device_type=pl.col("allocator_type").fill_null(0),
+        index=pl.col("allocator_index").fill_null(-1),
+        address="address",
+        size="bytes",
+        bytes="total_allocated",
         reserved_bytes=pl.when(reserved > 0).then(reserved),  # The CPU's allocator keeps none.
     ).drop_nulls("size")
 

@@ -6,11 +6,12 @@ import re
 
 import polars as pl
 
-from marey.analysis.engine import arguments, intervals
+from marey.analysis.engine import intervals
 from marey.analysis.engine.tree import Tree
 from marey.analysis.model.rank import Rank
 from marey.analysis.questions.operators import DEVICE_NS, IS_OPERATOR
 from marey.analysis.questions.question import Question
+from marey.trace.arguments import with_arguments
 from marey.trace.errors import NoDataError
 from marey.trace.stream import SAMPLE_LANE
 
@@ -121,7 +122,7 @@ def _with_sampled_python_time(placed: pl.DataFrame) -> pl.DataFrame:
 
 def _named_by_operators(tree: Tree, of_frames: pl.Series) -> pl.Series:
     given = tree.events.select(pl.when(IS_OPERATOR).then("args").alias("args"))
-    texts = given.select(arguments.text("Module Hierarchy")).to_series()
+    texts = with_arguments(given, "module_hierarchy")["module_hierarchy"]
     known = {text: _as_path(text) for text in texts.drop_nulls().unique()}
     paths = texts.replace_strict(known, default=None, return_dtype=pl.String)
     if not (is_scripted := texts.str.starts_with("TOP(").fill_null(False)).any():
@@ -178,14 +179,15 @@ def _backward_nodes(tree: Tree, is_engine: pl.Series) -> pl.DataFrame:
     operators = (
         tree.events.with_columns(row=tree.rows)
         .filter(IS_OPERATOR)
+        .pipe(with_arguments, "sequence_number", "forward_thread")
         .select(
             "id",
             "row",
             "pid",
             "start_ns",
             "flow_id",
-            sequence=arguments.integer("Sequence number"),
-            is_node=arguments.integer("Fwd thread id").fill_null(0) > 0,
+            sequence="sequence_number",
+            is_node=pl.col("forward_thread").fill_null(0) > 0,
         )
     )
     by_flow = operators.filter(pl.col("flow_id") != pl.col("id"))

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import polars as pl
 
-from marey.analysis.engine import arguments
 from marey.analysis.engine.tree import Tree
 from marey.analysis.model.rank import Rank
 from marey.analysis.model.window import TOTAL_NS
 from marey.analysis.questions.question import Question
 from marey.trace import flops
+from marey.trace.arguments import with_arguments
 from marey.trace.errors import NoDataError
 from marey.trace.stream import DEVICE_WORK
 
@@ -43,10 +43,7 @@ def calls_of(tree: Tree) -> pl.DataFrame:
             device_calls=tree.totals(tree.mask(is_device_call).cast(pl.Int64)),
         )
         .filter(is_operator)
-        .with_columns(
-            shapes=arguments.integer_lists("Input [Dd]ims"),
-            types=arguments.texts("Input type"),
-        )
+        .pipe(with_arguments, "shapes", "types")
         .join(_launched(tree, is_operator), "row", "left")
     )
     calls = calls.drop("flops").join(_flops(tree, calls), "row", "left")
@@ -119,7 +116,8 @@ def _flops(tree: Tree, calls: pl.DataFrame) -> pl.DataFrame:
     """Of operators inside one another, the outermost with an estimate keeps it."""
     keys = ["name", "shapes", "concrete"]
     known = calls.filter(pl.col("name").is_in(flops.OPERATORS) & pl.col("shapes").is_not_null())
-    known = known.select("row", "name", "shapes", concrete=arguments.texts("Concrete Inputs"))
+    known = with_arguments(known, "concrete_inputs")
+    known = known.select("row", "name", "shapes", concrete="concrete_inputs")
     known = known.with_columns(pl.col("concrete").fill_null("[]"))
     distinct = known.select(keys).unique()
     estimates = pl.Series([flops.estimate(*row) for row in distinct.rows()], dtype=pl.Int64)
