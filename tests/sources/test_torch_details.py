@@ -208,6 +208,23 @@ def test_flops_match_arithmetic(torch, expression, expected):
     assert total_flops(trace_of(eval, expression, names)) == expected
 
 
+@pytest.mark.parametrize(
+    ("expression", "expected"),
+    [
+        ("ones(5) + ones(3, 4, 5)", 60),
+        ("ones(3, 1) * ones(1, 7)", 21),
+        ("ones(()) * ones(6)", 6),
+        ("ones(2, 3) + 1", 6),
+        ("add(ones(4), ones(2, 1), out=empty(0))", 8),
+        ("ones(1, 4) + ones(0, 1)", 0),
+    ],
+)
+def test_elementwise_flops_follow_the_output(torch, expression, expected):
+    trace = trace_of(eval, expression, dict(vars(torch)))
+    assert sum(row["args"].get("flops", 0) for row in rows(trace)) == expected
+    assert marey.analyze.operators(trace)["flops"].sum() == expected
+
+
 def test_operators_name_their_module_forward_and_backward(torch):
     nn = torch.nn
     model = nn.Sequential(nn.Linear(2, 3), nn.Sequential(nn.ReLU(), nn.Linear(3, 4)))

@@ -7,6 +7,7 @@ one gets an estimate, so the estimates can be added up.
 from __future__ import annotations
 
 import functools
+import itertools
 import json
 from collections.abc import Callable
 from math import prod
@@ -17,13 +18,17 @@ import polars as pl
 Dims = list[list[int]]
 Formula = Callable[[Dims, list[str]], int]
 
+_END_NS = pl.col("start_ns") + pl.col("duration_ns")
+
 
 def _matmul(first: int) -> Formula:
     return lambda dims, _: 2 * prod(dims[first]) * dims[first + 1][-1]
 
 
 def _elementwise(dims: Dims, _: list[str]) -> int:
-    return prod(dims[0])
+    """One for each element of the output, to which both operands are broadcast."""
+    axes = itertools.zip_longest(*map(reversed, dims[:2]), fillvalue=1)
+    return prod(next((size for size in sizes if size != 1), 1) for sizes in axes) if dims else 0
 
 
 def _per_axis(text: str, axes: int) -> list[int]:
@@ -116,11 +121,33 @@ def _estimate(name: str, inputs: str) -> int | None:
     return flops if isinstance(flops, int) and 0 < flops < 2**63 else None
 
 
+def count_once(calls: pl.DataFrame, *thread: str) -> pl.DataFrame:
+    """Takes operators with an estimate in `flops`, and gives the `id` and `flops` of the outermost.
+
+    `thread` are the columns that tell threads apart.
+    An operator that is passed on under its own name does the work of those innermost calls. Their
+    shapes are the real ones, as for a tensor that is sharded, or batched by vmap.
+    """
+    start, name = pl.col("start_ns"), pl.col("name")
+    ordered = calls.select(*thread, "id", name, "flops", start, end_ns=_END_NS)
+    ordered = ordered.sort(*thread, start, -pl.col("end_ns"), "id")
+    is_inner = start < pl.col("end_ns").cum_max().shift().over(thread)
+    ordered = ordered.with_columns(is_inner=is_inner.fill_null(False))
+    if not ordered["is_inner"].any():
+        return ordered.select("id", "flops")
+    outermost = pl.when(~pl.col("is_inner")).then(pl.int_range(pl.len())).forward_fill()
+    namesakes = ordered.with_columns(id=pl.col("id").gather(outermost)).filter(
+        name == name.gather(outermost)
+    )
+    is_passed_on = (pl.col("is_inner") & (start < pl.col("end_ns").shift())).shift(-1)
+    return namesakes.filter(~is_passed_on.fill_null(False)).group_by("id").agg(pl.sum("flops"))
+
+
 class FlopCounter:
     """Takes one process's batches, in which no operator comes later than its caller."""
 
     def __init__(self) -> None:
-        self._parents_of_counted = pl.Series(dtype=pl.Int64)
+        self._latest = pl.DataFrame(schema={"tid": pl.Int64, "latest_ns": pl.Int64})
 
     def add_flops(self, batch: pl.DataFrame) -> pl.DataFrame:
         """As the column `flops`, and in `args`."""
@@ -128,28 +155,21 @@ class FlopCounter:
             return batch
         keys = ["name", "inputs"]
         is_known = pl.col("name").is_in(OPERATORS) & (pl.col("inputs") != "")
-        distinct = batch.select(keys).filter(is_known).unique()
+        calls = batch.select(*keys, "id", "tid", "start_ns", "duration_ns").filter(is_known)
+        distinct = calls.select(keys).unique()
         estimates = pl.Series([_estimate(*row) for row in distinct.rows()], dtype=pl.Int64)
-        batch = batch.join(
-            distinct.with_columns(flops=estimates), keys, "left", maintain_order="left"
-        )
-        if "parent_id" in batch.columns:
-            batch = self._count_once(batch)
+        calls = calls.join(distinct.with_columns(flops=estimates).drop_nulls(), keys)
+        counted = count_once(self._without_callers_of_counted(calls), "tid")
         with_flops = pl.concat_str(
             pl.col("args").str.strip_suffix("}"), pl.lit(',"flops":'), "flops", pl.lit("}")
         )
+        batch = batch.join(counted, "id", "left", maintain_order="left")
         return batch.with_columns(args=pl.coalesce(with_flops, "args"))
 
-    def _count_once(self, batch: pl.DataFrame) -> pl.DataFrame:
-        """The caller keeps the estimate, unless an earlier batch has given it to the callee."""
-        is_counted = pl.col("id").is_in(self._parents_of_counted.implode())
-        has_caller = pl.col("parent_id").is_in(
-            pl.col("id").filter(pl.col("flops").is_not_null()).implode()
-        )
-        batch = batch.with_columns(
-            flops=pl.when(~is_counted & ~has_caller.fill_null(False)).then("flops")
-        )
-        self._parents_of_counted = batch.filter(pl.col("flops").is_not_null())[
-            "parent_id"
-        ].drop_nulls()
-        return batch
+    def _without_callers_of_counted(self, calls: pl.DataFrame) -> pl.DataFrame:
+        """What an earlier batch has given to a callee, its caller cannot have too."""
+        earlier = self._latest
+        starts = pl.concat([earlier, calls.select("tid", latest_ns="start_ns")])
+        self._latest = starts.group_by("tid").max()
+        is_caller = pl.col("latest_ns").is_between("start_ns", _END_NS, closed="left")
+        return calls.join(earlier, "tid", "left").filter(~is_caller.fill_null(False))
