@@ -217,6 +217,7 @@ def test_flops_match_arithmetic(torch, expression, expected):
         ("ones(2, 3) + 1", 6),
         ("add(ones(4), ones(2, 1), out=empty(0))", 8),
         ("ones(1, 4) + ones(0, 1)", 0),
+        ("vmap(mul)(ones(3, 4), ones(3, 4))", 12),
     ],
 )
 def test_elementwise_flops_follow_the_output(torch, expression, expected):

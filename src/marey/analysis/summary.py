@@ -11,6 +11,7 @@ import polars as pl
 
 from marey.analysis.engine import intervals
 from marey.analysis.engine.scale import HERE, Reduced, Running, each_rank
+from marey.analysis.engine.tree import Tree
 from marey.analysis.findings.evidence import Evidence
 from marey.analysis.findings.ranking import Clues, clues_of, findings_of
 from marey.analysis.model import steps
@@ -18,6 +19,7 @@ from marey.analysis.model.background import WAITING_FRAME, is_background_wait
 from marey.analysis.model.host import Host
 from marey.analysis.model.kinds import named
 from marey.analysis.model.rank import Rank
+from marey.analysis.model.redispatch import HANDLERS, first_dispatches
 from marey.analysis.model.steady_time import start_up_and_shutdown
 from marey.analysis.model.window import TOTAL_NS, within, without_overwritten_time
 from marey.analysis.questions.gpu import totals
@@ -89,8 +91,10 @@ def _reduce_rank(stream: EventStream, processes: list[Process], limit: int) -> _
     evidence, read = Evidence(), []
     for process in processes:
         open_events = OpenEvents()
-        tables = _reduce(process, map(open_events.note, stream.batches(process)), evidence)
-        read.append((process, *tables, open_events.by_thread(process)))
+        timed, waits = _reduce(process, map(open_events.note, stream.batches(process)), evidence)
+        if timed["name"].is_in(HANDLERS).any():  # Few traces do, and only those are read again.
+            timed = _add_up([timed, _less_repeated_dispatches(stream, process)])
+        read.append((process, timed, waits, open_events.by_thread(process)))
     rank = evidence.rank(processes)
     gpu, described, whole = totals(rank.work), [], []
     for process, timed, waits, in_progress in read:
@@ -144,6 +148,13 @@ def _reduce(
         if "launcher" in batch.columns:
             tables.append(_launched(kept))
     return _add_up(tables), pl.concat(waits)
+
+
+def _less_repeated_dispatches(stream: EventStream, process: Process) -> pl.DataFrame:
+    kept = (without_overwritten_time(batch, process) for batch in stream.batches(process))
+    tree = Tree(pl.concat(batch.select("id", "parent_id", *_KEYS) for batch in kept))
+    repeats = tree.events.filter(first_dispatches(tree) != tree.rows)
+    return _by_name(repeats, count=-pl.len().cast(pl.Int64))
 
 
 def _background_waits(events: pl.DataFrame, rank: Rank) -> pl.DataFrame:

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 
 import polars as pl
 
+from marey.analysis.model.redispatch import HANDLERS, repeated_calls
 from marey.torch_profiler._record_function import ASYNC_ARGUMENT
 from marey.trace.stream import DEVICE_WORK
 
@@ -27,7 +28,7 @@ _AMOUNTS = (
     "device_memory_bytes",
     "self_device_memory_bytes",
 )
-_SELF_AMOUNTS = ("self_ns", "self_memory_bytes", "self_device_memory_bytes")
+_SELF_AMOUNTS = ("self_ns", "flops", "self_memory_bytes", "self_device_memory_bytes")
 
 _RANGES = ("cpu_op", "user_annotation", "python_function", "cuda_runtime", "cuda_driver")
 # torch records these operators, and then keeps them out of its events.
@@ -96,7 +97,13 @@ def prune(rows: pl.DataFrame, categories: frozenset[str] | None) -> pl.DataFrame
     is_listed = is_range & where(~name.is_in(_HIDDEN_NAMES) & is_chosen)
     parent = nearest(rows["parent"], is_listed)
     is_kept = is_listed & ~_is_echo(rows["key"], parent, is_listed)
-    rows = rows.with_columns(parent=nearest(parent, is_kept))
+    if where(name.is_in(HANDLERS)).any():
+        # Unlike torch, which lists both. The first call takes over the second's time and children.
+        is_operator = is_listed & where(category == "cpu_op")
+        repeated = repeated_calls(rows["key"], nearest(parent, is_operator))
+        is_repeat = is_operator & repeated.is_not_null()
+        parent, is_kept = repeated.zip_with(is_repeat, parent), is_kept & ~is_repeat
+    rows = rows.with_columns(pl.col("flops") * is_listed, parent=nearest(parent, is_kept))
 
     if is_kept.all():
         return rows

@@ -29,12 +29,12 @@ class Tree:
 
     def nearest(self, is_marked: pl.Series) -> pl.Series:
         """For each event, the row of the innermost marked one around it, itself included."""
-        return _follow(self.rows.zip_with(is_marked, self.parents))
+        return follow(self.rows.zip_with(is_marked, self.parents))
 
     def outermost(self, is_marked: pl.Series) -> pl.Series:
         """For each event, the row of the outermost marked one around it, itself included."""
         nearest = self.nearest(is_marked)
-        return _follow(nearest.gather(self.parents).fill_null(nearest))
+        return follow(nearest.gather(self.parents).fill_null(nearest))
 
     def totals(self, values: pl.Series) -> pl.Series:
         """For each event, the sum of its value and those of all inside it."""
@@ -50,7 +50,7 @@ class Tree:
         return totals
 
 
-def _follow(links: pl.Series) -> pl.Series:
+def follow(links: pl.Series) -> pl.Series:
     """Where each chain of links ends: at a row that links to itself, or at null."""
     for _ in range(_MOST_DOUBLINGS):
         further = links.gather(links)

@@ -7,6 +7,7 @@ import polars as pl
 from marey.analysis.engine import arguments
 from marey.analysis.engine.tree import Tree
 from marey.analysis.model.rank import Rank
+from marey.analysis.model.redispatch import first_dispatches
 from marey.analysis.model.window import TOTAL_NS
 from marey.analysis.questions.question import Question
 from marey.trace import flops
@@ -49,7 +50,8 @@ def calls_of(tree: Tree) -> pl.DataFrame:
         )
         .join(_launched(tree, is_operator), "row", "left")
     )
-    calls = calls.drop("flops").join(_flops(tree, calls), "row", "left")
+    calls = calls.drop("flops").join(_flops(calls), "id", "left")
+    calls = _as_first_dispatched(calls, first_dispatches(tree))
 
     # The host time of one that only asked a device for the work says nothing of its speed.
     working_ns = (
@@ -61,7 +63,6 @@ def calls_of(tree: Tree) -> pl.DataFrame:
     counted = pl.col("flops").cast(pl.Int128)  # A GPU does 2**63 in a few hours.
     is_timed = counted.is_not_null() & (working_ns > 0)
     return calls.with_columns(
-        count=pl.lit(1, pl.Int64),
         total_ns=TOTAL_NS,
         total_device_ns=pl.col("total_device_ns") * ~pl.col("recursive").fill_null(False),
         flops=counted,
@@ -115,17 +116,27 @@ def _launched(tree: Tree, is_operator: pl.Series) -> pl.DataFrame:
     return work.filter(pl.col("device_ns") > 0).group_by("row").sum()
 
 
-def _flops(tree: Tree, calls: pl.DataFrame) -> pl.DataFrame:
-    """Of operators inside one another, the outermost with an estimate keeps it."""
+def _as_first_dispatched(calls: pl.DataFrame, first: pl.Series) -> pl.DataFrame:
+    """Adds `count`. A repeated dispatch has none, and goes by the inputs of the program's call."""
+    calls = calls.with_columns(first=first.gather(calls["row"]))
+    calls = calls.with_columns(count=(pl.col("first") == pl.col("row")).cast(pl.Int64))
+    if calls["count"].min():
+        return calls
+    inputs = calls.select("shapes", "types", first="row")
+    return calls.drop("shapes", "types").join(inputs, "first")
+
+
+def _flops(calls: pl.DataFrame) -> pl.DataFrame:
     keys = ["name", "shapes", "concrete"]
     known = calls.filter(pl.col("name").is_in(flops.OPERATORS) & pl.col("shapes").is_not_null())
-    known = known.select("row", "name", "shapes", concrete=arguments.texts("Concrete Inputs"))
-    known = known.with_columns(pl.col("concrete").fill_null("[]"))
+    concrete = arguments.texts("Concrete Inputs").fill_null("[]")
+    known = known.select(
+        "id", "pid", "tid", "start_ns", "duration_ns", "name", "shapes", concrete=concrete
+    )
     distinct = known.select(keys).unique()
     estimates = pl.Series([flops.estimate(*row) for row in distinct.rows()], dtype=pl.Int64)
     known = known.join(distinct.with_columns(flops=estimates), keys).drop_nulls("flops")
-    keepers = tree.outermost(tree.rows.is_in(known["row"].implode())).gather(known["row"])
-    return known.filter(known["row"] == keepers).select("row", "flops")
+    return flops.count_once(known, "pid", "tid")
 
 
 QUESTION = Question(operators)
