@@ -132,7 +132,11 @@ def critical_path(
 
 
 def diff(a: _Source, b: _Source, *, cluster: str | None = None) -> pl.DataFrame:
-    """What changed in a step from `a` to `b`, by operator, kernel and module."""
+    """What changed in a step from `a` to `b`, by operator, kernel and module.
+
+    Each may be a folder or a list of repeated runs. The rows of kind `step` come first, and have
+    the mean, median, tail and spread of the steady steps, and the noise of the change.
+    """
     job_a, job_b = _job(a), _job(b)
     table = compare(job_a, job_b, Running(cluster)).table
     _warn(job_a, job_b, stacklevel=2)

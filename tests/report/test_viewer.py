@@ -344,6 +344,9 @@ def test_a_comparison(tab):
     tab.open(Path("diff.html").resolve().as_uri())
     first = tab.rows("[aria-label='Changes in a step']")[0]
     assert (first["name"], first["change_ns"]) == ("aten::mm", "+50.0 us ▲")
+    assert [row["trace"] for row in tab.rows("[aria-label='From A to B']")[:2]] == ["A", "B"]
+    meanings = tab.page.inner_text("[aria-label='What the figures are']")
+    assert all(title in meanings for title in ("Mean", "Median", "Tail", "Self", "Total"))
 
 
 @both_ways

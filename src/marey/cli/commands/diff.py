@@ -11,14 +11,14 @@ import typer
 from marey.base.messages import tell
 from marey.cli import tables
 from marey.cli.commands.report import Force, check_page, write_page
-from marey.cli.errors import WRONG_USAGE, fail, input_errors
+from marey.cli.errors import BAD_INPUT, WRONG_USAGE, fail, input_errors
 
 if TYPE_CHECKING:
     from fractions import Fraction
 
-    import polars as pl
+    from marey.analysis.questions.diff import Comparison
 
-_SLOWER = 3
+_STATUS = {"passed": 0, "slower": 3, "undecided": 4}
 
 
 def _percentage(text: str) -> Fraction:
@@ -30,28 +30,35 @@ def _percentage(text: str) -> Fraction:
     return Fraction(text.rstrip("% ")) / 100
 
 
-def _gate(totals: pl.DataFrame, allowed: Fraction, given: str) -> None:
-    from marey.report.terminal.summary import format_duration
+def _print_text(comparison: Comparison, limit: int | None) -> None:
+    from marey.analysis.questions.diff import IS_STEP
 
-    changes = [
-        f"{row['name']} went from {format_duration(row['a_ns'])} to {format_duration(row['b_ns'])}"
-        + ("" if row["change"] is None else f" ({row['change']:+.1%})")
-        for row in totals.to_dicts()
-    ]
-    rises = zip(totals["change_ns"], totals["a_ns"], strict=True)
-    if any(change_ns > allowed * a_ns for change_ns, a_ns in rises):
-        fail(f"B is more than {given} slower than A: {'; '.join(changes)}.", _SLOWER)
-    tell(f"B is not more than {given} slower than A: {'; '.join(changes)}.")
+    tables.print_table(comparison.steps_by_side(), "text")
+    names = comparison.table.filter(~IS_STEP).rename({"a_ns": "a_self_ns", "b_ns": "b_self_ns"})
+    if names.height:
+        print()
+        tables.print_table(names.drop("total_change_ns"), "text", limit)
 
 
 def diff(
-    a: Annotated[Path, typer.Argument(metavar="A", help="The trace before.", readable=False)],
-    b: Annotated[Path, typer.Argument(metavar="B", help="The trace after.", readable=False)],
+    a: Annotated[
+        Path,
+        typer.Argument(
+            metavar="A", help="The trace before, or a folder of repeated runs.", readable=False
+        ),
+    ],
+    b: Annotated[
+        Path,
+        typer.Argument(
+            metavar="B", help="The trace after, or a folder of repeated runs.", readable=False
+        ),
+    ],
     fail_over: Annotated[
         str | None,
         typer.Option(
             metavar="PERCENT",
-            help="Exit with 3 if a step, or its device work, grew by more than this, as in 5%.",
+            help="Exit with 3 if the mean step, or its device work, grew by more than this, as in "
+            "5%. Exit with 4 if that is within the noise, or if one side lacks data.",
         ),
     ] = None,
     page: Annotated[
@@ -72,24 +79,33 @@ def diff(
     if page is not None:
         check_page(page, force=force)
 
-    from marey.analysis.questions.diff import STEP, compare
+    from marey.analysis.questions.diff import UnequalStepsError, compare
+    from marey.analysis.questions.diff.gate import judge
     from marey.formats.opening import find_job
 
-    with input_errors(f"read {a} and {b}"), tables.progress(cluster) as running:
-        jobs = find_job([a]), find_job([b])
-        table, notes = comparison = compare(*jobs, running)
+    with input_errors(f"read {a} and {b}"):
+        try:
+            with tables.progress(cluster) as running:
+                jobs = find_job([a]), find_job([b])
+                comparison = compare(*jobs, running)
+        except UnequalStepsError as error:
+            fail(str(error), BAD_INPUT if allowed is None else _STATUS["undecided"])
+    is_unreadable = any(entry["code"] == "file_unreadable" for job in jobs for entry in job.health)
+    verdict = None if allowed is None or is_unreadable else judge(comparison, allowed)
     if page is not None:
         from marey.report.web.report import comparison_report
 
-        write_page(page, comparison_report(*jobs, comparison))
-    if page is None or output != "text":
-        tables.print_table(table, output, limit)
+        write_page(page, comparison_report(*jobs, comparison, verdict.message if verdict else None))
+    if output != "text":
+        tables.print_table(comparison.table, output, limit)
+    elif page is None:
+        _print_text(comparison, limit)
     for letter, job in zip("AB", jobs, strict=True):
         tables.tell_about(job, f"{letter}: ")
-    for note in notes:
+    for note in comparison.notes:
         tell(note)
-    if allowed is None:
-        return
-    if any(entry["code"] == "file_unreadable" for job in jobs for entry in job.health):
+    if verdict is not None:
+        tell(verdict.message)
+        raise typer.Exit(_STATUS[verdict.outcome])
+    if allowed is not None:
         fail("--fail-over cannot judge a job of which a file is unreadable.")
-    _gate(table.filter(table["kind"] == STEP), allowed, str(fail_over))

@@ -5,11 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import NamedTuple
 
-import polars as pl
-
 from marey import __version__
 from marey.analysis.engine.scale import HERE, Running
-from marey.analysis.questions.diff import STEP, Comparison
+from marey.analysis.questions.diff import IS_STEP, Comparison
 from marey.formats.opening import Job, Part
 from marey.report.web import groups, timeline_data
 from marey.report.web.document import document
@@ -89,8 +87,7 @@ def report(
     return Report(page, blocks["timeline"]["layout"]["left_out"], summary, sections.job)
 
 
-def comparison_report(a: Job, b: Job, comparison: Comparison) -> bytes:
-    table, is_step = comparison.table, pl.col("kind") == STEP
+def comparison_report(a: Job, b: Job, comparison: Comparison, verdict: str | None) -> bytes:
     labels = {"a": clipped(a.label, _LONGEST_TITLE), "b": clipped(b.label, _LONGEST_TITLE)}
     title = f"{labels['a']} and {labels['b']}"
     health = [
@@ -104,8 +101,9 @@ def comparison_report(a: Job, b: Job, comparison: Comparison) -> bytes:
             "about": _about(title, ["diff"], BUDGET_BYTES),
             "diff": {
                 **labels,
-                "totals": records(table.filter(is_step)),
-                "changes": first_rows(table.filter(~is_step), room),
+                "verdict": verdict,
+                "steps": records(comparison.steps_by_side()),
+                "changes": first_rows(comparison.table.filter(~IS_STEP), room),
                 "notes": comparison.notes,
                 "health": {"rows": health[: room.rows], "count": len(health)},
             },

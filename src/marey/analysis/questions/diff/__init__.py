@@ -1,0 +1,159 @@
+"""What changed in a step from one job to another. Each side may be several runs."""
+
+from __future__ import annotations
+
+import math
+from statistics import fmean, stdev
+from typing import Any, NamedTuple
+
+import polars as pl
+
+from marey.analysis.engine.scale import HERE, Running
+from marey.analysis.questions.diff import gaps, noise
+from marey.analysis.questions.diff.per_step import KEYS
+from marey.analysis.questions.diff.runs import Run, Side, read_side
+from marey.formats.opening import Job
+from marey.trace.errors import NoDataError
+
+IS_STEP = pl.col("kind") == "step"
+
+_TAIL = 0.99
+_OF_A_SIDE = ("runs", "median_ns", "p99_ns", "spread_ns", "run_spread_ns")
+_NOISES = {"noise_ns": noise.scatter_of_mean, "median_noise_ns": noise.scatter_of_median}
+_OF_STEPS = (*(f"{letter}_{name}" for name in _OF_A_SIDE for letter in "ab"), *_NOISES)
+
+
+class UnequalStepsError(NoDataError):
+    """Some runs have steps and others have none, so their times mean different things."""
+
+
+class Comparison(NamedTuple):
+    table: pl.DataFrame
+    notes: list[str]
+    gaps: list[str]  # What one side lacks and the other has, as clauses. The notes say it too.
+
+    def steps_by_side(self) -> pl.DataFrame:
+        """For people: each `step` row as a row for A, and one for B that has the change too."""
+        steps = self.table.filter(IS_STEP).with_row_index()
+        sides = [
+            steps.select(
+                "index",
+                step="name",
+                trace=pl.lit(letter.upper()),
+                runs=f"{letter}_runs",
+                steps=pl.col(f"{letter}_count").round().cast(pl.Int64),
+                mean_ns=f"{letter}_ns",
+                **{name: f"{letter}_{name}" for name in _OF_A_SIDE[1:]},
+                **{name: name for name in ("change_ns", "change", "noise_ns") if letter == "b"},
+            )
+            for letter in "ab"
+        ]
+        return pl.concat(sides, how="diagonal").sort("index", "trace").drop("index")
+
+
+def compare(job_a: Job, job_b: Job, running: Running = HERE) -> Comparison:
+    a, b = (read_side(job, running) for job in (job_a, job_b))
+    has_steps = _check_steps(a, b)
+    steps = [_step_row(a, b, "elapsed" if has_steps else "elapsed, with no steps", "host")]
+    if all(any(each.has_work for each in side.ranks) for side in (a, b)):
+        steps.append(_step_row(a, b, "device work", "device"))
+
+    names, notes, lacks = _side_by_side(a.names, b.names), _caveats(a, b, has_steps), []
+    for is_such, clause, is_gap in gaps.one_sided_rows(a, b):
+        names = names.filter(~is_such)
+        notes.append(f"{clause}, so the table has none.")
+        lacks += [clause] * is_gap
+    for clause in (*gaps.unequal_ranks(a, b), *gaps.unequal_losses(a, b)):
+        notes.append(f"{clause}.")
+        lacks.append(clause)
+
+    schema = pl.Schema([*names.schema.items(), *((name, pl.Int64()) for name in _OF_STEPS)])
+    change_ns, total_change_ns = (
+        pl.col(f"b_{each}") - pl.col(f"a_{each}") for each in ("ns", "total_ns")
+    )
+    names = names.sort(-change_ns.abs(), -total_change_ns.abs(), *KEYS)
+    table = pl.concat([pl.DataFrame(steps, schema), names], how="diagonal").select(
+        *(*KEYS, "a_count", "b_count", "a_ns", "b_ns"),
+        change_ns.alias("change_ns"),
+        pl.when(pl.col("a_ns") > 0).then(change_ns / pl.col("a_ns")).alias("change"),
+        *("a_total_ns", "b_total_ns"),
+        total_change_ns.alias("total_change_ns"),
+        *_OF_STEPS,
+    )
+    return Comparison(table, notes, lacks)
+
+
+def _check_steps(a: Side, b: Side) -> bool:
+    in_a, in_b = ({each.has_steps for each in side.ranks} for side in (a, b))
+    if len(in_a | in_b) == 1:
+        return True in in_a
+    if len(in_a) == len(in_b) == 1:
+        which = f"only {'A' if True in in_a else 'B'} has steps"
+    else:
+        which = f"only some runs of {'A' if len(in_a) > 1 else 'B'} have steps"
+    raise UnequalStepsError(f"{which}, so the two cannot be compared. Call marey.step() in both.")
+
+
+def _caveats(a: Side, b: Side, has_steps: bool) -> list[str]:
+    notes = [] if has_steps else ["neither trace has steps, so each counts as one step."]
+    if all(each.is_start_up for each in (*a.ranks, *b.ranks)):
+        notes.append("neither trace has a step after start-up, so step 0 is compared.")
+    is_one_step = any(all(each.steps.height == 1 for each in side.ranks) for side in (a, b))
+    if is_one_step and len(a.runs) == len(b.runs) == 1:
+        notes.append(
+            f"one step has no spread, so at least {noise.ASSUMED_NOISE:.0%} counts as noise. "
+            "To measure it, give a folder of repeated runs for each side."
+        )
+    return notes
+
+
+def _side_by_side(a: pl.DataFrame, b: pl.DataFrame) -> pl.DataFrame:
+    has_count = pl.coalesce("count", "count_b").is_not_null()
+    return a.join(b, KEYS, "full", coalesce=True, suffix="_b").select(
+        *KEYS,
+        a_count=pl.when(has_count).then(pl.col("count").fill_null(0)),
+        b_count=pl.when(has_count).then(pl.col("count_b").fill_null(0)),
+        a_ns=pl.col("time_ns").fill_null(0),
+        b_ns=pl.col("time_ns_b").fill_null(0),
+        a_total_ns=pl.col("total_ns").fill_null(0),
+        b_total_ns=pl.col("total_ns_b").fill_null(0),
+    )
+
+
+def _step_row(a: Side, b: Side, name: str, where: str) -> dict[str, Any]:
+    row: dict[str, Any] = {"kind": "step", "name": name, "side": where}
+    for letter, side in (("a", a), ("b", b)):
+        row |= {f"{letter}_{key}": value for key, value in _figures(side, where).items()}
+    series = [[_series(run, where) for run in side.runs] for side in (a, b)]
+    for key, scatter_of in _NOISES.items():
+        row[key] = math.ceil(noise.noise_ns(*(list(map(scatter_of, runs)) for runs in series)))
+    return row
+
+
+def _series(run: Run, where: str) -> pl.DataFrame:
+    """Ranks move together, so a step is one sample however many ranks took it."""
+    steps = pl.concat(each.value.steps.select("step", time_ns=where) for each in run)
+    return steps.group_by("step").mean().sort("step")
+
+
+def _figures(side: Side, where: str) -> dict[str, Any]:
+    means_ns = [
+        fmean(each.value.steps[where].sum() / each.value.steps.height for each in run)
+        for run in side.runs
+    ]
+    time_ns, steps = pl.col(where), pl.concat(each.steps for each in side.ranks)
+    tail_ns = time_ns.quantile(_TAIL, "higher")
+    of_steps = steps.select(
+        median_ns=time_ns.median(),
+        p99_ns=tail_ns,
+        spread_ns=time_ns.std(),
+    )
+    mean_ns = round(fmean(means_ns))
+    return {
+        "count": round(steps.height / len(side.ranks), 3) if steps["step"].count() else None,
+        "ns": mean_ns,
+        "total_ns": mean_ns,
+        "runs": len(means_ns),
+        "run_spread_ns": round(stdev(means_ns)) if len(means_ns) > 1 else None,
+        **of_steps.select(pl.all().round().cast(pl.Int64)).row(0, named=True),
+    }

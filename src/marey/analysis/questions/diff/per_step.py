@@ -1,0 +1,159 @@
+"""Reduces one rank to the times of its steady steps, and to each name's mean time in one."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import polars as pl
+
+from marey.analysis.engine import intervals
+from marey.analysis.model.background import is_background_wait
+from marey.analysis.model.host import Host, main_host
+from marey.analysis.model.rank import Rank
+from marey.analysis.model.redispatch import first_dispatches
+from marey.analysis.model.steady_time import steady_time
+from marey.analysis.model.steps import IS_STEP_RANGE, steady
+from marey.analysis.model.window import TOTAL_NS, within
+from marey.analysis.questions.modules import module_times, place_in_modules
+from marey.analysis.questions.operators import DEVICE_NS, IS_OPERATOR
+from marey.trace.stream import DEVICE_WORK, IS_OWN_WORK, SAMPLE_LANE, EventStream, Process
+
+KEYS = ("kind", "name", "side")
+AMOUNTS = ("count", "time_ns", "total_ns")
+
+_COLUMNS = {**dict.fromkeys(KEYS, pl.String), **dict.fromkeys(AMOUNTS, pl.Float64)}
+_KIND = pl.col("category").replace({"cpu_op": "operator", "user_annotation": "span", "": "event"})
+_IS_WORK = pl.col("category").is_in(DEVICE_WORK)
+# Python's names hold addresses, which differ in each run, and line numbers, which any edit moves.
+_LASTING_NAME = (
+    pl.col("name").str.replace(r" at 0x[0-9a-f]+>$", ">").str.replace(r"\.py\(\d+\): ", ".py: ")
+)
+
+
+class RankTimes(NamedTuple):
+    stated_rank: int | None  # As the file has it, before files without one are numbered.
+    # `step`, `host` for the elapsed time and `device` for the summed work. Without steps, one row.
+    steps: pl.DataFrame
+    names: pl.DataFrame  # KEYS and AMOUNTS.
+    is_start_up: bool  # It has steps, but no steady one.
+    has_stopped: bool
+    sampled_ns: int
+
+    @property
+    def has_steps(self) -> bool:
+        return self.steps["step"].count() > 0
+
+    @property
+    def has_work(self) -> bool:
+        return self.steps["device"].sum() > 0
+
+
+def reduce_rank(stream: EventStream, processes: list[Process]) -> RankTimes | None:
+    """None if it has no events."""
+    rank = Rank(processes, (batch for process in processes for batch in stream.batches(process)))
+    if (host := main_host(rank)) is None:
+        return None
+    is_start_up = host.steps.height > 0 and steady(host.steps).is_empty()
+    periods = host.steps.select("step", *intervals.TIMES) if is_start_up else steady_time(host)
+    steps, work_steps = _steps(rank, host, periods)
+    cover, is_compared = intervals.union(periods), work_steps.is_not_null()
+    tables = [
+        _on_host(rank, cover),
+        *_on_device(rank, is_compared),
+        *_modules(rank, cover, is_compared),
+    ]
+    names = pl.concat([pl.DataFrame(schema=_COLUMNS), *tables], how="diagonal_relaxed")
+    names = names.filter(pl.max_horizontal("time_ns", "total_ns") > 0)
+    sampled_ns = pl.col("self_ns").filter(pl.col("lane") == SAMPLE_LANE).sum()
+    return RankTimes(
+        processes[0].rank,
+        steps,
+        names.with_columns(pl.col(AMOUNTS) / steps.height),
+        is_start_up,
+        host.process.has_stopped,
+        rank.events.select(sampled_ns).item(),
+    )
+
+
+def _steps(rank: Rank, host: Host, periods: pl.DataFrame) -> tuple[pl.DataFrame, pl.Series]:
+    """The steps' times, and for each event the row of its step if it is device work of one."""
+    events = rank.events.select("pid", "step", "start_ns", work_ns=DEVICE_NS, is_work=_IS_WORK)
+    is_meanwhile = pl.lit(intervals.holds(periods, events["start_ns"]))
+    row: pl.Expr
+    if periods["step"].count():
+        steps = periods.select("step", host=intervals.LENGTH)
+        # Work goes with the step that launched it. Other processes, with no steps, go by the time.
+        numbers = steps.with_row_index().unique("step")
+        by_step = pl.col("step").replace_strict(numbers["step"], numbers["index"], default=None)
+        begun = pl.lit(periods["start_ns"].search_sorted(events["start_ns"], "right"))
+        row = pl.when(pid=host.process.pid).then(by_step).when(is_meanwhile).then(begun.clip(1) - 1)
+    else:
+        steps = periods.select(step=pl.lit(None, pl.Int64), host=intervals.LENGTH.sum())
+        row = pl.when(is_meanwhile).then(0)
+    events = events.with_columns(row=pl.when("is_work").then(row).cast(pl.Int64))
+    work = events.drop_nulls("row").group_by("row").agg(pl.sum("work_ns"))
+    device = pl.zeros(steps.height, pl.Int64, eager=True).scatter(work["row"], work["work_ns"])
+    return steps.with_columns(device=device), events["row"]
+
+
+def _on_host(rank: Rank, cover: pl.DataFrame) -> pl.DataFrame:
+    """An event that outlasts the steady time gives its part inside, and counts where it begins."""
+    tree = rank.tree
+    events = within(rank.events, cover)
+    wait_ns = events.select(pl.col("self_ns") * is_background_wait(events, rank.steps)).to_series()
+    is_call = intervals.holds(cover, events["start_ns"]) & (first_dispatches(tree) == tree.rows)
+    is_timed = pl.col("device").is_null() & (pl.col("category") != "Trace")
+    return (
+        events.with_columns(
+            pl.col("self_ns") - wait_ns,
+            (pl.col("duration_ns") - tree.totals(wait_ns)).clip(0),
+            is_call=is_call,
+        )
+        .filter(is_timed, ~IS_STEP_RANGE, ~IS_OWN_WORK)
+        .group_by("category", "name")
+        .agg(count=pl.sum("is_call"), time_ns=pl.sum("self_ns"), total_ns=TOTAL_NS.sum())
+        .group_by(_LASTING_NAME, kind=_KIND, side=pl.lit("host"))
+        .agg(pl.col(AMOUNTS).sum())
+    )
+
+
+def _on_device(rank: Rank, is_compared: pl.Series) -> list[pl.DataFrame]:
+    """The work by its own name, and by the operators around its launch."""
+    if not is_compared.any():
+        return []
+    tree, side = rank.tree, pl.lit("device")
+    events = rank.events.select("name", "category", "recursive", "duration_ns")
+    is_operator = tree.mask(IS_OPERATOR)
+    work = events.with_columns(operator=events["name"].gather(tree.nearest(is_operator)))
+    work = work.filter(is_compared)
+    sums = {"count": pl.len(), "time_ns": pl.sum("duration_ns")}
+    by_name = work.group_by("name", kind=_KIND).agg(**sums)
+    launched = work.drop_nulls("operator").group_by(name="operator").agg(**sums)
+    inclusive = (
+        events.with_columns(duration_ns=tree.totals(events["duration_ns"] * is_compared))
+        .filter(is_operator)
+        .group_by("name")
+        .agg(total_ns=TOTAL_NS.sum())
+    )
+    by_operator = inclusive.join(launched, "name", "left").fill_null(0)
+    return [
+        by_name.with_columns(total_ns="time_ns", side=side),
+        by_operator.with_columns(kind=pl.lit("operator"), side=side),
+    ]
+
+
+def _modules(rank: Rank, cover: pl.DataFrame, is_compared: pl.Series) -> list[pl.DataFrame]:
+    placed = place_in_modules(rank.tree)
+    if not placed["module"].count():
+        return []
+    work_ns = placed["duration_ns"] * is_compared
+    times = module_times(within(placed, cover).with_columns(duration_ns=work_ns))
+    return [
+        times.select(
+            "name",
+            time_ns=pl.col(f"forward{infix}_ns") + pl.col(f"backward{infix}_ns"),
+            kind=pl.lit("module"),
+            side=pl.lit(side),
+        ).with_columns(total_ns="time_ns")
+        for side, infix in (("host", ""), ("device", "_device"))
+    ]

@@ -1,0 +1,87 @@
+"""One side of a comparison: the runs of a job, each made of ranks."""
+
+from __future__ import annotations
+
+import os
+import re
+from dataclasses import dataclass
+from functools import cached_property
+
+import polars as pl
+
+from marey.analysis.engine.scale import Reduced, Running, each_rank
+from marey.analysis.questions.diff.per_step import AMOUNTS, KEYS, RankTimes, reduce_rank
+from marey.formats.opening import Job
+from marey.trace.errors import NoDataError
+
+Run = list[Reduced[RankTimes]]
+
+_RANK_IN_PATH = re.compile(r"(?i)(?:rank|worker)[-_ ]?([0-9]{1,9})")
+# Repeated runs have the same ranks, so these are no faults in them.
+_OF_REPEATED_RUNS = ("rank_repeated", "rank_assumed")
+
+
+@dataclass
+class Side:
+    job: Job
+    runs: list[Run]
+
+    @property
+    def ranks(self) -> list[RankTimes]:
+        return [each.value for run in self.runs for each in run]
+
+    @cached_property
+    def names(self) -> pl.DataFrame:
+        """The mean over a run's ranks, and then over the runs."""
+        weighted = pl.concat(
+            each.value.names.with_columns(pl.col(AMOUNTS) / (len(run) * len(self.runs)))
+            for run in self.runs
+            for each in run
+        )
+        count = pl.col("count")
+        return weighted.group_by(KEYS).agg(
+            pl.when(count.count() > 0).then(count.sum()).round(3),
+            pl.col("time_ns", "total_ns").sum().round().cast(pl.Int64),
+        )
+
+
+def read_side(job: Job, running: Running) -> Side:
+    by_source: dict[str, Run] = {}
+    members = list(each_rank(job, reduce_rank, running))
+    for each in members:
+        if each.value is not None:
+            reduced = Reduced(each.rank, each.source, each.value)
+            by_source.setdefault(each.source, []).append(reduced)
+    if not by_source:
+        raise NoDataError("the trace has no events.")
+    if empty := [each.rank for each in members if each.value is None and each.rank is not None]:
+        message = f"Rank {empty[0]}{', ...' * (len(empty) > 1)} is left out: it has no events."
+        job.health.append({"code": "no_data", "message": message, "count": len(empty)})
+    runs = _as_runs(by_source)
+    if len(runs) > 1:
+        job.health[:] = [each for each in job.health if each["code"] not in _OF_REPEATED_RUNS]
+    return Side(job, [_without_helpers(run) for run in runs])
+
+
+def _as_runs(by_source: dict[str, Run]) -> list[Run]:
+    """A run has each rank once, so a file or recording that repeats a rank is of another run."""
+    runs: list[tuple[Run, set[int], set[str]]] = []
+    for source, members in by_source.items():
+        stated = {each.value.stated_rank for each in members}
+        ranks = {rank for rank in stated if rank is not None}
+        ranks = ranks or {int([0, *_RANK_IN_PATH.findall(source)][-1])}
+        folder = os.path.dirname(source)
+        free = [run for run in runs if ranks.isdisjoint(run[1])]
+        if not free:
+            runs += (free := [([], set(), set())])
+        run, taken, folders = next((run for run in free if folder in run[2]), free[0])
+        run += members
+        taken |= ranks
+        folders.add(folder)
+    return [run for run, _, _ in runs]
+
+
+def _without_helpers(run: Run) -> Run:
+    """Launchers and helpers, which have no rank or no steps, count only if nothing else does."""
+    run = [each for each in run if each.rank is not None] or run
+    return [each for each in run if each.value.has_steps] or run
