@@ -250,14 +250,42 @@ def test_a_closed_pipe_and_an_ascii_locale_cause_no_traceback():
         assert run_marey("analyze", question, path, env={"PYTHONIOENCODING": "ascii"}).stdout
 
 
-@pytest.mark.parametrize(("kind", "ending"), [(Terminal, "\r\x1b[K"), (io.StringIO, "\n")])
-def test_long_work_shows_progress_and_short_work_does_not(kind, ending, monkeypatch):
+def test_a_narrow_terminal_cuts_no_number(monkeypatch):
+    monkeypatch.setenv("COLUMNS", "20")
+    numbers = {f"count{index}": [10**9 + index] for index in range(6)}
+    write_text(pl.DataFrame({"name": ["x" * 99], "side": ["host"], **numbers}), out := Terminal())
+    name, side, *shown = out.getvalue().splitlines()[1].split()
+    assert 20 < len(name) < 30 and side == "host"
+    assert shown == [str(value) for [value] in numbers.values()]
+
+
+def test_a_pipe_gets_whole_names_after_the_numbers(monkeypatch):
+    monkeypatch.setenv("COLUMNS", "60")
+    long = "void kernel<" + "float, " * 300 + ">"
+    path = with_kernels([long, "short"]).write()
+    for command in (["analyze", "kernels", path], ["diff", path, path], ["summary", path]):
+        lines = cli(*command).stdout.splitlines()
+        assert any(line.endswith(f"  {long}") for line in lines)
+        assert all(len(line) < 200 for line in lines if line.endswith("  short"))
+
+
+def test_columns_stay_aligned_through_a_big_table():
+    table = pl.DataFrame({"name": [f"n{index}" for index in range(2500)], "count": range(2500)})
+    write_text(table, text := io.StringIO())
+    lines = text.getvalue().splitlines()
+    assert lines[1:] == [f"{name:<5}  {count:>5}" for name, count in table.rows()]
+
+
+@pytest.mark.parametrize("kind", [Terminal, io.StringIO])
+def test_long_work_shows_progress_and_short_work_does_not(kind, monkeypatch):
+    monkeypatch.setenv("TERM", "xterm")
     monkeypatch.setattr(sys, "stderr", errors := kind())
-    for seconds in (600, 0.01):
-        assert errors.getvalue() == ""
+    for seconds in (600, 0):
+        assert "reading" not in errors.getvalue()
         monkeypatch.setattr(tables, "_QUIET_SECONDS", seconds)
         monkeypatch.setattr(tables, "_LOG_SECONDS", seconds)
         with tables.progress() as running:
             running.on_progress(3, 1024)
             wait_until(lambda seconds=seconds: seconds > 1 or "3 of 1,024" in errors.getvalue())
-    assert errors.getvalue().endswith(ending)
+    erased = "\x1b[2K"
+    assert errors.getvalue().endswith(erased if kind is Terminal else "3 of 1,024 done\n")

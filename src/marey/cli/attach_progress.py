@@ -11,10 +11,10 @@ from rich.console import Console
 from rich.text import Text
 
 from marey.base.messages import tell
+from marey.base.units import format_duration
 from marey.control.request import Request
 from marey.operate.attachment import Attachment
 from marey.operate.client import Target
-from marey.report.terminal.summary import format_duration
 
 
 @contextlib.contextmanager

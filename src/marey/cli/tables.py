@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import logging
 import sys
-import threading
 import time
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -45,7 +44,6 @@ Format = Literal["text", "json", "csv"]
 
 _ROWS_AS_TEXT = 40
 _QUIET_SECONDS = 1.0
-_REDRAW_SECONDS = 0.2
 _LOG_SECONDS = 10.0
 
 
@@ -55,45 +53,47 @@ def choose_format(as_json: bool, as_csv: bool) -> Format:
     return "json" if as_json else "csv" if as_csv else "text"
 
 
-class _Progress(threading.Thread):
-    """One line that is redrawn on a terminal, and a line now and then in a log."""
-
-    def __init__(self) -> None:
-        super().__init__(daemon=True)
-        self.is_over = threading.Event()
-        self._parts = ""
-
-    def note(self, done: int, total: int) -> None:
-        self._parts = f", {done:,} of {total:,} done" if total > 1 else ""
-
-    def run(self) -> None:
-        start, is_terminal = time.monotonic(), sys.stderr.isatty()
-        if self.is_over.wait(_QUIET_SECONDS if is_terminal else _LOG_SECONDS):
-            return
-        with contextlib.suppress(OSError, ValueError):
-            while not self.is_over.is_set():
-                line = f"marey: reading for {time.monotonic() - start:.0f} s{self._parts}"
-                print(line, end="\r" if is_terminal else "\n", file=sys.stderr, flush=True)
-                self.is_over.wait(_REDRAW_SECONDS if is_terminal else _LOG_SECONDS)
-            if is_terminal:
-                print("\x1b[K", end="", file=sys.stderr, flush=True)
-
-
 @contextlib.contextmanager
 def progress(cluster: str | None = None) -> Iterator[Running]:
-    """Shows on stderr that long work goes on. Put it inside `input_errors`, so it ends first."""
+    """Shows on stderr that long work goes on. Put it inside `input_errors`, so it ends first.
+
+    A terminal has one line that is redrawn, and a log gets a line now and then as parts are done.
+    """
     from marey.analysis.engine.scale import Running
 
-    display = _Progress()
-    display.start()
-    if cluster is not None:  # Dask logs tracebacks for what we say in one message.
-        logging.disable(logging.ERROR)
-    try:
-        yield Running(cluster, display.note)
-    finally:
-        logging.disable(logging.NOTSET)
-        display.is_over.set()
-        display.join()
+    is_terminal = sys.stderr is not None and sys.stderr.isatty()
+    start = logged = time.monotonic()
+    parts = ""
+
+    def line() -> str:
+        return f"reading for {time.monotonic() - start:.0f} s{parts}"
+
+    def note(done: int, total: int) -> None:
+        nonlocal parts, logged
+        parts = f", {done:,} of {total:,} done" if total > 1 else ""
+        if not is_terminal and done < total and time.monotonic() >= logged + _LOG_SECONDS:
+            logged = time.monotonic()
+            tell(line())
+
+    def live_line() -> str:
+        return f"marey: {line()}" if time.monotonic() >= start + _QUIET_SECONDS else ""
+
+    with contextlib.ExitStack() as stack:
+        if is_terminal:
+            from rich.live import Live
+
+            from marey.report.terminal.layout import make_console
+
+            console = make_console(sys.stderr)
+            stack.enter_context(
+                Live(
+                    get_renderable=live_line, console=console, transient=True, redirect_stdout=False
+                )
+            )
+        if cluster is not None:  # Dask logs tracebacks for what we say in one message.
+            logging.disable(logging.ERROR)
+            stack.callback(logging.disable, logging.NOTSET)
+        yield Running(cluster, note)
 
 
 def tell_notes(job: Job, prefix: str = "") -> None:

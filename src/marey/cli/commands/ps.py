@@ -9,7 +9,7 @@ from typing import Annotated, Any
 
 import typer
 
-from marey.base.messages import printable, tell
+from marey.base.messages import tell
 
 _PATIENCE_SECONDS = 2
 
@@ -20,6 +20,7 @@ def ps(
     """List the processes that `marey attach` can record."""
     from marey.base.metadata_masking import mask_value
     from marey.operate import client
+    from marey.report.terminal.layout import TextTable, make_console
 
     rows: list[dict[str, Any]] = [
         {
@@ -41,11 +42,9 @@ def ps(
     if not rows:
         tell("no process of yours is listening. Start one with MAREY_LISTEN=1 or `marey run`.")
         return
-    if hasattr(sys.stdout, "reconfigure"):
-        sys.stdout.reconfigure(errors="backslashreplace")
-    print(f"{'PID':>8}  {'RANK':>5}  {'STEP':>9}  {'STATE':<10}  COMMAND")
+    table = TextTable(["PID", "RANK", "STEP", "STATE", "COMMAND"], [True] * 3 + [False] * 2)
     for row in rows:
-        rank, step = ("-" if row[key] is None else row[key] for key in ("rank", "step"))
+        numbers = ("-" if row[key] is None else str(row[key]) for key in ("pid", "rank", "step"))
         program, *arguments = row["command"] or [""]
-        command = printable(shlex.join([program.rpartition("/")[2], *arguments]))
-        print(f"{row['pid']:>8}  {rank:>5}  {step:>9}  {row['state']:<10}  {command[:120]}")
+        table.add_row(*numbers, row["state"], shlex.join([program.rpartition("/")[2], *arguments]))
+    make_console(sys.stdout).print(table, crop=False)

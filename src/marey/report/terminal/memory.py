@@ -8,7 +8,7 @@ from typing import TextIO
 
 import polars as pl
 
-from marey.report.terminal.summary import format_duration
+from marey.base.units import format_duration
 from marey.report.terminal.tables import format_amount
 
 _BLOCKS, _ASCII_BLOCKS = "▁▂▃▄▅▆▇█", "_.:-=+*#"

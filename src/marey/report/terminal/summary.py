@@ -10,21 +10,20 @@ from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any, TextIO
 
-from rich.console import Console, RenderableType
+from rich.console import RenderableType
 from rich.padding import Padding
-from rich.table import Table
 from rich.text import Text
 
 from marey.analysis.model.background import WAITING_FRAME
 from marey.analysis.model.kinds import IMPORT
 from marey.analysis.model.user_code import is_user_frame
 from marey.base.messages import printable
-from marey.base.units import format_duration as format_duration
+from marey.base.units import format_duration
+from marey.report.terminal.layout import TextTable, make_console
 from marey.trace.stream import DEVICE_WORK
 
 Row = Mapping[str, Any]
 
-_WIDTH_OF_A_LOG = 120
 _MOST_PROCESSES_LISTED = 12
 _MOST_RANKS_DETAILED = 4
 _MOST_ENTRIES_OF_A_CODE = 8
@@ -51,13 +50,6 @@ NOT_TIMED_ON_THE_HOST = (
 )
 
 
-def make_console(file: TextIO) -> Console:
-    if isinstance(file, io.TextIOWrapper):
-        file.reconfigure(errors="backslashreplace")
-    width = None if file.isatty() else _WIDTH_OF_A_LOG
-    return Console(file=file, width=width, markup=False, emoji=False, highlight=False)
-
-
 def summary_as_text(summary: Row) -> str:
     text = io.StringIO()
     print_summary(summary, text)
@@ -75,10 +67,10 @@ def print_summary(
     elif detailed is None and len(processes) > _MOST_PROCESSES_LISTED:
         detailed = _MOST_PROCESSES_LISTED
     if len(processes) > 1:
-        console.print(_process_table(processes, detailed is not None))
+        console.print(_process_table(processes, detailed is not None), crop=False)
     for process in _most_telling(processes, detailed):
-        for part in _process_parts(process, rows, console.width):
-            console.print(part)
+        for part in _process_parts(process, rows):
+            console.print(part, crop=False)
     if is_asked_for and detailed is not None:
         console.print(Text("\nFor the other processes' tables, use --json.", "dim"))
     unchecked = summary["unchecked"] if is_asked_for else []
@@ -163,15 +155,11 @@ def _working_ns(process: Row) -> int:
     return _sampled_ns(process) - _sampled_ns(process, WAITING_FRAME)
 
 
-def _table(*numeric: str, last: str) -> Table:
-    table = Table(box=None, pad_edge=False, header_style="dim", padding=(0, 0, 0, 2))
-    for title in numeric:
-        table.add_column(title, justify="right", no_wrap=True)
-    table.add_column(last, overflow="fold")
-    return table
+def _table(*numeric: str, last: str) -> TextTable:
+    return TextTable([*numeric, last], [True] * len(numeric) + [False], title_style="dim")
 
 
-def _process_table(processes: list[Row], is_brief: bool) -> Table:
+def _process_table(processes: list[Row], is_brief: bool) -> TextTable:
     has_gpu = any(process["gpu"] for process in processes)
     shares = ("idle", "compute", "communication") * has_gpu
     titles = ("GPU idle", "Compute", "Comm") * has_gpu
@@ -185,7 +173,7 @@ def _process_table(processes: list[Row], is_brief: bool) -> Table:
             format_duration(process["duration_ns"]),
             f"{process['events']:,}",
             *(_gpu_share(process["gpu"], part) for part in shares),
-            printable(process["program"] + (f" on {process['host']}" if has_hosts else "")),
+            process["program"] + (f" on {process['host']}" if has_hosts else ""),
         )
     if len(shown) < len(processes):
         table.add_row(*[""] * (4 + len(titles)), f"and {len(processes) - len(shown):,} more")
@@ -196,7 +184,7 @@ def _gpu_share(gpu: Row | None, part: str) -> str:
     return f"{gpu[f'{part}_ns'] / max(gpu['span_ns'], 1):.1%}" if gpu else "-"
 
 
-def _process_parts(process: Row, rows: int, width: int) -> Iterator[RenderableType]:
+def _process_parts(process: Row, rows: int) -> Iterator[RenderableType]:
     facts = [f"pid {process['pid']}", format_duration(process["duration_ns"])]
     if process["rank"] is not None:
         facts.insert(0, f"rank {process['rank']}")
@@ -209,25 +197,23 @@ def _process_parts(process: Row, rows: int, width: int) -> Iterator[RenderableTy
     top = [_without_waits(row) for row in process["top"] if not _only_waits(row)]
     timed = [row for row in top if row["category"] not in NOT_TIMED_ON_THE_HOST]
     if timed:
-        yield _host_table(timed, process, rows, width)
+        yield _host_table(timed, process, rows)
     if any(row["self_ns"] > process["duration_ns"] for row in timed):
         yield Text("Over 100% means that threads or tasks ran at the same time.", "dim")
     if process["gpu"]:
-        yield from _gpu_parts(process, rows, width)
+        yield from _gpu_parts(process, rows)
 
     sampled = [row for row in top if row["category"] == "python_sample" and row["self_ns"]]
     if sampled:
         yield from [""] * bool(timed)
-        yield from _sampled_parts(sampled, process, rows, width)
+        yield from _sampled_parts(sampled, process, rows)
     if not timed and not sampled and not process["gpu"]:
         yield Text("No events.", "dim")
     if process["in_progress"]:
-        yield from _in_progress_parts(process["in_progress"], rows, width)
+        yield from _in_progress_parts(process["in_progress"], rows)
 
 
-def _sampled_parts(
-    sampled: list[Row], process: Row, rows: int, width: int
-) -> Iterator[RenderableType]:
+def _sampled_parts(sampled: list[Row], process: Row, rows: int) -> Iterator[RenderableType]:
     """Those of the steady time, and then a line on the rest."""
     start_up = process["start_up"] or {"duration_ns": 0, "top": []}
     early = {row["name"]: _without_waits(row) for row in start_up["top"]}
@@ -245,7 +231,7 @@ def _sampled_parts(
     )
     for row in steady[:rows]:
         times = _times(row, process["duration_ns"] - start_up["duration_ns"])
-        table.add_row(*times, _name(row, width - 26))
+        table.add_row(*times, row["name"])
     yield table
     if start_up["duration_ns"]:
         yield Text(_start_up_line(start_up["duration_ns"], list(early.values())), "dim")
@@ -276,39 +262,38 @@ def _telling(thread: Row, rows: int) -> Iterator[Row | int]:
     yield from _with_gaps(frames, {*own[:2], *own[-_MOST_USER_FRAMES:], *innermost})
 
 
-def _in_progress_parts(threads: list[Row], rows: int, width: int) -> Iterator[RenderableType]:
+def _in_progress_parts(threads: list[Row], rows: int) -> Iterator[RenderableType]:
     yield ""
     yield Text("In the middle of", "bold")
     for thread in threads[:rows]:
-        name = printable(f" ({thread['name']})") if thread["name"] else ""
+        name = f" ({thread['name']})" if thread["name"] else ""
         table = _table("For", "Kind", last=f"Thread {thread['tid']}{name}, innermost last")
         for event in _telling(thread, rows):
             if isinstance(event, int):
-                table.add_row("", "", f"... {event:,} more", style="dim")
+                table.add_row("", "", f"... {event:,} more")
                 continue
-            kind = printable(_KINDS.get(event["category"]) or event["category"])
-            table.add_row(format_duration(event["duration_ns"]), kind, _name(event, width - 22))
+            kind = _KINDS.get(event["category"]) or event["category"]
+            table.add_row(format_duration(event["duration_ns"]), kind, event["name"])
         yield table
     if len(threads) > rows:
         yield Text(f"And {len(threads) - rows:,} more threads: see --limit.", "dim")
 
 
-def _host_table(timed: list[Row], process: Row, rows: int, width: int) -> Table:
+def _host_table(timed: list[Row], process: Row, rows: int) -> TextTable:
     has_gpu = any(row["device_ns"] for row in timed)
     if has_gpu:  # An operator that only launches takes little time on the host.
         timed = sorted(timed, key=lambda row: -max(row["self_ns"], row["device_ns"]))
     table = _table("Self", "%", "Total", *["GPU"] * has_gpu, "Count", "Kind", last="Name")
     for row in timed[:rows]:
         launched = [format_duration(row["device_ns"]) if row["device_ns"] else "-"] * has_gpu
-        kind = printable(_KINDS.get(row["category"]) or row["category"])
-        name = _name(row, width - 48 - 9 * has_gpu)
+        kind = _KINDS.get(row["category"]) or row["category"]
         table.add_row(
-            *_times(row, process["duration_ns"]), *launched, f"{row['count']:,}", kind, name
+            *_times(row, process["duration_ns"]), *launched, f"{row['count']:,}", kind, row["name"]
         )
     return table
 
 
-def _gpu_parts(process: Row, rows: int, width: int) -> Iterator[RenderableType]:
+def _gpu_parts(process: Row, rows: int) -> Iterator[RenderableType]:
     gpu = process["gpu"]
     span_ns = max(gpu["span_ns"], 1)
     facts = [f"{format_duration(gpu['span_ns'])} from first to last"]
@@ -322,9 +307,7 @@ def _gpu_parts(process: Row, rows: int, width: int) -> Iterator[RenderableType]:
     for row in [row for row in process["top"] if row["category"] in DEVICE_WORK][:rows]:
         time_ns = row["total_ns"]
         share, mean = f"{100 * time_ns / span_ns:.1f}", format_duration(time_ns / row["count"])
-        table.add_row(
-            format_duration(time_ns), share, mean, f"{row['count']:,}", _name(row, width - 38)
-        )
+        table.add_row(format_duration(time_ns), share, mean, f"{row['count']:,}", row["name"])
     yield table
 
 
@@ -340,9 +323,3 @@ def _without_waits(row: Row) -> Row:
 def _times(row: Row, whole_ns: int) -> tuple[str, str, str]:
     share = 100 * row["self_ns"] / max(whole_ns, 1)
     return format_duration(row["self_ns"]), f"{share:.1f}", format_duration(row["total_ns"])
-
-
-def _name(row: Row, room: int) -> str:
-    """Both ends of a long name tell more than its middle."""
-    name, room = printable(row["name"]), max(room, 30)
-    return name if len(name) <= room else f"{name[: room // 3]}...{name[room // 3 + 3 - room :]}"

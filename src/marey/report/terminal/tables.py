@@ -5,20 +5,17 @@ from __future__ import annotations
 import io
 import json
 import re
-import shutil
 from collections.abc import Callable
 from typing import Any, TextIO
 
 import polars as pl
-from rich.cells import cell_len
 
 from marey.base.messages import printable
-from marey.report.terminal.summary import format_duration
+from marey.base.units import format_duration
+from marey.report.terminal.layout import TextTable, make_console
 
 _ROWS_AT_ONCE = 50_000
-_WIDTH_OF_A_LOG = 200
-_NARROWEST_TEXT = 24
-_GAP = "  "
+_LONGEST_AMONG_NUMBERS = 100
 _FORMULA = r"^(?:[\t\r\n]|\s*[-=+@\uff0d\uff1d\uff0b\uff20])"  # Full-width signs count too.
 _NOT_PLAIN_ASCII = re.compile(r"[^\x00-~]+")
 _MOMENTS = ("start_ns", "end_ns")
@@ -109,47 +106,22 @@ def _style(name: str) -> tuple[str, Callable[[Any], str]]:
 def _cells(column: pl.Series, is_raw: bool) -> list[str]:
     has_units = column.dtype.is_numeric() and not is_raw
     title, show = _style(column.name) if has_units else (column.name, str)
-    values = ("-" if value is None else show(value) for value in column.to_list())
-    return [printable(each) for each in (title, *values)]
+    return [title, *("-" if value is None else show(value) for value in column.to_list())]
 
 
-def _shorten(text: str, room: int) -> str:
-    """Both ends of a long name tell more than its middle."""
-    kept = room - 3
-    shortened = text
-    while cell_len(shortened) > room:
-        shortened = f"{text[: kept // 2]}...{text[kept // 2 - kept :]}"
-        kept -= 1
-    return shortened
-
-
-def _room_for_text(widths: list[int], room: int) -> int:
-    """The width to cut the widest columns to, so that all fit."""
-    for index, width in enumerate(sorted(widths)):
-        if width > (share := room // (len(widths) - index)):
-            return max(share, _NARROWEST_TEXT)
-        room -= width
-    return max(widths, default=0)
+def _is_very_long(column: pl.Series) -> bool:
+    return column.dtype == pl.String and (column.str.len_chars() > _LONGEST_AMONG_NUMBERS).any()
 
 
 def write_text(table: pl.DataFrame, file: TextIO, *, is_raw: bool = False) -> None:
     """Unless it is raw, numbers get units, and columns that are all null are left out."""
-    if isinstance(file, io.TextIOWrapper):
-        file.reconfigure(errors="backslashreplace")
     shown = [each for each in table if is_raw or not table.height or each.count()]
-    columns = [_cells(each, is_raw) for each in shown]
-    widths = [max(map(cell_len, cells)) for cells in columns]
-    is_number = [each.dtype.is_numeric() for each in shown]
-    text_widths = [width for width, number in zip(widths, is_number, strict=True) if not number]
-    whole = shutil.get_terminal_size().columns if file.isatty() else _WIDTH_OF_A_LOG
-    taken = sum(widths) - sum(text_widths) + len(_GAP) * (len(widths) - 1)
-    room = _room_for_text(text_widths, whole - taken)
-    for row in zip(*columns, strict=True):
-        cells = []
-        for text, width, number in zip(row, widths, is_number, strict=True):
-            if number:
-                cells.append(" " * (width - cell_len(text)) + text)
-            else:
-                text = _shorten(text, room)
-                cells.append(text + " " * (min(width, room) - cell_len(text)))
-        file.write(_GAP.join(cells).rstrip() + "\n")
+    if not shown:
+        return
+    if not (is_raw or file.isatty()):  # It is not cut there, and would push the numbers far away.
+        shown.sort(key=_is_very_long)
+    titles, *rows = zip(*(_cells(each, is_raw) for each in shown), strict=True)
+    text = TextTable(titles, [each.dtype.is_numeric() for each in shown])
+    for row in rows:
+        text.add_row(*row)
+    make_console(file).print(text, crop=False)

@@ -1,0 +1,106 @@
+"""The one layout of tables. Rich fits them to a terminal, and in a pipe nothing is cut."""
+
+from __future__ import annotations
+
+import io
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple, TextIO
+
+from rich.cells import cell_len
+from rich.console import Console, ConsoleOptions
+from rich.measure import Measurement
+from rich.segment import Segment
+from rich.style import Style
+from rich.table import Table
+
+from marey.base.messages import printable
+
+_UNLIMITED = 1 << 24
+_NARROWEST_TEXT = 24
+_GAP = 2
+_ROWS_AT_ONCE = 1000
+
+
+def make_console(file: TextIO) -> Console:
+    """It takes no text for markup. Print with `crop=False`, so that no number is ever cut."""
+    if isinstance(file, io.TextIOWrapper):
+        file.reconfigure(errors="backslashreplace")
+    width = None if file.isatty() else _UNLIMITED
+    # Without a height, Rich takes a dumb terminal to be 80 wide whatever it is told.
+    return Console(file=file, width=width, height=25, markup=False, emoji=False, highlight=False)
+
+
+class TextTable:
+    """Rows of one line each. Texts that are too long lose their middle, and numbers stay whole."""
+
+    def __init__(
+        self, titles: Sequence[str], is_number: Sequence[bool], title_style: str = "none"
+    ) -> None:
+        self._is_number, self._title_style = is_number, Style.parse(title_style)
+        self._rows: list[Sequence[str]] = []
+        self.add_row(*titles)
+
+    def add_row(self, *cells: str) -> None:
+        self._rows.append([cell if cell.isprintable() else printable(cell) for cell in cells])
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> Iterator[Segment]:
+        columns = list(self._columns())
+        least = sum(
+            _GAP + (each.width if each.is_number else min(each.width, _NARROWEST_TEXT))
+            for each in columns
+        )
+        # Each column ends with its gap, and the last one's is stripped.
+        options = options.update(width=max(options.max_width + _GAP, least))
+        style: Style | None = self._title_style
+        for first in range(0, len(self._rows), _ROWS_AT_ONCE):
+            grid, rows = Table.grid(), slice(first, first + _ROWS_AT_ONCE)
+            for each in columns:
+                grid.add_column(no_wrap=each.is_number)
+            grid.add_row(*(each._replace(cells=each.cells[rows]) for each in columns))
+            for line in console.render_lines(grid, options, pad=False):
+                yield Segment("".join(each.text for each in line).rstrip(), style)
+                yield Segment.line()
+                style = None
+
+    def _columns(self) -> Iterator[_Column]:
+        """Numbers that stand side by side are one column, since their room is settled."""
+        columns = [
+            _Column(cells, max(map(cell_len, cells)), is_number)
+            for cells, is_number in zip(zip(*self._rows, strict=True), self._is_number, strict=True)
+        ]
+        for is_number, group in itertools.groupby(columns, lambda each: each.is_number):
+            if not is_number:
+                yield from group
+                continue
+            aligned = [
+                [" " * (each.width - cell_len(cell)) + cell for cell in each.cells]
+                for each in group
+            ]
+            joined = [(" " * _GAP).join(cells) for cells in zip(*aligned, strict=True)]
+            yield _Column(joined, cell_len(joined[0]), is_number)
+
+
+class _Column(NamedTuple):
+    """Many rows' cells as one, since Rich takes a long time over each cell that it is given."""
+
+    cells: Sequence[str]
+    width: int
+    is_number: bool
+
+    def __rich_measure__(self, console: Console, options: ConsoleOptions) -> Measurement:
+        return Measurement(self.width + _GAP, self.width + _GAP)
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> Iterator[Segment]:
+        for cell in self.cells:
+            yield Segment(_shortened(cell, options.max_width - _GAP))
+            yield Segment.line()
+
+
+def _shortened(text: str, room: int) -> str:
+    """Both ends of a long name tell more than its middle."""
+    shortened, kept = text, room - 3
+    while cell_len(shortened) > room and kept > 0:
+        shortened = f"{text[: kept // 2]}...{text[kept // 2 - kept :]}"
+        kept -= 1
+    return shortened
