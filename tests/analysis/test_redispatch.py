@@ -102,6 +102,7 @@ def test_a_sharded_product_has_the_programs_shapes_and_the_shards_flops():
     assert table.select("shapes", "count", "self_ns", "device_ns", "flops").rows() == [
         ("[[8,8],[8,64]]", 1, 59 * US, 6 * US, MM_FLOPS)
     ]
+    assert table.select("total_ns", "total_device_ns").rows() == [(100 * US, 6 * US)]
 
 
 @pytest.mark.quick
