@@ -1,0 +1,111 @@
+"""Every command and page gives the same figures for a random job, and none exceeds its window."""
+
+from collections import Counter, defaultdict
+
+import pytest
+from support.analysis import cli_json
+from support.random_jobs import OPERATORS, SPANS, foreign_job, recorded_job
+
+pytestmark = pytest.mark.one_python
+
+NAMES = (*OPERATORS, *SPANS)
+
+
+def covered_ns(intervals, since_ns):
+    total, reach = 0, since_ns
+    for start, end in sorted(intervals):
+        total += max(end - max(start, reach), 0)
+        reach = max(reach, end)
+    return total
+
+
+def totals_by_query(path, windows):
+    """Worked out from the rows alone, as the time that each rank's calls of a name cover."""
+    sql = f"SELECT rank, name, start_ns, duration_ns FROM events WHERE name IN {NAMES}"
+    calls = defaultdict(list)
+    for row in cli_json("query", path, sql):
+        calls[row["rank"], row["name"]].append(
+            (row["start_ns"], row["start_ns"] + row["duration_ns"])
+        )
+    return {key: covered_ns(own, windows[key[0]]) for key, own in calls.items()}
+
+
+def totals_by_summary(summary):
+    return {
+        (process["rank"], row["name"]): row["total_ns"]
+        for process in summary["processes"]
+        for row in process["top"]
+        if row["name"] in NAMES
+    }
+
+
+def of_all_ranks(totals):
+    sums = Counter()
+    for (_, name), total in totals.items():
+        sums[name] += total
+    return dict(sums)
+
+
+def check_commands(path, windows):
+    """Returns the totals by rank and name, and the steps, on which the commands agree."""
+    summary = cli_json("summary", path)
+    totals = totals_by_summary(summary)
+    assert totals == totals_by_query(path, windows)
+    top = {row["name"]: row["total_ns"] for row in summary["top"] if row["name"] in NAMES}
+    assert top == of_all_ranks(totals)
+
+    steps = [
+        (row["rank"], row["step"], row["duration_ns"]) for row in cli_json("analyze", "steps", path)
+    ]
+    sql = """SELECT rank, step, duration_ns FROM events
+             WHERE lane = -2 AND args NOT LIKE '%after_last_step%' ORDER BY rank, step"""
+    assert steps == [tuple(row.values()) for row in cli_json("query", path, sql)]
+    for process in summary["processes"]:
+        own = [duration for rank, _, duration in steps if rank == process["rank"]]
+        assert process["steps"]["count"] == len(own)
+        assert process["steps"]["median_ns"] in own
+        assert sum(own) <= process["duration_ns"]
+        assert (
+            sum(row["self_ns"] for row in process["top"] if row["name"] in NAMES)
+            <= (process["duration_ns"])
+        )
+        assert max(row["total_ns"] for row in process["top"]) <= process["duration_ns"]
+    return totals, steps
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize("seed", range(6))
+def test_other_tools_traces(seed):
+    path, late = foreign_job(seed)
+
+    totals, _ = check_commands(path, defaultdict(int))
+
+    operators = {
+        (row["rank"], row["name"]): row["total_ns"]
+        for row in cli_json("analyze", "operators", path)
+        if row["name"] in NAMES
+    }
+    assert operators == {key: total for key, total in totals.items() if key[1] in OPERATORS}
+    expected = [] if late is None else [late]
+    stragglers = cli_json("analyze", "stragglers", path)
+    assert [row["rank"] for row in stragglers if row["is_straggler"]] == expected
+    findings = cli_json("summary", path)["findings"]
+    assert [each["rank"] for each in findings if each["code"] == "straggler"] == expected
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize("seed", range(4))
+def test_recordings_with_wrapped_rings(seed):
+    path, step_count = recorded_job(seed)
+    sql = "SELECT rank, MAX(start_ns + duration_ns) AS end_ns FROM events GROUP BY rank"
+    ends = {row["rank"]: row["end_ns"] for row in cli_json("query", path, sql)}
+    processes = cli_json("summary", path)["processes"]
+
+    _, steps = check_commands(
+        path, {each["rank"]: ends[each["rank"]] - each["duration_ns"] for each in processes}
+    )
+
+    for rank in ends:
+        numbers = [number for own, number, _ in steps if own == rank]
+        assert numbers == list(range(step_count - len(numbers), step_count))
+        assert rank != 0 or 1 < len(numbers) < step_count
