@@ -89,7 +89,7 @@ def _full_ring(sources: list[str] | None) -> Iterator[_Context]:
         for _ in range(_RING_MB * 10**6 // 25):
             with marey.span("filler"):
                 pass
-        file = capture._file
+        file = capture._machine.file
         assert file is not None
         file.set_phase(is_recording=False, is_warm=False)
 

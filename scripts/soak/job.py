@@ -84,7 +84,7 @@ class Job:
     def new_capture(self) -> tuple[int, marey.Capture | None]:
         """With its window in the ledger. Its kind shows in the folder's name."""
         window = next(self.ledger.windows)
-        is_near_limit = len(lifecycle._holding_slots) > 10  # At 16, a start raises.
+        is_near_limit = len(lifecycle._captures) > 10  # At 16, a start raises.
         if not self.is_recorded or window >= MOST_WINDOWS or is_near_limit:
             return 0, None
         kind = self.choices.choice(["process", "process", *KINDS])

@@ -3,21 +3,95 @@
 from __future__ import annotations
 
 import os
+import time
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Literal, Self
 
-from marey.base.options import Options
-from marey.capture import capture, children
-from marey.capture.process_file import ProcessFile
+from marey.base.options import Options, parse_sources
+from marey.capture import children
+from marey.capture.process_file import SPANS, ProcessFile, SourceTypes
+from marey.capture.schedule import Schedule
+from marey.capture.state_machine import CaptureMachine
 from marey.monitor.rules import check_rules, parse_rules
 from marey.sources import find_sources
 
 if TYPE_CHECKING:
+    from pathlib import Path
+
     from marey._trace import Trace
 
 
-class Capture(capture.Capture):
+class Capture:
     """One period of recording. `marey.profile` makes it."""
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str] | None,
+        options: Options,
+        source_types: SourceTypes,
+        *,
+        schedule: Schedule | None = None,
+        on_trace_ready: Callable[[Capture], object] | None = None,
+        records_children: bool = True,
+    ) -> None:
+        self._on_trace_ready = on_trace_ready
+        self._cycle_ns: tuple[int, int] | None = None
+        self._machine = CaptureMachine(
+            path,
+            options,
+            source_types,
+            schedule=schedule,
+            on_open=_set_up_ring,
+            on_cycle=self._call_on_trace_ready,
+            records_children=records_children,
+        )
+
+    @property
+    def path(self) -> Path:
+        """The recording's folder."""
+        from pathlib import Path
+
+        return Path(self._machine.choose_folder())
+
+    @property
+    def active(self) -> bool:
+        """Whether it has started and not yet stopped."""
+        return self._machine.is_live
+
+    def __enter__(self) -> Self:
+        return self.start()
+
+    def __exit__(self, *exception: object) -> None:
+        self.stop()
+
+    def __repr__(self) -> str:
+        machine = self._machine
+        state = "active" if self.active else "stopped" if machine.has_started else "not started"
+        return f"<marey.Capture of {machine.folder or 'a default path'}, {state}>"
+
+    def start(self) -> Self:
+        """Begin recording. Raises OSError if the output exists or cannot be written."""
+        self._machine.start()
+        self._machine.handle = self
+        return self
+
+    def stop(self) -> None:
+        """End recording. Stopping again, or from another thread, is harmless."""
+        self._machine.stop()
+
+    def pause(self, sources: str | Iterable[str] | None = None) -> None:
+        """Record nothing new from these sources, or from any. "spans" counts as one."""
+        self._set_paused(sources, True)
+
+    def resume(self, sources: str | Iterable[str] | None = None) -> None:
+        """Undo `pause` for these sources, or for all."""
+        self._set_paused(sources, False)
+
+    def add_metadata(self, key: str, value: object) -> None:
+        """Store a value with the recording, replacing any earlier one of that key."""
+        if not isinstance(key, str):
+            raise TypeError(f"a metadata key must be a str, not {type(key).__name__}")
+        self._machine.add_metadata(key, value)
 
     def trace(self) -> Trace:
         """Load the recording, as `marey.load(capture.path)` does.
@@ -26,24 +100,43 @@ class Capture(capture.Capture):
         """
         from marey._trace import load_window
 
-        if not self._was_started:
+        if not self._machine.has_started:
             raise RuntimeError("this capture has no trace yet. Use it in `with`, or call start().")
-        return load_window(self.path, self._ready_window_ns)
+        return load_window(self.path, self._cycle_ns)
 
-    def _on_open(self, file: ProcessFile) -> None:
-        if file.options.is_ring:
-            from marey.storage import places
+    def _set_paused(self, sources: str | Iterable[str] | None, is_paused: bool) -> None:
+        known = (SPANS, *self._machine.source_types)
+        names = known if sources is None else parse_sources("sources", sources, known)
+        if (file := self._machine.file) is not None:
+            file.set_paused(names, is_paused)
+        elif not self._machine.has_started:
+            raise RuntimeError("this capture has not started. Call start() first, or use `with`.")
 
-            if not file.is_forked:
-                places.remove_stale_ring_links()
-            places.link_ring(file.local_path)
-        if file.options.dump_on:
-            from marey.monitor.triggers import Triggers
+    def _call_on_trace_ready(self, cycle_start_ns: int | None) -> None:
+        if self._on_trace_ready is None:
+            return
+        if cycle_start_ns is not None:
+            self._cycle_ns = (cycle_start_ns, time.monotonic_ns())
+        try:
+            self._on_trace_ready(self)
+        finally:
+            self._cycle_ns = None
 
-            try:
-                file.hold(Triggers(file, parse_rules("dump_on", file.options.dump_on)).start())
-            except (OSError, RuntimeError) as error:
-                file.report("dump_failed", f"Nothing will be dumped: {error}.")
+
+def _set_up_ring(file: ProcessFile) -> None:
+    if file.options.is_ring:
+        from marey.storage import places
+
+        if not file.is_forked:
+            places.remove_stale_ring_links()
+        places.link_ring(file.local_path)
+    if file.options.dump_on:
+        from marey.monitor.triggers import Triggers
+
+        try:
+            file.hold(Triggers(file, parse_rules("dump_on", file.options.dump_on)).start())
+        except (OSError, RuntimeError) as error:
+            file.report("dump_failed", f"Nothing will be dumped: {error}.")
 
 
 def profile(
@@ -100,7 +193,7 @@ def profile(
     return Capture(path, options, known, schedule=schedule, on_trace_ready=on_trace_ready)
 
 
-def join_inherited_captures(invitations: str | None = None) -> None:
+def join_inherited_captures(specs: str | None = None) -> None:
     """Record this process into the captures that were live when it was started."""
-    for invitation in children.read_invitations(invitations):
-        Capture(invitation.folder, invitation.options, find_sources())._join(invitation)
+    for spec in children.inherited_specs(specs):
+        CaptureMachine(spec.folder, spec.options, find_sources(), on_open=_set_up_ring).join(spec)

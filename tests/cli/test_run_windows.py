@@ -30,7 +30,7 @@ TRAINING = """
         {}
 """
 
-# The window's edges are in the invitation. Each mark is printed if a busy machine left it in place.
+# The window's edges are in MAREY_CAPTURES. Each mark is printed if a busy machine left it in place.
 WINDOW = """
     import json, os, time, marey
     start, end = json.loads(os.environ["MAREY_CAPTURES"])[0]["window_ns"]

@@ -36,6 +36,22 @@ def test_what_runs_in_the_users_process_needs_only_the_standard_library(layer):
     assert (PACKAGE / layer).is_dir() and outside_packages(PACKAGE / layer) == set()
 
 
+@pytest.mark.parametrize("layer", ["operate", *LAYERS[LAYERS.index("control") : -2], "base"])
+def test_only_patching_hooks_into_the_interpreter_or_uses_its_private_names(layer):
+    forbidden = re.compile(
+        r"^\s*(import|from) (_[a-z]|posix\b)|\b(sys|os|threading)\._[a-z]"
+        r"|\bwrap\((os|sys|threading)\b"
+        r"|\bsys\.(set(profile|trace|switchinterval)|meta_path|monitoring\.\w)|\bgc\.callbacks\.\w"
+    )
+    found = [
+        f"{path}: {line.strip()}"
+        for path in (PACKAGE / layer).rglob("*.py")
+        for line in path.read_text().splitlines()
+        if forbidden.search(line.replace("os._exit", ""))
+    ]
+    assert found == []
+
+
 def test_the_dependencies_are_those_that_are_imported():
     project = PROJECT["project"]
     declared = [*project["dependencies"], *project["optional-dependencies"]["cluster"]]

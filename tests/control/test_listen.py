@@ -154,15 +154,16 @@ def test_a_fork_in_the_middle_of_a_turn_gives_the_child_the_usual_switch_interva
     source = """
         import os, sys, marey
         from marey.capture import loop
+        from marey.patching.threads import short_switch_interval
 
         sys.setswitchinterval(0.003)
         usual = sys.getswitchinterval()
-        with loop._brisk():
+        with short_switch_interval():
             assert sys.getswitchinterval() < usual
             if os.fork() == 0:
                 os._exit(sys.getswitchinterval() != usual)
         assert (os.wait()[1], sys.getswitchinterval()) == (0, usual)
-        with loop._brisk():
+        with short_switch_interval():
             sys.setswitchinterval(0.5)
         assert sys.getswitchinterval() == 0.5
     """

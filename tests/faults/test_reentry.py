@@ -128,8 +128,8 @@ def test_a_capture_may_be_stopped_in_the_middle_of_its_own_start_or_stop():
 
 def test_a_stop_in_the_middle_of_a_change_does_not_wait_for_a_thread_that_waits_for_it():
     run_case("""
-        from marey.capture import capture
-        capture._STOP_PATIENCE_SECONDS = 3600  # So that such a wait fails the test.
+        from marey.capture import state_machine
+        state_machine._STOP_PATIENCE_SECONDS = 3600  # So that such a wait fails the test.
         others = []
 
         def cycle(capture):

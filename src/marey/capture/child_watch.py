@@ -10,13 +10,13 @@ import itertools
 import json
 import os
 import sys
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from marey import _native
 from marey.capture import children
-from marey.patching.hooks import SharedHook, Undo, wrap
-from marey.patching.imports import wrap_when_imported
+from marey.patching.hooks import SharedHook, Undo
+from marey.patching.processes import watch_subprocesses
 from marey.storage import roster
 from marey.storage.roster import Roster
 
@@ -57,7 +57,7 @@ def before_exec(path: Any = "", argv: Any = (), env: Any = None, *_: Any, **__: 
         words = _words_of(path, argv)
         if _is_python(words) and os.access(words[0], os.X_OK):
             for each, folder in _rosters.copy().items():
-                if not _is_invited(words, env, folder):
+                if not _can_join(words, env, folder):
                     reason = (
                         f"it replaced itself with {_program_of(words)}, which was run with -S or "
                         f"without {children.VARIABLE} in its environment."
@@ -78,15 +78,15 @@ def _is_python(words: list[str]) -> bool:
     return runs_code and (name == "python" or words[0] == sys.executable)
 
 
-def _is_invited(words: list[str], environment: Mapping[Any, Any] | None, folder: str) -> bool:
+def _can_join(words: list[str], environment: Mapping[Any, Any] | None, folder: str) -> bool:
     if environment is None:
-        invitations = os.environ.get(children.VARIABLE, "")
+        specs = os.environ.get(children.VARIABLE, "")
     else:  # Its names may be bytes.
         variables = {os.fsdecode(name): value for name, value in environment.items()}
-        invitations = variables.get(children.VARIABLE, "")
+        specs = variables.get(children.VARIABLE, "")
     flags = itertools.takewhile(lambda word: word[:1] == "-" and word != "-c", words[1:])
     skips_site = any(flag[1:].isalpha() and "S" in flag for flag in flags)
-    return not skips_site and json.dumps(folder) in os.fsdecode(invitations)
+    return not skips_site and json.dumps(folder) in os.fsdecode(specs)
 
 
 def _program_of(words: list[str]) -> str:
@@ -95,19 +95,12 @@ def _program_of(words: list[str]) -> str:
     return next((os.path.basename(word) for word in before_code if word.endswith(".py")), "python")
 
 
-def _list_child(original: Callable[..., None], child: Any, *args: Any, **keywords: Any) -> None:
-    original(child, *args, **keywords)
-    with contextlib.suppress(TypeError, ValueError, LookupError):  # Private names may change.
-        command, executable, _, _, _, _, environment, *_ = args
-        words = _words_of(executable, command if isinstance(command, list | tuple) else [command])
-        for each, folder in _rosters.copy().items() if _is_python(words) else ():
-            # Our own Python will join. Listed, it would look lost for as long as it is starting.
-            if words[0] != sys.executable or not _is_invited(words, environment, folder):
-                each.add("started", child.pid, _program_of(words))
+def _list_child(pid: int, executable: Any, command: Any, environment: Any) -> None:
+    words = _words_of(executable, command if isinstance(command, list | tuple) else [command])
+    for each, folder in _rosters.copy().items() if _is_python(words) else ():
+        # Our own Python will join. Listed, it would look lost for as long as it is starting.
+        if words[0] != sys.executable or not _can_join(words, environment, folder):
+            each.add("started", pid, _program_of(words))
 
 
-_subprocess_hook = SharedHook(
-    lambda: wrap_when_imported(
-        "subprocess", lambda module: wrap(module.Popen, "_execute_child", _list_child)
-    )
-)
+_subprocess_hook = SharedHook(lambda: watch_subprocesses(_list_child))

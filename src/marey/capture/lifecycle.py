@@ -1,4 +1,4 @@
-"""Keeps the list of live captures, and takes them through fork, exec and exit."""
+"""Lists the process's captures, and tells them of its steps, forks, execs and exit."""
 
 from __future__ import annotations
 
@@ -11,26 +11,25 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from marey import _native
+from marey.base.health import HealthCode
 from marey.capture import child_watch, children, process_steps
-from marey.patching import hooks, imports
-from marey.patching.hooks import SharedHook, Undo, undo_all, wrap
+from marey.patching import hooks, imports, processes, threads
+from marey.patching.hooks import SharedHook, Undo, undo_all
 
 if TYPE_CHECKING:
-    from marey.capture.capture import Capture
     from marey.capture.process_file import ProcessFile
+    from marey.capture.state_machine import CaptureMachine
 
 _STACK_ROOM = 60
 
-# Oldest first. Each change is one operation under the GIL, so no lock is needed, and none can be
-# held across a fork or a signal handler.
-_live: dict[Capture, None] = {}
-_holding_slots: set[Capture] = set()  # Also those that are starting or stopping.
+# Those that are starting, live or stopping, oldest first. Each change is one operation under the
+# GIL, so no lock is needed, and none can be held across a fork or a signal handler.
+_captures: dict[CaptureMachine, None] = {}
 
 # Those that do a part of another thread's start or stop.
 helping_threads: set[int] = set()
-stopped_during_fork: list[Capture] = []
 # Undo what only a thread itself can, if its capture was stopped from elsewhere.
-thread_tidiers: list[Callable[[], None]] = []
+after_each_stop: list[Callable[[], None]] = []
 # In a forked child, before and after its captures have moved to files of its own.
 before_continuing_in_child: list[Callable[[], None]] = [
     imports.abandon_own_imports,
@@ -38,6 +37,10 @@ before_continuing_in_child: list[Callable[[], None]] = [
 ]
 after_continuing_in_child: list[Callable[[], None]] = []
 _at_exit: list[Callable[[], None]] = []
+
+
+class TooManyCapturesError(RuntimeError):
+    pass
 
 
 def call_at_exit(action: Callable[[], None]) -> None:
@@ -49,14 +52,16 @@ def call_at_exit(action: Callable[[], None]) -> None:
     atexit.register(action)
 
 
-def live_captures() -> list[Capture]:
-    return list(_live)
+def live_captures() -> list[CaptureMachine]:
+    return [capture for capture in list(_captures) if capture.is_live]
 
 
-def _open_captures() -> list[Capture]:
-    """Also those that are starting or stopping. The live ones come last, and in order."""
-    live = live_captures()
-    return [*_holding_slots.difference(live), *live]
+def live_files() -> list[ProcessFile]:
+    return [file for capture in live_captures() if (file := capture.file) is not None]
+
+
+def _open_files() -> list[ProcessFile]:
+    return [file for capture in list(_captures) if (file := capture.file) is not None]
 
 
 def is_reentered() -> bool:
@@ -67,7 +72,7 @@ def is_reentered() -> bool:
     return (
         hooks.is_held()
         or threading.get_ident() in helping_threads
-        or any(capture._is_being_changed_here() for capture in _open_captures())
+        or any(capture.is_being_changed_here() for capture in list(_captures))
     )
 
 
@@ -77,53 +82,39 @@ def check_stack_room(frames: int = _STACK_ROOM) -> None:
         check_stack_room(frames - 1)
 
 
-def reserve_slot(capture: Capture) -> None:
-    """For a capture that is starting. `release` gives it back."""
+def reserve_slot(capture: CaptureMachine) -> None:
+    """Lists a capture before it has made anything that a refusal would leave behind."""
     with hooks.lock():
-        if len({*_holding_slots, *_live}) >= _native.MAX_CAPTURES:
-            raise RuntimeError(
+        if len(_captures) >= _native.MAX_CAPTURES:
+            raise TooManyCapturesError(
                 f"{_native.MAX_CAPTURES} captures are live, which is the limit. Stop one first."
             )
-        _holding_slots.add(capture)
+        _captures[capture] = None
 
 
-def add(capture: Capture, *, needs_hooks: bool) -> None:
-    _live[capture] = None
+def add(capture: CaptureMachine, *, needs_hooks: bool) -> None:
+    _captures[capture] = None
     if needs_hooks:
         _process_hooks.hold(capture)
-    renew_invitations()
 
 
-def take(capture: Capture) -> bool:
-    """Remove a capture from the list. Of many callers, exactly one gets True."""
-    return _live.pop(capture, False) is None
-
-
-def release(capture: Capture) -> None:
-    _holding_slots.discard(capture)
+def remove(capture: CaptureMachine) -> None:
+    _captures.pop(capture, None)
     _process_hooks.release(capture)
-    renew_invitations()
+    publish_specs()
 
 
-def renew_invitations() -> None:
-    def current() -> list[children.Invitation]:
-        return [each for capture in live_captures() if (each := capture._invitation_for_children())]
+def publish_specs() -> None:
+    def current() -> list[children.CaptureSpec]:
+        return [spec for capture in list(_captures) if (spec := capture.spec_for_children())]
 
-    invitations = None
+    specs = None
     with hooks.lock():
-        while invitations != (invitations := current()):  # The list may have changed meanwhile.
-            children.invite(invitations)
+        while specs != (specs := current()):  # The list may have changed meanwhile.
+            children.publish(specs)
 
 
-def live_files() -> list[ProcessFile]:
-    return [file for capture in live_captures() if (file := capture._file) is not None]
-
-
-def _open_files() -> list[ProcessFile]:
-    return [file for capture in _open_captures() if (file := capture._file) is not None]
-
-
-def report_to_all(code: str, message: str) -> None:
+def report_to_all(code: HealthCode, message: str) -> None:
     for file in live_files():
         file.report(code, message, is_warning=False)
 
@@ -138,7 +129,7 @@ def _call_each(actions: list[Callable[[], None]]) -> None:
 
 
 def _stop_all() -> None:
-    _call_each([capture.stop for capture in reversed(_open_captures())])
+    _call_each([capture.stop for capture in reversed(list(_captures))])
 
 
 def _exit() -> None:
@@ -147,26 +138,21 @@ def _exit() -> None:
 
 def _take_step() -> None:
     process_steps.tell_watchers()
-    _call_each([capture._take_step for capture in live_captures()])
+    _call_each([capture.take_step for capture in live_captures()])
 
 
 def _stop_those_that_are_over() -> None:
     for capture in live_captures():
-        file = capture._file
-        if file is not None and file.recorder.is_over() and not capture._is_on_demand:
+        if (file := capture.file) is not None and file.recorder.is_over():
             capture.stop()
 
 
-def _exit_after_stopping(original: Callable[..., Any], *args: Any, **keywords: Any) -> None:
-    # Forked multiprocessing workers all leave this way, which skips atexit.
-    try:
-        if is_reentered():
-            for file in _open_files():
-                file.prepare_to_vanish(may_wait=False)
-        else:
-            _stop_all()
-    finally:
-        original(*args, **keywords)
+def _before_abrupt_exit() -> None:
+    if is_reentered():
+        for file in _open_files():
+            file.prepare_to_vanish(may_wait=False)
+    else:
+        _stop_all()
 
 
 def _exec_as_stopped(original: Callable[..., Any], *args: Any, **keywords: Any) -> None:
@@ -181,21 +167,6 @@ def _exec_as_stopped(original: Callable[..., Any], *args: Any, **keywords: Any) 
             file.recorder.set_executing(False)
 
 
-def _name_new_thread(
-    original: Callable[[threading.Thread], None], thread: threading.Thread
-) -> None:
-    _native.name_thread(threading.get_native_id(), thread.name)
-    original(thread)
-
-
-def _name_running_threads() -> None:
-    for thread in threading.enumerate():
-        # A forked child's only thread may still carry its parent's id.
-        is_this = thread.ident == threading.get_ident()
-        if tid := threading.get_native_id() if is_this else getattr(thread, "native_id", None):
-            _native.name_thread(tid, thread.name)
-
-
 def _source_roots() -> list[str]:
     roots = [*sys.path, os.path.dirname(os.__file__)]
     with contextlib.suppress(OSError):
@@ -207,35 +178,25 @@ def _source_roots() -> list[str]:
 
 def _install_process_hooks() -> Undo:
     _native.set_source_folders(_source_roots(), hooks.PACKAGE_FOLDER)
-    undo = undo_all(
-        wrap(os, "_exit", _exit_after_stopping),
-        wrap(os, "execv", _exec_as_stopped),
-        wrap(os, "execve", _exec_as_stopped),
-        wrap(threading.Thread, "_set_native_id", _name_new_thread),
+    return undo_all(
+        processes.before_abrupt_exit(_before_abrupt_exit),
+        processes.around_exec(_exec_as_stopped),
+        threads.name_all_threads(),
     )
-    _name_running_threads()
-    return undo
 
 
 def _after_fork_in_child() -> None:
-    half_open = _holding_slots.difference(_live)  # The threads that were changing them are gone.
-    _holding_slots.intersection_update(_live)
     helping_threads.clear()
     _native.call_after_last_thread(_exit)
     for forget_parent in before_continuing_in_child:
         forget_parent()
-    caller = sys._getframe().f_back
-    if caller is not None and caller.f_globals.get("__name__") == "subprocess":
+    if processes.is_called_by_subprocess():
         return  # It runs a preexec_fn, and then becomes another program.
-    if _live:
-        _name_running_threads()
-        for capture in live_captures():
-            capture._continue_in_child()
-        renew_invitations()
-    for capture in half_open:
-        capture._abandon_in_child()
-    for _ in range(len(stopped_during_fork)):
-        stopped_during_fork.pop(0).stop()
+    if _captures:
+        threads.name_running_threads()
+    # The live ones first, so that the hooks which they share with the others stay in place.
+    for capture in sorted(_captures, key=lambda each: not each.is_live):
+        capture.continue_in_child()
     for renew in list(after_continuing_in_child):
         renew()
 

@@ -2,30 +2,27 @@
 
 from __future__ import annotations
 
-import _socket
 import contextlib
 import os
-import sys
-import threading
 import time
-from collections.abc import Iterator
 
 from marey import _native
 from marey.base.messages import describe, warn
 from marey.capture import lifecycle
+from marey.patching import threads
+from marey.patching.private_names import sockets
 
 NEVER = 2**62
 
-_BRISK_SWITCH_SECONDS = 0.000_101  # Odd, to tell it from what the program may set meanwhile.
 _RETRY_NS = 10**9
 
 
 class OwnSocket:
     """A non-blocking socket that survives the program closing descriptors that it does not own."""
 
-    def __init__(self, socket: _socket.socket) -> None:
+    def __init__(self, socket: sockets.socket) -> None:
         self.descriptor = _native.move_out_of_the_way(socket.detach())
-        self.socket = _socket.socket(socket.family, socket.type, 0, self.descriptor)
+        self.socket = sockets.socket(socket.family, socket.type, 0, self.descriptor)
         self.socket.setblocking(False)
         self.inode = os.fstat(self.descriptor).st_ino
 
@@ -63,7 +60,6 @@ class Part:
 _parts: list[Part] = []
 _wake_pair: list[OwnSocket] = []  # The thread polls the first, and `wake` writes to the second.
 _failures: set[str] = set()
-_usual_switch_seconds: list[float] = []
 
 wake = _native.wake_control
 
@@ -93,35 +89,12 @@ def _close_wake_pair() -> None:
 def _renew_wake_pair() -> None:
     if not _wake_pair or not all(end.is_intact() for end in _wake_pair):
         _close_wake_pair()
-        _wake_pair[:] = map(OwnSocket, _socket.socketpair(_socket.AF_UNIX, _socket.SOCK_STREAM))
+        _wake_pair[:] = map(OwnSocket, sockets.socketpair(sockets.AF_UNIX, sockets.SOCK_STREAM))
         _native.set_wake_socket(_wake_pair[1].descriptor, _wake_pair[1].inode)
 
 
-@contextlib.contextmanager
-def _brisk() -> Iterator[None]:
-    """Otherwise a busy job makes each of our system calls wait 5 ms for the GIL."""
-    if (usual := sys.getswitchinterval()) > _BRISK_SWITCH_SECONDS:
-        _usual_switch_seconds.append(usual)
-        _set_switch_interval(_BRISK_SWITCH_SECONDS)
-    try:
-        yield
-    finally:
-        _restore_switch_interval()
-
-
-def _set_switch_interval(seconds: float) -> None:
-    sys.setswitchinterval(seconds + 1e-9)  # Python cuts it to whole microseconds.
-
-
-def _restore_switch_interval() -> None:
-    is_still_ours = abs(sys.getswitchinterval() - _BRISK_SWITCH_SECONDS) < 1e-9
-    if _usual_switch_seconds and is_still_ours:
-        _set_switch_interval(_usual_switch_seconds[0])
-    _usual_switch_seconds.clear()
-
-
 def _take_turn() -> tuple[list[int], int]:
-    with _brisk():
+    with threads.short_switch_interval():
         try:
             _renew_wake_pair()
         except OSError:  # The program has closed ours, and has none to spare.
@@ -135,8 +108,7 @@ def _take_turn() -> tuple[list[int], int]:
                 if (failure := describe(error)) not in _failures:
                     _failures.add(failure)
                     warn(f"A request to profile failed: {failure}")
-        # Looking up the current thread leaves a stand-in that the program could try to join.
-        vars(threading)["_active"].pop(threading.get_ident(), None)
+        threads.hide_this_thread()
         descriptors = [each for part in list(_parts) for each in part.descriptors()]
         due_ns = min((part.due_ns() for part in list(_parts)), default=NEVER)
     return [_wake_pair[0].descriptor, *descriptors], due_ns
@@ -151,7 +123,7 @@ def close() -> None:
 
 
 def _abandon() -> None:
-    _restore_switch_interval()  # The fork may have come in the middle of a turn.
+    threads.restore_switch_interval()  # The fork may have come in the middle of a turn.
     while _parts:
         _parts.pop().abandon()
     _close_wake_pair()

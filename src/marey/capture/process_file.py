@@ -12,9 +12,10 @@ from types import ModuleType
 
 from marey import _native
 from marey.base import job
+from marey.base.health import HealthCode
 from marey.base.messages import describe, pass_on_interruption, warn
 from marey.capture import clock, knobs, metadata
-from marey.capture.children import Invitation
+from marey.capture.children import CaptureSpec
 from marey.capture.source import Source
 from marey.integrations.process_group import watch_process_group
 from marey.patching.hooks import Undo, is_held, taking
@@ -34,7 +35,7 @@ class ProcessFile:
 
     def __init__(
         self,
-        invitation: Invitation,
+        spec: CaptureSpec,
         source_types: SourceTypes,
         *,
         is_forked: bool,
@@ -42,14 +43,14 @@ class ProcessFile:
     ) -> None:
         self.name = layout.new_file_name()
         self.on_rank: Callable[[int], None] = lambda rank: None
-        self.options = invitation.options
+        self.options = spec.options
         self.thread = threading.current_thread()  # The one that torch reports allocations on.
         self.paused: frozenset[str] = frozenset()
         self._ever_paused: frozenset[str] = frozenset()
-        self._invitation = invitation
+        self._spec = spec
         self._pid = os.getpid()
         self.is_forked = is_forked
-        self._is_scheduled = is_scheduled
+        self.is_scheduled = is_scheduled
         self._lock = threading.RLock()  # Orders changes to the sources. Notes do not need it.
         self._is_recording = False
         self._is_warm = False
@@ -60,30 +61,30 @@ class ProcessFile:
         self._recorder: _native.Recorder | None = None
 
         complain = functools.partial(self.report, "bad_knob")
-        self.knobs = knobs.resolve(source_types, invitation.knobs, complain)
+        self.knobs = knobs.resolve(source_types, spec.knobs, complain)
         self.is_disabled = self.knobs["disable"]["value"] == "all"
         self._source_types = source_types
         self._sources = self._prepare_sources()
 
-        self.path = os.path.join(invitation.folder, self.name)
-        staging_folder = staging.staging_folder_for(invitation.folder)
-        self.local_path = os.path.join(staging_folder or invitation.folder, self.name)
+        self.path = os.path.join(spec.folder, self.name)
+        staging_folder = staging.staging_folder_for(spec.folder)
+        self.local_path = os.path.join(staging_folder or spec.folder, self.name)
         share = disk_share.UNLIMITED
         if not self.options.is_size_chosen:
-            share = disk_share.join(invitation.folder, staging_folder)
+            share = disk_share.join(spec.folder, staging_folder)
         self._recorder = _native.Recorder(
             path=os.fsencode(self.local_path),
             copy_to=os.fsencode(self.path) if staging_folder else b"",
-            owner_path=os.fsencode(invitation.owner_path or ""),
-            leader_path=os.fsencode(invitation.parent_path or ""),
-            window_ns=invitation.window_ns or _ALWAYS,
-            max_size=invitation.options.max_size,
+            owner_path=os.fsencode(spec.owner_path or ""),
+            leader_path=os.fsencode(spec.parent_path or ""),
+            window_ns=spec.window_ns or _ALWAYS,
+            max_size=spec.options.max_size,
             disk_share=share,
             counter_clock=clock.uses_counter(self.knobs["clock"]["value"]),
-            thread_scope=invitation.options.scope == "thread",
+            thread_scope=spec.options.scope == "thread",
             is_scheduled=is_scheduled,
         )
-        self.roster = Roster(invitation.folder)
+        self.roster = Roster(spec.folder)
         self.roster.add("joined", self.name)
 
     @property
@@ -101,7 +102,7 @@ class ProcessFile:
         return is_held(self._lock)
 
     def _prepare_sources(self) -> list[Source]:
-        options, disable = self._invitation.options, self.knobs["disable"]
+        options, disable = self._spec.options, self.knobs["disable"]
         if disable["value"]:
             what = "everything" if self.is_disabled else ", ".join(disable["value"])
             message = f"The disable knob, from the {disable['source']}, turned off {what}."
@@ -154,16 +155,16 @@ class ProcessFile:
                 )
 
     def _describe_process(self) -> None:
-        invitation = self._invitation
+        spec = self._spec
         facts = {
-            "parent_file": os.path.basename(invitation.parent_path or ""),
-            "owner_file": os.path.basename(invitation.owner_path or ""),
+            "parent_file": os.path.basename(spec.parent_path or ""),
+            "owner_file": os.path.basename(spec.owner_path or ""),
             "is_forked": self.is_forked,
-            "options": invitation.options._asdict(),
-            "is_scheduled": self._is_scheduled,
-            "ranks": invitation.ranks,
-            "steps": invitation.steps,
-            "window_ns": invitation.window_ns,
+            "options": spec.options._asdict(),
+            "is_scheduled": self.is_scheduled,
+            "ranks": spec.ranks,
+            "steps": spec.steps,
+            "window_ns": spec.window_ns,
             "environment_ranks": job.environment_ranks(),
         }
         self._note("process", "start", facts)
@@ -294,7 +295,9 @@ class ProcessFile:
                 f"The metadata {key[:80]!r} did not fit in the file. Raise max_size or store less.",
             )
 
-    def report(self, code: str, message: str, count: int = 1, *, is_warning: bool = True) -> None:
+    def report(
+        self, code: HealthCode, message: str, count: int = 1, *, is_warning: bool = True
+    ) -> None:
         """Add to a health entry, and warn the first time."""
         if self.is_inherited:
             return

@@ -12,6 +12,7 @@ from typing import Any
 
 from marey import _native
 from marey.base.messages import pass_on_interruption
+from marey.patching.private_names import is_future_done
 
 Function = Callable[..., Any]
 
@@ -48,14 +49,6 @@ def end_on(span: _native.span, future: Any) -> Any:
     return future
 
 
-def _is_done(future: Any) -> bool:
-    # concurrent.futures takes a lock in `done()`, and a stop must not wait for the program's locks.
-    state = getattr(future, "_state", None)
-    if isinstance(state, str) and state.isupper():
-        return state not in ("PENDING", "RUNNING")
-    return bool(future.done())
-
-
 def end_spans_of_done_futures() -> None:
     """A future wakes its waiters before it runs its callbacks, so a capture can stop in between."""
     for reference in _awaited.copy().values():
@@ -63,7 +56,7 @@ def end_spans_of_done_futures() -> None:
             if (
                 (ending := reference())
                 and (future := ending.future()) is not None
-                and _is_done(future)
+                and is_future_done(future)
             ):
                 ending(future)
         except Exception as error:

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import _socket
 import json
 import struct
 from typing import Any
 
 from marey.capture.loop import OwnSocket
+from marey.patching.private_names import sockets
 
 Message = dict[str, Any]
 
@@ -25,12 +25,12 @@ def _is_too_large(line: bytes) -> bool:
 class Channel:
     """Never waits and never raises. A peer that misbehaves is cut off."""
 
-    def __init__(self, socket: _socket.socket) -> None:
+    def __init__(self, socket: sockets.socket) -> None:
         self._own = OwnSocket(socket)
         self._unread = b""
         self.descriptor = self._own.descriptor
         self.is_open = True
-        credentials = self._own.socket.getsockopt(_socket.SOL_SOCKET, _socket.SO_PEERCRED, 12)
+        credentials = self._own.socket.getsockopt(sockets.SOL_SOCKET, sockets.SO_PEERCRED, 12)
         self.peer_pid, self.peer_uid, _ = struct.unpack("iII", credentials)
 
     def receive(self) -> list[Message]:
@@ -60,7 +60,7 @@ class Channel:
         data = json.dumps(message).encode() + b"\n"
         try:
             is_usable = self.is_open and self._own.is_intact()
-            if not is_usable or self._own.socket.send(data, _socket.MSG_NOSIGNAL) < len(data):
+            if not is_usable or self._own.socket.send(data, sockets.MSG_NOSIGNAL) < len(data):
                 self.close()
         except OSError:
             self.close()

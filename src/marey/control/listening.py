@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable
-from typing import Any
 
 from marey import sources
 from marey.base.messages import pass_on_interruption, warn
@@ -13,7 +12,7 @@ from marey.control.kineto import requests
 from marey.control.on_demand import OnDemand
 from marey.control.server import Server
 from marey.monitor import ring_steps
-from marey.patching import hooks
+from marey.patching import hooks, processes
 from marey.patching.imports import when_imported
 from marey.storage import places
 
@@ -47,7 +46,7 @@ def listen(preempt: Callable[[], object], folder: str | None = None) -> None:
     sources.register_early()
     process_steps.count_optimizer_steps()
     when_imported("torch", _get_ready)
-    hooks.wrap(os, "_exit", _exit_after_closing)
+    processes.before_abrupt_exit(loop.close)
     lifecycle.after_continuing_in_child.append(lambda: _renew(preempt, folder))
 
 
@@ -82,10 +81,3 @@ def _renew(preempt: Callable[[], object], folder: str | None) -> None:
     except OSError as error:
         pass_on_interruption(error)
         warn(f"This process cannot listen: {error.strerror or error}.")
-
-
-def _exit_after_closing(original: Callable[..., Any], *args: Any, **keywords: Any) -> None:
-    try:
-        loop.close()
-    finally:
-        original(*args, **keywords)

@@ -10,8 +10,8 @@ from collections.abc import Callable
 
 from marey.base.messages import describe
 from marey.capture import lifecycle, loop, process_steps
-from marey.capture.capture import Capture
-from marey.capture.children import Invitation
+from marey.capture.children import CaptureSpec
+from marey.capture.state_machine import CaptureMachine
 from marey.control.machine import Machine, Outcome, RefusedError, State
 from marey.control.request import Request
 from marey.patching.hooks import Undo
@@ -23,13 +23,13 @@ _EXIT_PATIENCE_SECONDS = 15
 _from_parent: list[Request] = []  # In a child that was forked while a request was served.
 
 
-class _RequestedCapture(Capture):
-    """The machine's recorder. It invites no children: changing the environment is not safe here."""
-
-    _is_on_demand = True
+class _RequestedCapture:
+    """It records no new children, since changing the environment is not safe on this thread."""
 
     def __init__(self, request: Request, preempt: Callable[[], object]) -> None:
-        super().__init__(request.folder, request.options, find_sources(), invites_children=False)
+        self.capture = CaptureMachine(
+            request.folder, request.options, find_sources(), records_children=False
+        )
         self._request = request
         self._pop = preempt
         self.local_path = ""
@@ -41,18 +41,11 @@ class _RequestedCapture(Capture):
         while request.preempt and self._pop() is not None:
             pass
         try:
-            lifecycle.reserve_slot(self)
-        except RuntimeError as error:
+            self.capture.start(CaptureSpec(request.folder, request.options, leader, leader))
+        except lifecycle.TooManyCapturesError as error:
             raise RefusedError(f"{error} Or use --preempt.") from None
-        invitation = Invitation(request.folder, request.options, leader, leader)
-        self._invitation = invitation if leader else None
-        try:
-            self._open(invitation, is_forked=False)
-        except BaseException:
-            lifecycle.release(self)
-            raise
-        assert self._file is not None
-        self._own_file = file = self._file
+        assert self.capture.file is not None
+        self._file = file = self.capture.file
         self.local_path = file.local_path
         for key in ("trace_id", "group_trace_id"):
             if value := getattr(request, key):
@@ -61,33 +54,30 @@ class _RequestedCapture(Capture):
             self.close(Outcome(False, None, 0, 0, ""))
             raise RefusedError("its disable knob is at `all`. Unset MAREY_DISABLE for the job.")
 
-    def stop(self) -> None:
-        """At the program's exit it is left to the machine, which says what is missing."""
-
     def warm(self) -> None:
-        self._own_file.set_phase(is_recording=False, is_warm=True)
+        self._file.set_phase(is_recording=False, is_warm=True)
 
     def record(self) -> None:
-        self._own_file.set_recording(True)
+        self._file.set_recording(True)
 
     def halt(self) -> None:
-        self._own_file.set_recording(False)
+        self._file.set_recording(False)
 
     def mark_step(self, step: int, is_recorded: bool) -> None:
-        self._own_file.recorder.begin_step(step, is_recorded)
+        self._file.recorder.begin_step(step, is_recorded)
 
     def is_over(self) -> bool:
         # A leader that was killed has not stopped, and nobody else may be left to end this one.
         is_orphan = not layout.is_live(self._request.leader_path)
-        return self._own_file.recorder.is_over() or not self.active or is_orphan
+        return self._file.recorder.is_over() or not self.capture.is_live or is_orphan
 
     def close(self, outcome: Outcome) -> None:
         if outcome.problem:
             message = f"This is not quite what was asked for: {outcome.problem}"
-            self._own_file.report("request_not_met", message, is_warning=False)
-        self._end()
+            self._file.report("request_not_met", message, is_warning=False)
+        self.capture.close()
         if not outcome.has_events:
-            self._own_file.withdraw()
+            self._file.withdraw()
 
 
 class Job:
@@ -115,8 +105,8 @@ class OnDemand(loop.Part):
         if self.job is not None:
             state = self.job.machine.state
             raise RefusedError(f"it is busy with another request ({state}). Wait for that to end.")
-        capture = _RequestedCapture(request, self._preempt)
-        machine = Machine(request, capture, time, process_steps.current)
+        recorder = _RequestedCapture(request, self._preempt)
+        machine = Machine(request, recorder, time, process_steps.current)
 
         def on_step(step: int) -> None:
             if machine.on_step(step):
@@ -127,16 +117,16 @@ class OnDemand(loop.Part):
             machine.begin()
         except Exception as error:
             self._unwatch()
-            capture._end()
+            recorder.capture.close()
             if isinstance(error, OSError):
                 reason = f"it cannot record into {request.folder}: {error.strerror or error}."
                 raise RefusedError(f"{reason} Choose another output.") from None
             raise RefusedError(
                 str(error) if isinstance(error, RefusedError) else describe(error)
             ) from None
-        self.job = job = Job(machine, capture.local_path, on_change)
+        self.job = job = Job(machine, recorder.local_path, on_change)
         if includes_forks:
-            leader_path = request.leader_path or capture.local_path
+            leader_path = request.leader_path or recorder.local_path
             job.for_children = Request(request.folder, request.options, leader_path=leader_path)
         self._tell(job)
         return job

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import _socket
 import contextlib
 import os
 import time
@@ -15,6 +14,7 @@ from marey.control.channel import PROTOCOL_VERSION, Channel, Message
 from marey.control.machine import RefusedError, State
 from marey.control.on_demand import Job, OnDemand
 from marey.integrations import process_group
+from marey.patching.private_names import accept, sockets
 from marey.sources import find_sources
 from marey.storage import places
 
@@ -52,7 +52,7 @@ class Server(loop.Part):
         self._progress_ns = self._accept_from_ns = 0
 
     def _listen(self) -> loop.OwnSocket:
-        listener = loop.OwnSocket(_socket.socket(_socket.AF_UNIX, _socket.SOCK_STREAM))
+        listener = loop.OwnSocket(sockets.socket(sockets.AF_UNIX, sockets.SOCK_STREAM))
         try:
             self._unlink()  # From before an exec.
             with places.short_address(self._path) as address:
@@ -104,7 +104,7 @@ class Server(loop.Part):
                 places.own_folder()  # A cleaner of old files may have taken it.
                 self._listener = self._listen()
             for _ in range(_MOST_CHANNELS):
-                self._admit(Channel(_socket.socket(fileno=self._listener.socket._accept()[0])))  # type: ignore[attr-defined]
+                self._admit(Channel(accept(self._listener.socket)))
         except BlockingIOError:
             pass
         except OSError:  # Out of descriptors, say. Trying again at once would spin.

@@ -2,21 +2,18 @@
 
 from __future__ import annotations
 
-import sys
 import weakref
 from collections.abc import Callable
 from types import ModuleType
 
 from marey.patching.hooks import Undo
 from marey.patching.imports import wrap_when_imported
+from marey.patching.private_names import calling_frames
 
 
 def _depth_of_optimizer_steps() -> int:
-    depth, frame = 0, sys._getframe().f_back
-    while frame is not None:
-        depth += frame.f_code.co_qualname == "Optimizer.profile_hook_step.<locals>.wrapper"
-        frame = frame.f_back
-    return depth
+    wrapper = "Optimizer.profile_hook_step.<locals>.wrapper"
+    return sum(frame.f_code.co_qualname == wrapper for frame in calling_frames())
 
 
 def watch_optimizers(on_step: Callable[[object], None]) -> Undo:

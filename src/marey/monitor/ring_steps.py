@@ -24,7 +24,7 @@ def _rings() -> list[ProcessFile]:
     return [
         file
         for file in lifecycle.live_files()
-        if file.options.is_ring and file.options.scope == "process" and not file._is_scheduled
+        if file.options.is_ring and file.options.scope == "process" and not file.is_scheduled
     ]
 
 

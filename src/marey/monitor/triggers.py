@@ -11,8 +11,8 @@ import shutil
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from typing import NamedTuple
 
 from marey import _native
 from marey.base.messages import describe, tell
@@ -21,8 +21,8 @@ from marey.capture.observers import Event, Observer
 from marey.capture.process_file import ProcessFile
 from marey.monitor import dumps, ring_steps
 from marey.monitor.rules import Limit, Rules
-from marey.patching.hooks import Undo, taking, wrap
-from marey.patching.imports import wrap_when_imported
+from marey.patching.hooks import Undo, taking
+from marey.patching.processes import watch_uncaught_exceptions
 from marey.sources.torch import attach_for_observer
 from marey.storage import folder, layout
 
@@ -110,11 +110,7 @@ class Triggers(loop.Part):
         for name, limit in rules.spans:
             yield self._watch_span(name, limit)
         if rules.has_exception:
-            yield wrap(sys, "excepthook", self._on_exception)
-            yield wrap(threading, "excepthook", self._on_thread_exception)
-            yield wrap_when_imported(  # Its processes print what they raise, and call no hook.
-                "multiprocessing.process", lambda module: wrap(module.BaseProcess, "run", self._run)
-            )
+            yield watch_uncaught_exceptions(self._dump_last_exception, self._on_thread_exception)
         if rules.stall_ns:
             _watching_stalls[self._id] = self
             if not self._watch_for_stall():
@@ -181,25 +177,13 @@ class Triggers(loop.Part):
                 self._dump(alarm.kind, alarm.reason)
                 self._next_ns = time.monotonic_ns() + self._rules.every_ns
 
-    def _on_exception(self, original: Callable[..., Any], *args: Any) -> None:
-        self._dump_last_exception(args[1])
-        original(*args)
-
-    def _run(self, original: Callable[[object], None], process: object) -> None:
-        try:
-            original(process)
-        except BaseException as error:
-            self._dump_last_exception(error)
-            raise
-
-    def _on_thread_exception(self, original: Callable[..., Any], args: Any) -> None:
+    def _on_thread_exception(self, error: BaseException) -> None:
         with self._raising:  # Threads may fail by the thousand.
             now_ns = time.monotonic_ns()
-            if is_due := _is_failure(args.exc_value) and now_ns >= self._next_for_exception_ns:
+            if is_due := _is_failure(error) and now_ns >= self._next_for_exception_ns:
                 self._next_for_exception_ns = now_ns + self._rules.every_ns
         if is_due:
-            self._dump("exception", f"nothing caught {describe(args.exc_value)}")
-        original(args)
+            self._dump("exception", f"nothing caught {describe(error)}")
 
     def _dump_last_exception(self, error: BaseException | None) -> None:
         if error is not None and error is not self._known_exception and _is_failure(error):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import _socket
 import os
 import selectors
 import time
@@ -10,6 +9,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 from marey.base.processes import process_facts
 from marey.control.channel import Channel, Message
+from marey.patching.private_names import sockets
 from marey.storage import places
 
 _REDIAL_SECONDS = 0.05
@@ -28,7 +28,7 @@ class Target:
     def connect(self) -> bool:
         """False if nothing listens there any more, as after an exec."""
         self.hang_up()
-        socket = _socket.socket(_socket.AF_UNIX, _socket.SOCK_STREAM)
+        socket = sockets.socket(sockets.AF_UNIX, sockets.SOCK_STREAM)
         try:
             socket.setblocking(False)
             with places.short_address(self._entry.path) as address:

@@ -29,7 +29,7 @@ def find_sources() -> dict[str, type[Source]]:
 def register_early() -> None:
     """Sign up with NVTX, whose clients look for a tool only once, for later captures."""
     knob = knobs.from_environment(find_sources(), lambda problem: None).get("disable")
-    chosen = [each.options.sources for each in children.read_invitations()]
+    chosen = [each.options.sources for each in children.inherited_specs()]
     is_disabled = knob is not None and (knob["value"] == "all" or "nvtx" in knob["value"])
     if not is_disabled and any(each is None or "nvtx" in each for each in chosen or [None]):
         nvtx.register_early()

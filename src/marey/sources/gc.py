@@ -2,27 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
-import gc
-
 from marey import _native
 from marey.capture.process_file import ProcessFile
 from marey.capture.source import Source
-from marey.patching.hooks import SharedHook, Undo
+from marey.patching.callbacks import are_collections_hooked, hook_collections
+from marey.patching.hooks import SharedHook
 
-
-def _install() -> Undo:
-    if _native.on_collection not in gc.callbacks:  # Ctrl-C or a fork can leave it behind.
-        gc.callbacks.append(_native.on_collection)
-
-    def undo() -> None:
-        with contextlib.suppress(ValueError):
-            gc.callbacks.remove(_native.on_collection)
-
-    return undo
-
-
-_hook = SharedHook(_install)
+_hook = SharedHook(hook_collections)
 
 
 class GcSource(Source):
@@ -32,7 +18,7 @@ class GcSource(Source):
         _hook.hold(self) if is_warm else _hook.release(self)
 
     def stop(self, file: ProcessFile) -> None:
-        if _hook.is_held_by(self) and _native.on_collection not in gc.callbacks:
+        if _hook.is_held_by(self) and not are_collections_hooked():
             message = "Collections are missing: the program emptied gc.callbacks."
             file.report("source_failed", message)
         _hook.release(self)

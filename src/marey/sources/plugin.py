@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from typing import Any, SupportsFloat
+from typing import Any, SupportsFloat, cast
 
 from marey import _native
+from marey.base.health import HealthCode
 from marey.base.plugins import find_plugins
 from marey.capture.process_file import ProcessFile
 from marey.capture.source import Source
@@ -38,7 +39,7 @@ class Sink:
 
     def report(self, code: str, message: str, count: int = 1) -> None:
         """Say in health what the trace lacks. The first time, this also warns."""
-        self._file.report(str(code), str(message), int(count))
+        self._file.report(cast(HealthCode, str(code)), str(message), int(count))  # Or its own.
 
 
 class PluginSource(Source):

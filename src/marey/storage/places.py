@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import _socket
 import contextlib
 import os
 import re
@@ -12,6 +11,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from marey.base.processes import process_facts, start_time
+from marey.patching.private_names import sockets
 from marey.storage.staging import private_folder
 
 FOLDER_VARIABLE = "MAREY_RUNTIME_DIR"
@@ -101,7 +101,7 @@ def remove_stale_sockets() -> None:
 
 
 def _is_refusing(path: str) -> bool:
-    probe = _socket.socket(_socket.AF_UNIX, _socket.SOCK_STREAM)
+    probe = sockets.socket(sockets.AF_UNIX, sockets.SOCK_STREAM)
     try:
         probe.setblocking(False)
         with short_address(path) as address:

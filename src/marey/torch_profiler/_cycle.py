@@ -67,7 +67,7 @@ class Cycle:
         self._tid = threading.get_native_id()
         self._outer_frames = _open_frames() if settings.stack else []
         folder = make_folder()
-        capture = Capture(folder, options, find_sources(), invites_children=False)
+        capture = Capture(folder, options, find_sources(), records_children=False)
         delete_with(self, capture, folder)
         self._capture = capture.start()
         if self._paused:

@@ -108,14 +108,16 @@ def run(
     if window_ns is not None:
         now_ns = time.monotonic_ns()
         window_ns = (now_ns + window_ns[0], min(now_ns + window_ns[1], _NEVER_NS))
-    invitations = [
-        *children.read_invitations(),
-        children.Invitation(path, chosen, ranks=rank_ranges, steps=step_range, window_ns=window_ns),
+    specs = [
+        *children.inherited_specs(),
+        children.CaptureSpec(
+            path, chosen, ranks=rank_ranges, steps=step_range, window_ns=window_ns
+        ),
     ]
     environment["MAREY_LISTEN"] = environment.get("MAREY_LISTEN") or "1"
     status = supervise(
         program.command,
-        environment | children.environment_for(invitations, environment),
+        environment | children.environment_for(specs, environment),
         watch=lambda pid: child_watch.watch_tree(pid, path),
     )
     try:

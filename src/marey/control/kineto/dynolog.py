@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import _socket
 import contextlib
 import os
 import struct
@@ -14,6 +13,7 @@ from collections.abc import Callable
 from marey import _native
 from marey.base.messages import warn
 from marey.capture import loop, process_steps
+from marey.patching.private_names import sockets
 from marey.sources.gpu import present_sources
 from marey.storage import places
 
@@ -103,7 +103,7 @@ class DynologClient(loop.Part):
         return self._is_worth_tracing
 
     def _bind(self) -> loop.OwnSocket | None:
-        own = loop.OwnSocket(_socket.socket(_socket.AF_UNIX, _socket.SOCK_DGRAM))
+        own = loop.OwnSocket(sockets.socket(sockets.AF_UNIX, sockets.SOCK_DGRAM))
         try:
             self._unlink()
             own.socket.bind(self._own_address)
@@ -132,7 +132,7 @@ class DynologClient(loop.Part):
                 )
                 self._unanswered = min(self._unanswered + 1, _MOST_LATE_ANSWERS)
 
-    def _receive(self, socket: _socket.socket) -> None:
+    def _receive(self, socket: sockets.socket) -> None:
         self._rest_until_ns = 0
         for _ in range(_MOST_READ_IN_A_TURN):
             try:

@@ -51,7 +51,7 @@ def absences(rosters: Rosters, paths: list[Path], files: list[RecordingFile]) ->
 
 
 def _is_disabled(file: RecordingFile) -> bool:
-    """A capture that is turned off invites no children."""
+    """A capture that is turned off records no children."""
     match file.fact("description", "knobs", dict):
         case {"disable": {"value": "all"}}:
             return True

@@ -2,25 +2,26 @@
 
 from __future__ import annotations
 
-import _thread
+import threading
 from collections.abc import Callable
 
 from marey import _native
 from marey.base.messages import pass_on_interruption
 from marey.capture import lifecycle
+from marey.patching.threads import start_hidden_thread
 
 
 class Errand:
-    """Starts at once. It is no threading.Thread, which the program could see or wait for."""
+    """Starts at once. Its caller waits for only as long as it chooses."""
 
     def __init__(self, work: Callable[[], object]) -> None:
         self._work = work
         self._error: BaseException | None = None
-        self._running = _thread.allocate_lock()
+        self._running = threading.Lock()
         self._running.acquire()
         self._is_done = False
         try:
-            _thread.start_new_thread(self._run, (True,))
+            start_hidden_thread(lambda: self._run(True))
         except RuntimeError as error:  # No thread is to be had, as at exit on early Python 3.12.
             pass_on_interruption(error)
             self._run(False)
@@ -28,7 +29,7 @@ class Errand:
     def _run(self, has_own_thread: bool) -> None:
         try:
             if has_own_thread:
-                lifecycle.helping_threads.add(_thread.get_ident())
+                lifecycle.helping_threads.add(threading.get_ident())
                 _native.mute_gpu_calls()
             self._work()
         except BaseException as error:
@@ -36,7 +37,7 @@ class Errand:
         finally:
             self._is_done = True
             self._running.release()
-            lifecycle.helping_threads.discard(_thread.get_ident())
+            lifecycle.helping_threads.discard(threading.get_ident())
 
     def wait(self, seconds: float) -> bool:
         """Returns whether it is done, or raises what it raised."""

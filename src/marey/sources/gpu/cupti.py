@@ -11,6 +11,7 @@ from ctypes import byref, c_char_p, c_uint32
 from typing import NamedTuple
 
 from marey import _native
+from marey.base.health import HealthCode
 from marey.sources.gpu import cuda_calls, locate
 from marey.sources.gpu.calls import UNRECORDED, Role
 from marey.sources.gpu.cuda_driver import Driver
@@ -155,7 +156,7 @@ class Cupti(Tracer):
             )
         return f"{function} failed with {problem}."
 
-    def _find_cautions(self, state: _State) -> Iterator[tuple[str, str]]:
+    def _find_cautions(self, state: _State) -> Iterator[tuple[HealthCode, str]]:
         if not state.sees_calls and not state.is_displaced:
             message = (
                 "GPU work is recorded without its calls or links, because torch.profiler has kept "

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from typing import NamedTuple
 
+from marey.base.health import HealthCode
 from marey.base.messages import pass_on_interruption, warn
 from marey.base.units import parse_duration_ns
 
@@ -14,7 +15,7 @@ _DEFAULT_WAIT = "5s"
 
 
 class Loss(NamedTuple):
-    code: str
+    code: HealthCode
     message: str
     launches: int
 

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING
 
 from marey import _native
+from marey.base.health import HealthCode
 from marey.base.messages import describe, pass_on_interruption, warn
 from marey.capture import lifecycle
 from marey.capture.process_file import ProcessFile
@@ -120,7 +121,7 @@ class Session:
             message = f"A call to {self._title} did not return, so GPU events may be missing."
             self._tell_once(file, "gpu_stuck", message)
 
-    def _tell_once(self, file: ProcessFile, code: str, message: str) -> None:
+    def _tell_once(self, file: ProcessFile, code: HealthCode, message: str) -> None:
         if (file, code) not in self._told:
             self._told.add((file, code))
             file.report(code, message, is_warning=code != "gpu_yielded")

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
 from marey import _native
+from marey.base.health import HealthCode
 from marey.capture.knobs import Knob
 from marey.sources.gpu.calls import Role
 from marey.sources.gpu.losses import Loss
@@ -48,7 +49,7 @@ class Tracer(abc.ABC):
     def __init__(self, kind: int) -> None:
         self.native = _native.GpuTracer(kind)
         self.follows_torch_profiler = False  # It has run in this process.
-        self.cautions: list[tuple[str, str]] = []  # For the health of each capture that it serves.
+        self.cautions: list[tuple[HealthCode, str]] = []  # For each capture that it serves.
         self._undos: list[Callable[[], object]] = []
 
     @abc.abstractmethod

@@ -143,4 +143,4 @@ def _tidy() -> None:
 
 
 _hooks = SharedHook(_install)
-lifecycle.thread_tidiers.append(_tidy)
+lifecycle.after_each_stop.append(_tidy)

@@ -7,7 +7,6 @@ from collections.abc import Callable
 from typing import Any
 
 from marey import _native
-from marey.capture import lifecycle
 from marey.patching.hooks import Undo, undo_all, wrap
 
 assert sys.version_info >= (3, 12)
@@ -21,7 +20,8 @@ _free_tool_id = sys.monitoring.free_tool_id
 
 
 class _Tool:
-    def __init__(self) -> None:
+    def __init__(self, on_displaced: Callable[[], None]) -> None:
+        self._on_displaced = on_displaced
         events = sys.monitoring.events
         on_call, on_return = _native.monitoring_callbacks()
         self._callbacks = {
@@ -50,11 +50,7 @@ class _Tool:
         if self.id is not None and args[:1] == (self.id,):
             self.move_to(_free_id())
             if self.id is None:
-                lifecycle.report_to_all(
-                    "calls_missed",
-                    "Python calls are missing from when the program took every id of "
-                    'sys.monitoring. Use python="sample".',
-                )
+                self._on_displaced()
         return original(*args)
 
     def hide(self, original: Callable[..., Any], *args: Any) -> Any:
@@ -65,13 +61,14 @@ def _free_id() -> int | None:
     return next((each for each in _TOOL_IDS if _get_tool(each) is None), None)
 
 
-def install() -> Undo:
+def hook_calls(on_displaced: Callable[[], None]) -> Undo:
+    """`on_displaced` is called if the program takes every id."""
     # Ctrl-C or a fork can leave one of ours behind.
     chosen = next((each for each in _TOOL_IDS if _get_tool(each) == _NAME), _free_id())
     if chosen is None:
         users = ", ".join(str(_get_tool(each)) for each in sorted(_TOOL_IDS))
         raise RuntimeError(f"sys.monitoring has no free id. Turn off one of: {users}")
-    tool = _Tool()
+    tool = _Tool(on_displaced)
     tool.move_to(chosen)
     return undo_all(
         lambda: tool.move_to(None),

@@ -5,41 +5,32 @@ from __future__ import annotations
 import sys
 
 from marey import _native
+from marey.capture import lifecycle
 from marey.capture.process_file import ProcessFile
 from marey.capture.source import Source
-from marey.patching.hooks import SharedHook, Undo
-
-if sys.version_info >= (3, 12):
-    from marey.sources.python.monitoring import install as _install
-
-    def _check_hooks(file: ProcessFile) -> None:
-        """sys.monitoring lets tools work side by side."""
-
-else:
-
-    def _install() -> Undo:
-        original = sys.setprofile
-        sys.setprofile = sharing = _native.sharing_setprofile(original)
-        _native.set_profile_hook(True)
-
-        def undo() -> None:
-            _native.set_profile_hook(False)
-            if sys.setprofile is sharing:
-                sys.setprofile = original
-
-        return undo
-
-    def _check_hooks(file: ProcessFile) -> None:
-        if count := _native.count_unhooked_threads():
-            file.report(
-                "calls_missed",
-                "Python calls are missing on threads where another profiler took Python 3.11's one "
-                'profile hook. Use python="sample", or Python 3.12 or later.',
-                count,
-            )
+from marey.patching.callbacks import hook_calls
+from marey.patching.hooks import SharedHook
 
 
-_call_hook = SharedHook(_install)
+def _report_displaced() -> None:
+    lifecycle.report_to_all(
+        "calls_missed",
+        "Python calls are missing from when the program took every id of sys.monitoring. "
+        'Use python="sample".',
+    )
+
+
+def _report_unhooked_threads(file: ProcessFile) -> None:
+    if sys.version_info < (3, 12) and (count := _native.count_unhooked_threads()):
+        file.report(
+            "calls_missed",
+            "Python calls are missing on threads where another profiler took Python 3.11's one "
+            'profile hook. Use python="sample", or Python 3.12 or later.',
+            count,
+        )
+
+
+_call_hook = SharedHook(lambda: hook_calls(_report_displaced))
 
 
 class PythonSource(Source):
@@ -63,6 +54,6 @@ class PythonSource(Source):
 
     def stop(self, file: ProcessFile) -> None:
         if _call_hook.is_held_by(self):
-            _check_hooks(file)
+            _report_unhooked_threads(file)
         _call_hook.release(self)
         self._is_hooked = False

@@ -1,0 +1,29 @@
+"""The codes by which a trace says what it lacks. docs/reading.md gives their meanings."""
+
+from typing import Literal
+
+# fmt: off
+HealthCode = Literal[
+    # How a process's recording began and ended.
+    "delay_not_reached", "disabled", "dump_failed", "dumped", "nothing_recorded", "process_killed",
+    "process_not_recorded", "request_not_met", "several_runs", "steps_counted_again",
+    "steps_not_reached", "still_recording", "stopped_by_someone_else", "unfinished_events",
+    # What the recorder had no room or no time for.
+    "disk_full", "disk_share_reached", "events_dropped", "max_size_reached", "metadata_dropped",
+    "missed_ticks", "unread_stacks", "values_shortened",
+    # Sources, and what they depend on.
+    "allocations_unseen", "bad_knob", "calls_missed", "no_background_thread", "nvtx_unavailable",
+    "observer_failed", "source_failed", "source_unavailable", "torch_details_unavailable",
+    "torch_slot_gap", "torch_unavailable", "wall_clock_stepped",
+    # GPUs.
+    "cupti_clock_risky", "gpu_before_launch", "gpu_dropped", "gpu_late_start", "gpu_stuck",
+    "gpu_unavailable", "gpu_unflushed", "gpu_unknown_records", "gpu_unlinked", "gpu_untimed",
+    "gpu_work_missing", "gpu_yielded",
+    # Files, and the events in them.
+    "durations_invalid", "events_repaired", "events_unreadable", "fields_dropped", "file_cut_off",
+    "file_damaged", "file_missing", "file_repeated", "file_truncated", "file_unreadable",
+    "flows_dropped", "unknown_records", "unmatched_ends",
+    # Jobs, questions and exports.
+    "cut", "no_data", "rank_assumed", "rank_repeated", "ranks_missing",
+]
+# fmt: on
