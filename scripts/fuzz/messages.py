@@ -16,10 +16,10 @@ from pathlib import Path
 
 from marey.base.options import Options
 from marey.control.kineto.dynolog import DynologClient
-from marey.control.machine import Machine, RefusedError
-from marey.control.on_demand import Job
+from marey.control.on_demand import AcceptedRequest
 from marey.control.request import Request
-from marey.control.server import Server
+from marey.control.request_machine import RefusedError, RequestMachine
+from marey.control.server import ControlServer
 
 SOURCES = [f"src/marey/control/{name}.py" for name in ("server", "request")]
 
@@ -30,21 +30,23 @@ class _NoRecorder:
 
 
 class _Requests:
-    job: Job | None = None
+    accepted: AcceptedRequest | None = None
 
-    def submit(self, request: Request, on_change: Callable[[Job], None], **_: bool) -> Job:
-        if self.job is not None:
+    def submit(
+        self, request: Request, on_change: Callable[[AcceptedRequest], None], **_: bool
+    ) -> AcceptedRequest:
+        if self.accepted is not None:
             raise RefusedError("it is busy.")
-        machine = Machine(request, _NoRecorder(), time, lambda: 1)
+        machine = RequestMachine(request, _NoRecorder(), time, lambda: 1)
         machine.begin()
-        self.job = Job(machine, "", on_change)
-        return self.job
+        self.accepted = AcceptedRequest(machine, "", on_change)
+        return self.accepted
 
 
 @functools.cache
-def _ends() -> tuple[Server, _Requests, str, DynologClient]:
+def _ends() -> tuple[ControlServer, _Requests, str, DynologClient]:
     requests = _Requests()
-    server = Server(os.getcwd(), requests)
+    server = ControlServer(os.getcwd(), requests)
     [path] = Path().glob("*.sock")
     # It never gets a turn, so it opens no socket.
     return server, requests, path.name, DynologClient(print, bool, 1, is_forked=False)
@@ -52,7 +54,7 @@ def _ends() -> tuple[Server, _Requests, str, DynologClient]:
 
 def parse(data: bytes) -> None:
     server, requests, address, dynolog = _ends()
-    requests.job = None
+    requests.accepted = None
     dynolog._is_answer(data, dynolog._daemon)
     answers = b""
     with socket.socket(socket.AF_UNIX) as client:
@@ -64,9 +66,9 @@ def parse(data: bytes) -> None:
             server.take_turn()
             with contextlib.suppress(ConnectionError, BlockingIOError):
                 answers += client.recv(1 << 20)
-            if requests.job is not None:
-                requests.job.machine.on_step(2)
-                requests.job.machine.tick()
+            if requests.accepted is not None:
+                requests.accepted.machine.on_step(2)
+                requests.accepted.machine.tick()
     server.take_turn()
     assert len(server.descriptors()) == 1, "a connection is left open"
     for line in answers.split(b"\n")[:-1]:

@@ -125,11 +125,11 @@ class Capture:
 
 def _set_up_ring(file: ProcessFile) -> None:
     if file.options.is_ring:
-        from marey.storage import places
+        from marey.storage import runtime_folder
 
         if not file.is_forked:
-            places.remove_stale_ring_links()
-        places.link_ring(file.local_path)
+            runtime_folder.remove_stale_ring_links()
+        runtime_folder.link_ring(file.local_path)
     if file.options.dump_on:
         from marey.monitor.triggers import Triggers
 

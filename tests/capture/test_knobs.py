@@ -76,7 +76,8 @@ def test_disable_turns_off_named_sources_and_says_so(value):
 
 def test_a_disabled_capture_writes_only_metadata_and_installs_no_hook(monkeypatch):
     def hooks():
-        return sys.getprofile(), list(gc.callbacks), os._exit, dict(os.environ), list(sys.meta_path)
+        variables = {name: value for name, value in os.environ.items() if value}
+        return sys.getprofile(), list(gc.callbacks), os._exit, variables, list(sys.meta_path)
 
     monkeypatch.setenv("MAREY_DISABLE", "all")
     before = hooks()

@@ -24,7 +24,7 @@ from support.listening import (
 from support.processes import finish, hear, say, started_under_marey, wait_until
 
 from marey.cli.commands import ps
-from marey.storage import places
+from marey.storage import runtime_folder
 
 pytestmark = pytest.mark.quick
 
@@ -108,8 +108,8 @@ def test_children_and_grandchildren_listen_but_not_multiprocessings_helpers(meth
         def child(pipe):
             if (grandchild := os.fork()) == 0:
                 threads = os.listdir("/proc/self/task")
-                from marey.capture import loop
-                pipe.send((os.getpid(), os.getppid(), len(threads), len(loop._parts)))
+                from marey.capture import control_thread
+                pipe.send((os.getpid(), os.getppid(), len(threads), len(control_thread._tasks)))
                 pipe.recv()
                 os._exit(0)
             os.waitpid(grandchild, 0)
@@ -153,7 +153,7 @@ def test_forks_raise_no_warning_and_leave_the_parent_listening():
 def test_a_fork_in_the_middle_of_a_turn_gives_the_child_the_usual_switch_interval():
     source = """
         import os, sys, marey
-        from marey.capture import loop
+        from marey.capture import control_thread
         from marey.patching.threads import short_switch_interval
 
         sys.setswitchinterval(0.003)
@@ -203,7 +203,7 @@ def test_a_long_runtime_folder_is_no_obstacle(monkeypatch):
 
 
 def test_a_folder_that_others_can_write_to_is_not_used():
-    Path(places.own_folder()).chmod(0o777)
+    Path(runtime_folder.own_folder()).chmod(0o777)
     with running(IDLE) as job:
         assert sockets() == {}
         assert "cannot listen" in finish(job)
@@ -260,8 +260,8 @@ def test_it_leaves_no_trace_in_the_interpreter():
     source = f"""
         usual = sys.getswitchinterval()
         {IDLE}
-        from marey.capture import loop
-        loop.close()
+        from marey.capture import control_thread
+        control_thread.close()
         print(threading.active_count(), sys.getswitchinterval(), "typer" in sys.modules)
     """
     with running(source) as job:

@@ -5,8 +5,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from marey.base.options import Options
-from marey.control.machine import Machine, Outcome, RefusedError, State
 from marey.control.request import Request, decode
+from marey.control.request_machine import RefusedError, RequestMachine, RequestOutcome, RequestState
 
 pytestmark = pytest.mark.quick
 
@@ -23,7 +23,9 @@ class World:
         self.calls, self.marks = [], []
         self.has_leader_ended = False
         self.while_warming = lambda: None
-        self.machine = Machine(Request("/out", OPTIONS, **fields), self, self, lambda: self.step)
+        self.machine = RequestMachine(
+            Request("/out", OPTIONS, **fields), self, self, lambda: self.step
+        )
 
     def monotonic_ns(self):
         return 77 * SECOND + self.now_ns
@@ -93,12 +95,12 @@ def begun(**fields):
 
 def test_a_duration_starts_at_once():
     world = begun(duration_ns=2 * SECOND)
-    assert world.machine.state is State.COLLECTING
+    assert world.machine.state is RequestState.COLLECTING
     world.take_steps(3, seconds=0.5)
     world.wait(9)
     assert world.times() == {"open": 0, "warm": 0, "record": 0, "halt": 2, "close": 2}
     assert world.marks == [11, 12, 13]
-    assert world.machine.outcome == Outcome(True, None, 3, 2 * SECOND, "")
+    assert world.machine.outcome == RequestOutcome(True, None, 3, 2 * SECOND, "")
 
 
 def test_it_goes_through_every_state_in_order():
@@ -108,7 +110,7 @@ def test_it_goes_through_every_state_in_order():
         world.now_ns += max(due_ns - world.monotonic_ns(), 0)
         world.machine.tick()
         states.append(world.machine.state)
-    assert states == list(State)
+    assert states == list(RequestState)
     assert world.times() == {"open": 0, "warm": 7, "record": 10, "halt": 11, "close": 11}
 
 
@@ -129,7 +131,7 @@ def test_hooks_go_in_ahead_of_a_set_time():
 def test_a_start_that_has_just_passed_means_now_and_says_so():
     world = begun(duration_ns=SECOND, start_at_ns=EPOCH - 3 * SECOND)
     world.wait(1)
-    assert world.machine.outcome == Outcome(True, None, 0, SECOND, "it began 3.00 s late.")
+    assert world.machine.outcome == RequestOutcome(True, None, 0, SECOND, "it began 3.00 s late.")
 
 
 @pytest.mark.parametrize(
@@ -170,7 +172,7 @@ def test_where_steps_start(fields, warm, first):
     assert world.names() == ["open", "warm", "record", "halt", "close"]
     assert [world.steps()[call] for call in ("warm", "record", "halt")] == [warm, first, first + 3]
     assert world.marks == [first, first + 1, first + 2]
-    assert world.machine.outcome == Outcome(True, first, 3, 3 * SECOND, "")
+    assert world.machine.outcome == RequestOutcome(True, first, 3, 3 * SECOND, "")
 
 
 def test_the_step_that_ends_it_does_not_close_it():
@@ -178,7 +180,7 @@ def test_the_step_that_ends_it_does_not_close_it():
     world.take_steps(1)
     world.step += 1
     world.machine.on_step(world.step)
-    assert (world.machine.state, world.names()[-1]) == (State.FINISHING, "halt")
+    assert (world.machine.state, world.names()[-1]) == (RequestState.FINISHING, "halt")
 
 
 @pytest.mark.parametrize("taken", [0, 2])
@@ -210,7 +212,7 @@ def test_a_held_request_starts_where_it_is_told(told, first, problem):
     world.machine.release(told)
     world.machine.release(30)
     world.take_steps(30)
-    assert world.machine.outcome == Outcome(True, first, 2, 0, problem)
+    assert world.machine.outcome == RequestOutcome(True, first, 2, 0, problem)
 
 
 def test_a_held_duration_counts_from_its_release():
@@ -228,7 +230,9 @@ def test_a_cancel_keeps_what_there_is(seconds, has_events):
     world.machine.cancel("first")
     world.machine.cancel("second")
     world.wait(100)
-    assert world.machine.outcome == Outcome(has_events, None, 0, has_events * SECOND, "first")
+    assert world.machine.outcome == RequestOutcome(
+        has_events, None, 0, has_events * SECOND, "first"
+    )
 
 
 def test_a_cancel_while_the_hooks_go_in_is_final():
@@ -242,11 +246,11 @@ def test_a_cancel_while_the_hooks_go_in_is_final():
 def test_a_follower_ends_with_its_leader_or_by_itself(is_cancelled):
     world = begun(leader_path="/out/leader")
     world.wait(3)
-    assert world.machine.state is State.COLLECTING
+    assert world.machine.state is RequestState.COLLECTING
     world.machine.cancel("the end") if is_cancelled else setattr(world, "has_leader_ended", True)
     world.machine.tick()
     world.wait()
-    assert world.machine.outcome == Outcome(True, None, 0, 3 * SECOND, "")
+    assert world.machine.outcome == RequestOutcome(True, None, 0, 3 * SECOND, "")
 
 
 def test_a_close_that_fails_still_ends_it():
@@ -254,7 +258,7 @@ def test_a_close_that_fails_still_ends_it():
     world.close = lambda outcome: 1 / 0
     with pytest.raises(ZeroDivisionError):
         world.wait(2)
-    assert world.machine.state is State.DONE
+    assert world.machine.state is RequestState.DONE
 
 
 def _seconds(least, most):
@@ -302,7 +306,7 @@ def test_any_request_ends_once_and_meets_its_terms_or_says_why_not(fields, event
             "cancel": lambda number: world.machine.cancel("cancelled"),
         }[event](number)
         states.append(world.machine.state)
-    assert states == sorted(states, key=list(State).index)
+    assert states == sorted(states, key=list(RequestState).index)
     assert world.names() in (
         ["open", "halt", "close"],
         ["open", "warm", "halt", "close"],

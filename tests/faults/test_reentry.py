@@ -267,7 +267,7 @@ def test_a_child_does_not_wait_for_a_thread_that_was_importing_a_part_of_marey()
         is_importing, has_forked = threading.Event(), threading.Event()
 
         def linger(frame, event, argument):
-            if frame.f_globals["__name__"] == "marey.storage.places":
+            if frame.f_globals["__name__"] == "marey.storage.runtime_folder":
                 is_importing.set()
                 has_forked.wait()
 

@@ -171,7 +171,7 @@ def test_a_stop_that_is_interrupted_says_that_work_is_missing():
         import signal
 
         def interrupt_the_wait(number, frame):
-            if frame.f_code.co_qualname == "Errand.wait":
+            if frame.f_code.co_qualname == "BoundedCall.wait":
                 signal.setitimer(signal.ITIMER_REAL, 0)
                 raise KeyboardInterrupt
 

@@ -13,7 +13,7 @@ import signal, sys, types
 import marey, simulated_hip
 
 def interrupt_the_wait(number, frame):
-    if frame.f_code.co_qualname == "Errand.wait":
+    if frame.f_code.co_qualname == "BoundedCall.wait":
         signal.setitimer(signal.ITIMER_REAL, 0)
         may_open.set()
         raise {error}("from the handler")

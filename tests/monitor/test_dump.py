@@ -27,7 +27,7 @@ from support.processes import (
 import marey
 from marey.analysis.summary import summarise
 from marey.formats.recording import Recording
-from marey.storage import layout, places
+from marey.storage import layout, runtime_folder
 
 DUMP = "dump.marey"
 MANY = 30_000
@@ -281,7 +281,9 @@ def test_links_to_rings_that_are_gone_are_cleared():
         marey.profile(name, sources=[], ring="64KB").start().stop()
     shutil.rmtree("first.marey")
     with marey.profile("third.marey", sources=[], ring="64KB"):
-        targets = {Path(entry.path).resolve().parent.name for entry in places.entries(".ring")}
+        targets = {
+            Path(entry.path).resolve().parent.name for entry in runtime_folder.entries(".ring")
+        }
 
     assert targets == {OUTPUT, "third.marey"}
 

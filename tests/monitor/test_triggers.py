@@ -130,7 +130,9 @@ def test_the_slowest_alarm_waits_out_the_rate_limit_or_the_stop(clock):
     with ring("step=50ms", "every=2s"):
         clock.step(1)
         clock.step(60)
-        wait_until(lambda: any(getattr(part, "_next_ns", 0) for part in triggers.loop._parts))
+        wait_until(
+            lambda: any(getattr(part, "_next_ns", 0) for part in triggers.control_thread._tasks)
+        )
         for milliseconds in (70, 90, 80):
             clock.step(milliseconds)
         assert len(dumps()) == 1

@@ -163,9 +163,9 @@ def test_ctrl_c_before_the_start_leaves_nothing():
 )
 def test_a_program_that_ends_first_leaves_what_it_recorded(ending, message):
     source = f"""
-        from marey.capture import loop
+        from marey.capture import control_thread
         print("ready")
-        while not loop._parts[-1].job:
+        while not control_thread._tasks[-1].accepted:
             time.sleep(0.002)
         marey.mark("last")
         {ending}

@@ -10,13 +10,13 @@ from support.processes import OUTPUT, finish, hear, say, started
 
 import marey
 from marey.operate import targets
-from marey.storage import places
+from marey.storage import runtime_folder
 
 pytestmark = pytest.mark.skipif(sys.version_info < (3, 14), reason="needs Python 3.14")
 
 
 def leftovers():
-    return [name for name in os.listdir(places.own_folder()) if not name.endswith(".sock")]
+    return [name for name in os.listdir(runtime_folder.own_folder()) if not name.endswith(".sock")]
 
 
 def test_a_process_is_made_to_listen_and_stays_so():

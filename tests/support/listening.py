@@ -15,7 +15,7 @@ from marey import cli
 from marey.base.options import Options
 from marey.control.request import Request
 from marey.operate import client
-from marey.storage import folder, places
+from marey.storage import folder, runtime_folder
 from support.processes import MAREY, OUTPUT, hear, started, started_python, wait_until
 
 LISTEN = {"MAREY_LISTEN": "1"}
@@ -106,7 +106,9 @@ def wait_until_reading(job):
 
 
 def sockets():
-    return {entry.pid: Path(entry.path) for entry in places.entries(".sock", of_everyone=True)}
+    return {
+        entry.pid: Path(entry.path) for entry in runtime_folder.entries(".sock", of_everyone=True)
+    }
 
 
 def request_fields(output=OUTPUT, **fields):
@@ -120,7 +122,7 @@ class Line:
 
     def __init__(self, pid):
         self.socket = socket.socket(socket.AF_UNIX)
-        with places.short_address(str(sockets()[pid])) as address:
+        with runtime_folder.short_address(str(sockets()[pid])) as address:
             self.socket.connect(address)
         self.socket.settimeout(120)
         self._file = self.socket.makefile("rb")

@@ -6,7 +6,7 @@ import json
 import struct
 from typing import Any
 
-from marey.capture.loop import OwnSocket
+from marey.capture.control_thread import OwnSocket
 from marey.patching.private_names import sockets
 
 Message = dict[str, Any]

@@ -7,14 +7,14 @@ from collections.abc import Callable
 
 from marey import sources
 from marey.base.messages import pass_on_interruption, warn
-from marey.capture import lifecycle, loop, process_steps
+from marey.capture import control_thread, lifecycle, process_steps
 from marey.control.kineto import requests
 from marey.control.on_demand import OnDemand
-from marey.control.server import Server
+from marey.control.server import ControlServer
 from marey.monitor import ring_steps
 from marey.patching import hooks, processes
 from marey.patching.imports import when_imported
-from marey.storage import places
+from marey.storage import runtime_folder
 
 VARIABLE = "MAREY_LISTEN"
 
@@ -42,15 +42,15 @@ def listen(preempt: Callable[[], object], folder: str | None = None) -> None:
         if _has_hooks:
             return
         _has_hooks = True
-    places.remove_stale_sockets()
+    runtime_folder.remove_stale_sockets()
     sources.register_early()
     process_steps.count_optimizer_steps()
-    when_imported("torch", _get_ready)
-    processes.before_abrupt_exit(loop.close)
+    when_imported("torch", _import_sources)
+    processes.before_abrupt_exit(control_thread.close)
     lifecycle.after_continuing_in_child.append(lambda: _renew(preempt, folder))
 
 
-def _get_ready(_torch: object) -> None:
+def _import_sources(_torch: object) -> None:
     """Next to torch's import this is nothing. In a busy job it would double a request's wait."""
     __import__("marey.sources.torch.bridge")
     sources.find_sources()
@@ -59,9 +59,9 @@ def _get_ready(_torch: object) -> None:
 def _open(preempt: Callable[[], object], folder: str | None, *, is_forked: bool) -> None:
     global _listening_pid
     on_demand = OnDemand(preempt)
-    server = Server(folder or places.own_folder(), on_demand)
+    server = ControlServer(folder or runtime_folder.own_folder(), on_demand)
     try:
-        loop.add(server)
+        control_thread.add(server)
     except OSError:
         server.close()
         raise
@@ -69,9 +69,11 @@ def _open(preempt: Callable[[], object], folder: str | None, *, is_forked: bool)
     ring_steps.mark_optimizer_steps()
     on_demand.follow_parent()
     has_dynolog = os.environ.get(VARIABLE, "").strip().lower() == "dynolog"
-    for part in requests.ways_in(on_demand, has_dynolog=has_dynolog, is_forked=is_forked):
-        loop.add(part)
-    loop.add(on_demand)  # Last, so that it closes first, while it can still tell its outcome.
+    for task in requests.request_sources(on_demand, has_dynolog=has_dynolog, is_forked=is_forked):
+        control_thread.add(task)
+    control_thread.add(
+        on_demand
+    )  # Last, so that it closes first, while it can still tell its outcome.
 
 
 def _renew(preempt: Callable[[], object], folder: str | None) -> None:

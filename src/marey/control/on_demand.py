@@ -9,11 +9,11 @@ import time
 from collections.abc import Callable
 
 from marey.base.messages import describe
-from marey.capture import lifecycle, loop, process_steps
+from marey.capture import control_thread, lifecycle, process_steps
 from marey.capture.children import CaptureSpec
 from marey.capture.state_machine import CaptureMachine
-from marey.control.machine import Machine, Outcome, RefusedError, State
 from marey.control.request import Request
+from marey.control.request_machine import RefusedError, RequestMachine, RequestOutcome, RequestState
 from marey.patching.hooks import Undo
 from marey.sources import find_sources
 from marey.storage import layout
@@ -51,7 +51,7 @@ class _RequestedCapture:
             if value := getattr(request, key):
                 file.add_metadata(key, value)
         if file.is_disabled:
-            self.close(Outcome(False, None, 0, 0, ""))
+            self.close(RequestOutcome(False, None, 0, 0, ""))
             raise RefusedError("its disable knob is at `all`. Unset MAREY_DISABLE for the job.")
 
     def warm(self) -> None:
@@ -71,7 +71,7 @@ class _RequestedCapture:
         is_orphan = not layout.is_live(self._request.leader_path)
         return self._file.recorder.is_over() or not self.capture.is_live or is_orphan
 
-    def close(self, outcome: Outcome) -> None:
+    def close(self, outcome: RequestOutcome) -> None:
         if outcome.problem:
             message = f"This is not quite what was asked for: {outcome.problem}"
             self._file.report("request_not_met", message, is_warning=False)
@@ -80,37 +80,41 @@ class _RequestedCapture:
             self._file.withdraw()
 
 
-class Job:
-    """A request that has been accepted."""
-
-    def __init__(self, machine: Machine, local_path: str, on_change: Callable[[Job], None]) -> None:
+class AcceptedRequest:
+    def __init__(
+        self, machine: RequestMachine, local_path: str, on_change: Callable[[AcceptedRequest], None]
+    ) -> None:
         self.machine = machine
         self.local_path = local_path
         self.on_change = on_change
-        self.told: State | None = None
+        self.told: RequestState | None = None
         self.for_children: Request | None = None
 
 
-class OnDemand(loop.Part):
+class OnDemand(control_thread.ControlTask):
     def __init__(self, preempt: Callable[[], object]) -> None:
         self._preempt = preempt
-        self.job: Job | None = None
+        self.accepted: AcceptedRequest | None = None
         self._unwatch: Undo = lambda: None
         self._telling = threading.RLock()
 
     def submit(
-        self, request: Request, on_change: Callable[[Job], None], *, includes_forks: bool = False
-    ) -> Job:
+        self,
+        request: Request,
+        on_change: Callable[[AcceptedRequest], None],
+        *,
+        includes_forks: bool = False,
+    ) -> AcceptedRequest:
         """Raises RefusedError. `on_change` gets each new state, on the control thread."""
-        if self.job is not None:
-            state = self.job.machine.state
+        if self.accepted is not None:
+            state = self.accepted.machine.state
             raise RefusedError(f"it is busy with another request ({state}). Wait for that to end.")
         recorder = _RequestedCapture(request, self._preempt)
-        machine = Machine(request, recorder, time, process_steps.current)
+        machine = RequestMachine(request, recorder, time, process_steps.current)
 
         def on_step(step: int) -> None:
             if machine.on_step(step):
-                loop.wake()
+                control_thread.wake()
 
         self._unwatch = process_steps.watch(on_step)
         try:
@@ -124,51 +128,55 @@ class OnDemand(loop.Part):
             raise RefusedError(
                 str(error) if isinstance(error, RefusedError) else describe(error)
             ) from None
-        self.job = job = Job(machine, recorder.local_path, on_change)
+        self.accepted = accepted = AcceptedRequest(machine, recorder.local_path, on_change)
         if includes_forks:
             leader_path = request.leader_path or recorder.local_path
-            job.for_children = Request(request.folder, request.options, leader_path=leader_path)
-        self._tell(job)
-        return job
+            accepted.for_children = Request(
+                request.folder, request.options, leader_path=leader_path
+            )
+        self._tell(accepted)
+        return accepted
 
     def follow_parent(self) -> None:
         """A DataLoader forks new workers for each epoch, which may begin during a request."""
         while _from_parent:
             if layout.is_live((request := _from_parent.pop()).leader_path):
                 with contextlib.suppress(RefusedError):
-                    self.submit(request, lambda job: None, includes_forks=True)
+                    self.submit(request, lambda accepted: None, includes_forks=True)
 
-    def _tell(self, job: Job) -> None:
+    def _tell(self, accepted: AcceptedRequest) -> None:
         with self._telling:
-            if job.told is not (state := job.machine.state):
-                job.told = state
-                if state is State.DONE:
+            if accepted.told is not (state := accepted.machine.state):
+                accepted.told = state
+                if state is RequestState.DONE:
                     self._unwatch()
-                    self.job = None
-                job.on_change(job)
+                    self.accepted = None
+                accepted.on_change(accepted)
 
     def take_turn(self) -> None:
-        if (job := self.job) is not None:
-            self._tell(job)
+        if (accepted := self.accepted) is not None:
+            self._tell(accepted)
             try:
-                job.machine.tick()
+                accepted.machine.tick()
             finally:
-                self._tell(job)
+                self._tell(accepted)
 
     def due_ns(self) -> int:
-        if (job := self.job) is None:
-            return loop.NEVER
-        return (job.machine.due_ns() or 0) if job.told is job.machine.state else 0
+        if (accepted := self.accepted) is None:
+            return control_thread.NEVER
+        return (accepted.machine.due_ns() or 0) if accepted.told is accepted.machine.state else 0
 
     def close(self) -> None:
-        if (job := self.job) is not None:
-            job.machine.cancel("the program ended first.")
+        if (accepted := self.accepted) is not None:
+            accepted.machine.cancel("the program ended first.")
             self.take_turn()
             deadline = time.monotonic() + _EXIT_PATIENCE_SECONDS
-            while self.job is job and time.monotonic() < deadline:  # The control thread has it.
+            while (
+                self.accepted is accepted and time.monotonic() < deadline
+            ):  # The control thread has it.
                 time.sleep(0.01)
 
     def abandon(self) -> None:
         self._unwatch()
-        if self.job is not None and self.job.for_children is not None:
-            _from_parent[:] = [self.job.for_children]
+        if self.accepted is not None and self.accepted.for_children is not None:
+            _from_parent[:] = [self.accepted.for_children]

@@ -10,7 +10,7 @@ from marey import _native
 from marey.base.processes import start_time
 from marey.capture import lifecycle
 from marey.integrations.process_group import current_rank
-from marey.storage import folder, layout, places, runs
+from marey.storage import folder, layout, runs, runtime_folder
 
 
 def note_for(reason: str, *, was_live: bool = True) -> str:
@@ -50,7 +50,9 @@ def dump_own(path: str, *, force: bool) -> None:
 
 def file_of(pid: int) -> str | None:
     """The flight recorder of a process that may be dead, or else any file that it is recording."""
-    links = [entry for entry in places.entries(".ring", of_everyone=True) if entry.pid == pid]
+    links = [
+        entry for entry in runtime_folder.entries(".ring", of_everyone=True) if entry.pid == pid
+    ]
     if (started := start_time(pid)) is None:
         started = max((entry.started for entry in links), default=None)
     paths = [os.path.realpath(entry.path) for entry in links if entry.started == started]
@@ -62,7 +64,9 @@ def file_of(pid: int) -> str | None:
 def files_left_under(pid: int) -> dict[int, str]:
     """The flight recorders of the last job that ran under a process. Either may be dead."""
     started = start_time(pid) or 0
-    links = [each for each in places.entries(".ring", of_everyone=True) if pid in each.ancestors]
+    links = [
+        each for each in runtime_folder.entries(".ring", of_everyone=True) if pid in each.ancestors
+    ]
     links = sorted((each for each in links if each.started >= started), key=lambda e: e.linked_ns)
     rings = [(each.pid, os.path.realpath(each.path)) for each in links]
     rings = [(each, path) for each, path in rings if os.path.exists(path)]

@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 from marey import _native
 from marey.base.messages import describe, tell
-from marey.capture import loop, process_steps
+from marey.capture import control_thread, process_steps
 from marey.capture.observers import Event, Observer
 from marey.capture.process_file import ProcessFile
 from marey.monitor import dumps, ring_steps
@@ -74,7 +74,7 @@ class _Alarm(NamedTuple):
     reason: str
 
 
-class Triggers(loop.Part):
+class Triggers(control_thread.ControlTask):
     """An alarm that comes too soon after a dump waits its turn, unless a worse one replaces it."""
 
     def __init__(self, file: ProcessFile, rules: Rules) -> None:
@@ -116,14 +116,14 @@ class Triggers(loop.Part):
             if not self._watch_for_stall():
                 raise OSError("no thread could be started. Raise ulimit -u")
         if rules.step or rules.spans:
-            loop.add(self)
+            control_thread.add(self)
 
     def _stop(self) -> None:
         if _watching_stalls.pop(self._id, None) is not None:
             _native.end_stall_watch(self._id, not _watching_stalls)
         if self._file.is_inherited:
             return
-        loop.remove(self)
+        control_thread.remove(self)
         self.close()
         if self._rules.has_exception:  # It left the `with` block, or the program took our hook.
             self._dump_last_exception(_current_exception())
@@ -160,10 +160,10 @@ class Triggers(loop.Part):
             waiting = self._alarm
             self._alarm = max(alarm, waiting or alarm)
         if waiting is None:
-            loop.wake()
+            control_thread.wake()
 
     def due_ns(self) -> int:
-        return loop.NEVER if self._alarm is None else self._next_ns
+        return control_thread.NEVER if self._alarm is None else self._next_ns
 
     def take_turn(self) -> None:
         if time.monotonic_ns() >= self._next_ns:

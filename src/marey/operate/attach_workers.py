@@ -7,7 +7,7 @@ import os
 import time
 from collections.abc import Collection
 
-from marey.storage import layout, places, staging
+from marey.storage import layout, runtime_folder, staging
 
 _PATIENCE_SECONDS = 2
 
@@ -39,6 +39,8 @@ def _files_under(folder: str, pids: Collection[int], since_ns: int) -> list[str]
         for name in os.listdir(folder):
             if name.endswith(layout.FILE_SUFFIX) and layout.host_of(name) == layout.host_name():
                 pid, made_ns = map(int, name.removesuffix(layout.FILE_SUFFIX).split("-")[-2:])
-                if made_ns >= since_ns and {pid, *places.ancestors_of(pid)}.intersection(pids):
+                if made_ns >= since_ns and {pid, *runtime_folder.ancestors_of(pid)}.intersection(
+                    pids
+                ):
                     paths.append(os.path.join(folder, name))
     return paths

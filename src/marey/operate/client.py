@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Sequence
 from marey.base.processes import process_facts
 from marey.control.channel import Channel, Message
 from marey.patching.private_names import sockets
-from marey.storage import places
+from marey.storage import runtime_folder
 
 _REDIAL_SECONDS = 0.05
 
@@ -18,9 +18,11 @@ _REDIAL_SECONDS = 0.05
 class Target:
     """A listening process. `status` is empty until it has answered."""
 
-    def __init__(self, entry: places.Entry) -> None:
+    def __init__(self, entry: runtime_folder.Entry) -> None:
         self.pid = entry.pid
-        self.ancestors = places.ancestors_of(self.pid)  # Now, since a worker may end at any time.
+        self.ancestors = runtime_folder.ancestors_of(
+            self.pid
+        )  # Now, since a worker may end at any time.
         self.status: Message = {}
         self.channel: Channel | None = None
         self._entry = entry
@@ -31,7 +33,7 @@ class Target:
         socket = sockets.socket(sockets.AF_UNIX, sockets.SOCK_STREAM)
         try:
             socket.setblocking(False)
-            with places.short_address(self._entry.path) as address:
+            with runtime_folder.short_address(self._entry.path) as address:
                 socket.connect(address)
         except OSError as error:
             socket.close()
@@ -58,15 +60,15 @@ class Target:
     def is_alive(self) -> bool:
         return self._entry.is_alive
 
-    def why_silent(self) -> str:
+    def why_unresponsive(self) -> str:
         facts = process_facts(self.pid)
         return "gone" if not facts else "stopped" if facts[0] in "Tt" else "no answer"
 
 
 def find_listeners() -> list[Target]:
     """This user's, or for root everyone's."""
-    places.remove_stale_sockets()
-    entries = places.entries(".sock", of_everyone=os.geteuid() == 0)
+    runtime_folder.remove_stale_sockets()
+    entries = runtime_folder.entries(".sock", of_everyone=os.geteuid() == 0)
     found = {each.pid: each for each in entries if each.is_alive and each.pid != os.getpid()}
     return [Target(found[pid]) for pid in sorted(found)]
 
@@ -115,7 +117,7 @@ def ask_status(targets: Sequence[Target], seconds: float) -> list[Target]:
 
 def family_of(pid: int, candidates: Iterable[int]) -> list[int]:
     """Those of `candidates` that are this process or its descendants."""
-    return [each for each in candidates if each == pid or pid in places.ancestors_of(each)]
+    return [each for each in candidates if each == pid or pid in runtime_folder.ancestors_of(each)]
 
 
 def running_pids() -> list[int]:

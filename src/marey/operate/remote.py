@@ -10,7 +10,7 @@ import time
 
 from marey import _native
 from marey.base.processes import process_facts
-from marey.storage import places
+from marey.storage import runtime_folder
 from marey.storage.staging import private_folder
 
 # It runs at the process's next safe point, which may be long after we have given up.
@@ -43,7 +43,7 @@ def is_possible() -> bool:
 
 def make_listen(pid: int, owner: int, seconds: float) -> None:
     """Raises OSError, whose message completes "process N ..."."""
-    base = os.path.dirname(places.own_folder())
+    base = os.path.dirname(runtime_folder.own_folder())
     folder = tempfile.mkdtemp(
         prefix="marey-visit-", dir=private_folder(base) if owner == os.geteuid() else base
     )

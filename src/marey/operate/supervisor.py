@@ -23,7 +23,7 @@ _RELAYED = set(signal.valid_signals()) - _LEFT_ALONE - {signal.SIGCHLD, signal.S
 
 # A signal sent to the whole process group, by the terminal or a scheduler, has reached the program
 # already. Only another member of the group can tell that from one sent to us alone.
-_WITNESS = """
+_SIGNAL_PROBE = """
 import os, signal
 while asked := os.read(0, 1):
     os.write(1, b"y" if signal.sigtimedwait(list(asked), 0.02) else b"n")
@@ -70,7 +70,7 @@ def supervise(
         os.dup2(nothing.fileno(), 0)
         os.dup2(nothing.fileno(), 1)
     os.closerange(3, os.sysconf("SC_OPEN_MAX"))
-    witness = _start_witness()
+    probe = _start_signal_probe()
     stop_watching = watch(program)
     try:
         while True:
@@ -78,14 +78,14 @@ def supervise(
             ended, status = os.waitpid(program, os.WNOHANG)
             if ended:
                 return os.waitstatus_to_exitcode(status)
-            if number != signal.SIGCHLD and not _has_reached(program, witness, number):
+            if number != signal.SIGCHLD and not _has_reached(program, probe, number):
                 with contextlib.suppress(PermissionError):  # It has become another user's.
                     os.kill(program, number)
     finally:
         stop_watching()
-        if witness is not None:
-            witness.kill()
-            witness.wait()
+        if probe is not None:
+            probe.kill()
+            probe.wait()
 
 
 def _become(command: Sequence[str], environment: Mapping[str, str], mask: set[int]) -> None:
@@ -102,10 +102,10 @@ def _become(command: Sequence[str], environment: Mapping[str, str], mask: set[in
         tell(f"cannot run {command[0]}: {error.strerror}.")
 
 
-def _start_witness() -> subprocess.Popen[bytes] | None:
+def _start_signal_probe() -> subprocess.Popen[bytes] | None:
     try:
         return subprocess.Popen(
-            [sys.executable, "-I", "-S", HELPER_FLAG, "-c", _WITNESS],
+            [sys.executable, "-I", "-S", HELPER_FLAG, "-c", _SIGNAL_PROBE],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
@@ -115,12 +115,12 @@ def _start_witness() -> subprocess.Popen[bytes] | None:
         return None
 
 
-def _has_reached(program: int, witness: subprocess.Popen[bytes] | None, number: int) -> bool:
-    if witness is None or witness.stdin is None or witness.stdout is None:
+def _has_reached(program: int, probe: subprocess.Popen[bytes] | None, number: int) -> bool:
+    if probe is None or probe.stdin is None or probe.stdout is None:
         return False
     try:
-        witness.stdin.write(bytes([number]))
-        return witness.stdout.read(1) == b"y" and os.getpgid(program) == os.getpgrp()
+        probe.stdin.write(bytes([number]))
+        return probe.stdout.read(1) == b"y" and os.getpgid(program) == os.getpgrp()
     except OSError:
         signal.sigtimedwait({signal.SIGPIPE}, 0)  # Ours, not the program's.
         return False

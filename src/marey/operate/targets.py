@@ -19,7 +19,7 @@ def why_no_answer(target: Target) -> str:
         "gone": f"process {pid} has ended.",
         "stopped": f"process {pid} is stopped. Continue it with `kill -CONT {pid}`.",
     }.get(
-        target.why_silent(),
+        target.why_unresponsive(),
         f"process {pid} gave no answer. A call may be holding its GIL. Try again, or if it has a "
         f"flight recorder, run `marey dump {pid}`.",
     )
@@ -32,13 +32,13 @@ def choose(
     listeners = {target.pid: target for target in client.find_listeners()}
     families = [_family(pid, listeners, problems) for pid in pids] if pids else [list(listeners)]
     wanted = [listeners[pid] for pid in sorted({pid for family in families for pid in family})]
-    is_stopped = {target.pid: target.why_silent() == "stopped" for target in wanted}
+    is_stopped = {target.pid: target.why_unresponsive() == "stopped" for target in wanted}
     asked = client.ask_status([each for each in wanted if not is_stopped[each.pid]], ANSWER_SECONDS)
     answered = [target for target in asked if target.status]
 
     launchers = _launchers_of(answered)
     for target in wanted:
-        is_gone = target.why_silent() == "gone" and target.pid not in pids
+        is_gone = target.why_unresponsive() == "gone" and target.pid not in pids
         if not target.status and not is_gone and target.pid not in launchers:
             has_socket = target in asked or is_stopped[target.pid]
             if has_socket or target.pid in pids:
@@ -95,11 +95,13 @@ def _family(pid: int, listeners: dict[int, Target], problems: list[str]) -> list
     elif not remote.is_possible():
         problems.append(_not_listening(pid))
     else:
-        return _visit(pid, owner, listeners, problems)
+        return _make_family_listen(pid, owner, listeners, problems)
     return []
 
 
-def _visit(pid: int, owner: int, listeners: dict[int, Target], problems: list[str]) -> list[int]:
+def _make_family_listen(
+    pid: int, owner: int, listeners: dict[int, Target], problems: list[str]
+) -> list[int]:
     family = client.family_of(pid, client.running_pids())
     under = [each for each in family if each not in (pid, os.getpid())]
     for each in (pid, *(each for each in under if _is_python_program(each))):

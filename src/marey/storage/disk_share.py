@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from marey import _native
 from marey.storage import layout, roster
-from marey.storage.seats import create_first, read_created
+from marey.storage.launcher_locks import create_first, read_created
 from marey.storage.staging import staged_copy_of, staging_folder_for
 
 ACCOUNT_PREFIX = ".disk-"

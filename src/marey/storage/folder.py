@@ -11,7 +11,7 @@ import time
 
 from marey.base.processes import own_start_ns
 from marey.base.shortage import is_shortage
-from marey.storage import layout, roster, seats
+from marey.storage import launcher_locks, layout, roster
 from marey.storage.disk_share import ACCOUNT_PREFIX
 from marey.storage.runs import Run
 from marey.storage.staging import staged_copy_of
@@ -44,7 +44,9 @@ def default_path(program: str, job: str | None) -> str:
 
 def read_manifest(folder: str) -> dict[str, object] | None:
     try:
-        manifest = json.loads(seats.read_created(os.path.join(folder, layout.MANIFEST_NAME)))
+        manifest = json.loads(
+            launcher_locks.read_created(os.path.join(folder, layout.MANIFEST_NAME))
+        )
     except (OSError, ValueError) as error:
         if isinstance(error, OSError) and is_shortage(error):
             raise
@@ -87,13 +89,15 @@ def claim(folder: str, run: Run | None, *, force: bool, remedy: str) -> bool:
     names = [name for name in listed if not name.startswith(".")]
     taken = FileExistsError(f"{folder} already holds a recording. {remedy}")
     generation = 0
-    if names or not seats.create_first(_manifest_in(folder), _manifest_text(run, generation)):
+    if names or not launcher_locks.create_first(
+        _manifest_in(folder), _manifest_text(run, generation)
+    ):
         manifest = read_manifest(folder) or {}
         generation = _generation_of(manifest)
         is_same = run is not None and run.job is not None and manifest.get("run") == run.identity
         if run is not None and is_same:
             is_retry = not run.is_job_chosen and _ended_before_we_began(folder, names)
-            if not is_retry and seats.take(folder, generation, run):
+            if not is_retry and launcher_locks.take(folder, generation, run):
                 return True
         if names and not any(
             name.endswith((*_OUR_SUFFIXES, layout.MANIFEST_NAME)) for name in names
@@ -106,13 +110,13 @@ def claim(folder: str, run: Run | None, *, force: bool, remedy: str) -> bool:
         _remove_recording(folder, listed, generation)
         generation += 1
         _replace_manifest(folder, _manifest_text(run, generation))
-    if run is not None and not seats.take(folder, generation, run):
+    if run is not None and not launcher_locks.take(folder, generation, run):
         raise taken
     return False
 
 
 def _ended_before_we_began(folder: str, names: list[str]) -> bool:
-    """A rank that never started leaves its seat free, which a later attempt must not fill."""
+    """A rank that never started leaves its lock free, which a later attempt must not take."""
     ends_ns = []
     for path in (os.path.join(folder, name) for name in names):
         if path.endswith(layout.FILE_SUFFIX):
@@ -132,7 +136,7 @@ def _remove_recording(folder: str, listed: dict[str, object], generation: int) -
     ]
     staged = [copy for path in ours if (copy := staged_copy_of(path))]
     live = [path for path in (*ours, *staged) if layout.is_live(path)]
-    if live or seats.has_running_command(folder, generation):
+    if live or launcher_locks.has_running_command(folder, generation):
         writer = f" ({os.path.basename(live[0])})" if live else ""
         raise FileExistsError(
             f"{folder} is still being recorded into{writer}. "
@@ -140,8 +144,8 @@ def _remove_recording(folder: str, listed: dict[str, object], generation: int) -
         )
     # A quicker launcher of this run may already have made a file of the same name anew.
     _remove(staged + [path for path in ours if listed[os.path.basename(path)] == _version_of(path)])
-    # The last generation's seats stay, for the launchers that are yet to find theirs taken.
-    seats.remove_before(folder, generation)
+    # The last generation's locks stay, for the launchers that are yet to find theirs taken.
+    launcher_locks.remove_before(folder, generation)
     if layout.DUMPS_NAME in listed:
         import shutil
 
@@ -163,11 +167,13 @@ def remove_if_unused(folder: str) -> bool:
         if any(map(_is_worth_keeping, paths)):
             return False
         manifest = read_manifest(folder) or {}
-        seats.give_up_own(folder, _generation_of(manifest))
+        launcher_locks.give_up_own(folder, _generation_of(manifest))
         if not manifest.get("job"):
             for path in paths:
                 name = os.path.basename(path)
-                if name.startswith((seats.PREFIX, ACCOUNT_PREFIX)) or name.endswith(_OUR_SUFFIXES):
+                if name.startswith((launcher_locks.PREFIX, ACCOUNT_PREFIX)) or name.endswith(
+                    _OUR_SUFFIXES
+                ):
                     _remove([path])
             _remove([_manifest_in(folder)])
             os.rmdir(folder)
@@ -210,7 +216,7 @@ def _manifest_text(run: Run | None, generation: int) -> str:
 def _replace_manifest(folder: str, text: str) -> None:
     temporary = os.path.join(folder, f".{layout.new_file_name()}.tmp")
     try:
-        seats.create_first(temporary, text)
+        launcher_locks.create_first(temporary, text)
         os.replace(temporary, _manifest_in(folder))
     finally:
         with contextlib.suppress(OSError):

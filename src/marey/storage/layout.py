@@ -116,13 +116,13 @@ def is_live(path: str) -> bool:
             if header is not None and header.is_stopped:
                 return False
             return has_writer(file.fileno()) or (
-                header is not None and _beats_elsewhere(path, header)
+                header is not None and _has_foreign_heartbeat(path, header)
             )
     except OSError:
         return False
 
 
-def _beats_elsewhere(path: str, header: Header) -> bool:
+def _has_foreign_heartbeat(path: str, header: Header) -> bool:
     # Some shared filesystems keep locks to one host, so a fresh heartbeat counts too.
     is_foreign = host_of(os.path.basename(path)) != host_name()
     return is_foreign and abs(time.time_ns() - header.latest.realtime_ns) < 10**10

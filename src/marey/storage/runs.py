@@ -1,8 +1,8 @@
 """Tells the launchers of one run, which share a folder, from those of the next, which must not.
 
 A job's id is not enough, since it can outlive a run: a Slurm allocation has one id for every
-command that is typed in it. So each launcher also takes a seat in the folder, which is named for
-its place in the run. A launcher that finds its seat taken belongs to another run.
+command that is typed in it. So each launcher also makes a lock file in the folder, named for
+its place in the run. A launcher that finds its lock taken belongs to another run.
 """
 
 from __future__ import annotations
@@ -20,10 +20,10 @@ from marey.storage import layout
 class Run(NamedTuple):
     job: str | None  # With none, nobody can join.
     identity: str  # All launchers of the run agree on it.
-    seat: str
-    holder: str  # Launchers with one holder can have the same seat.
+    lock_name: str
+    holder: str  # Launchers with one holder can share a lock.
     command: str = ""  # The process of the `marey` command. While it lives, the recording does.
-    is_seat_shared: bool = False  # With any launcher that comes while that command lives.
+    is_lock_shared: bool = False  # With any launcher that comes while that command lives.
     is_job_chosen: bool = False
 
 
@@ -34,8 +34,8 @@ def of_this_process(rank: int | None, kind: str = "record") -> Run | None:
     # Ranks that multiprocessing started have the same environment, and the same parent.
     parent = getattr(sys.modules.get("multiprocessing.process"), "parent_process", lambda: None)()
     family = name_of(os.getpid() if parent is None else parent.pid)
-    seat, holder = _place([rank], family)
-    return Run(found, _identity(kind, found, ()), seat, holder)
+    lock_name, holder = _place([rank], family)
+    return Run(found, _identity(kind, found, ()), lock_name, holder)
 
 
 def of_command(
@@ -45,11 +45,11 @@ def of_command(
     own = name_of(os.getpid())
     found = chosen_job or job.find_job(command)
     identity = f"{kind} {found}" if chosen_job else _identity(kind, found, command)
-    seat, holder = _place([job.node_rank(command), sorted(pids) if chosen_job else None], own)
+    lock_name, holder = _place([job.node_rank(command), sorted(pids) if chosen_job else None], own)
     # Launchers that name their job may have no ranks yet by which to tell them apart.
     is_named = bool(chosen_job or job.torchrun_id(command))
-    is_seat_shared = is_named and "launcher" not in job.environment_ranks()
-    return Run(found, identity, seat, holder, own, is_seat_shared, bool(chosen_job))
+    is_lock_shared = is_named and "launcher" not in job.environment_ranks()
+    return Run(found, identity, lock_name, holder, own, is_lock_shared, bool(chosen_job))
 
 
 def is_running(command: str) -> bool:

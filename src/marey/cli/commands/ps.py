@@ -26,7 +26,7 @@ def ps(
             "pid": target.pid,
             "rank": target.status.get("rank"),
             "step": target.status.get("step"),
-            "state": target.status.get("state") or target.why_silent(),
+            "state": target.status.get("state") or target.why_unresponsive(),
             # A job that an earlier marey started answers with its secrets.
             "command": mask_value(
                 target.status.get("command") or client.command_of(target.pid), "command"

@@ -28,7 +28,7 @@ from marey.monitor.rules import check_rules
 from marey.operate.bridge_prebuild import build_bridge_if_needed
 from marey.operate.supervisor import exit_like, original_environment, supervise
 from marey.sources import find_sources
-from marey.storage import folder, places, roster, runs, staging
+from marey.storage import folder, roster, runs, runtime_folder, staging
 
 USAGE = "[OPTIONS] (SCRIPT | -m MODULE | -- COMMAND) [ARGUMENTS]..."
 
@@ -199,7 +199,7 @@ def _has_module(module: str) -> bool:
 def _report(path: str, status: int) -> None:
     if status < 0:
         tell(f"the program was ended by signal {-status} ({signal.strsignal(-status)}).")
-    places.remove_stale_sockets()
+    runtime_folder.remove_stale_sockets()
     # A second Ctrl-C or SIGTERM skips the summary. One that was meant for the program does not.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.sigtimedwait({number}, 0)

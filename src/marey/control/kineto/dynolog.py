@@ -12,10 +12,10 @@ from collections.abc import Callable
 
 from marey import _native
 from marey.base.messages import warn
-from marey.capture import loop, process_steps
+from marey.capture import control_thread, process_steps
 from marey.patching.private_names import sockets
 from marey.sources.gpu import present_sources
-from marey.storage import places
+from marey.storage import runtime_folder
 
 FOLDER_VARIABLE = "KINETO_IPC_SOCKET_DIR"
 
@@ -36,7 +36,7 @@ def _address(name: str) -> bytes:
 
 
 def _lineage() -> list[int]:
-    ancestors = [pid for pid in places.ancestors_of(os.getpid()) if pid != 1]
+    ancestors = [pid for pid in runtime_folder.ancestors_of(os.getpid()) if pid != 1]
     return [os.getpid(), *ancestors[:_MOST_ANCESTORS]]
 
 
@@ -50,7 +50,7 @@ def _is_loader_worker() -> bool:
     return getattr(worker, "_worker_info", None) is not None
 
 
-class DynologClient(loop.Part):
+class DynologClient(control_thread.ControlTask):
     def __init__(
         self,
         on_config: Callable[[bytes], None],
@@ -68,7 +68,7 @@ class DynologClient(loop.Part):
         self._own_address = _address(f"dynoconfigclient{uuid.uuid4()}")
         self._has_file = not self._own_address.startswith(b"\0")
         self._pids = _lineage()
-        self._own: loop.OwnSocket | None = None
+        self._own: control_thread.OwnSocket | None = None
         self._has_warned = False
         # HSA goes on saying that it is up in a forked child, which cannot use it.
         has_inherited_rocm = is_forked and _native.is_driver_ready(_native.ROCM)
@@ -80,7 +80,7 @@ class DynologClient(loop.Part):
         return [] if self._own is None or self._rest_until_ns else [self._own.descriptor]
 
     def due_ns(self) -> int:
-        return min(self._poll_ns, self._rest_until_ns or loop.NEVER)
+        return min(self._poll_ns, self._rest_until_ns or control_thread.NEVER)
 
     def take_turn(self) -> None:
         now_ns = time.monotonic_ns()
@@ -89,11 +89,13 @@ class DynologClient(loop.Part):
         if self._own is not None and now_ns >= self._rest_until_ns:
             self._receive(self._own.socket)
         if now_ns >= self._poll_ns:
-            self._poll_ns = loop.NEVER if _is_loader_worker() else now_ns + self._period_ns
-            if self._poll_ns != loop.NEVER and self._does_the_work():
+            self._poll_ns = (
+                control_thread.NEVER if _is_loader_worker() else now_ns + self._period_ns
+            )
+            if self._poll_ns != control_thread.NEVER and self._is_worth_registering():
                 self._poll()
 
-    def _does_the_work(self) -> bool:
+    def _is_worth_registering(self) -> bool:
         """dyno triggers only three processes, which launchers and helpers must not use up."""
         self._is_worth_tracing = (
             self._is_worth_tracing
@@ -102,8 +104,8 @@ class DynologClient(loop.Part):
         )
         return self._is_worth_tracing
 
-    def _bind(self) -> loop.OwnSocket | None:
-        own = loop.OwnSocket(sockets.socket(sockets.AF_UNIX, sockets.SOCK_DGRAM))
+    def _bind(self) -> control_thread.OwnSocket | None:
+        own = control_thread.OwnSocket(sockets.socket(sockets.AF_UNIX, sockets.SOCK_DGRAM))
         try:
             self._unlink()
             own.socket.bind(self._own_address)

@@ -13,13 +13,13 @@ from collections.abc import Iterator
 
 from marey import _native
 from marey.base.messages import tell, warn
-from marey.capture import loop, process_steps
+from marey.capture import control_thread, process_steps
 from marey.capture.child_watch import HELPER_FLAG
 from marey.control.kineto import config_language
 from marey.control.kineto.config_language import Config, ConfigError
-from marey.control.machine import Outcome, RefusedError, State
-from marey.control.on_demand import Job, OnDemand
-from marey.storage import folder, places
+from marey.control.on_demand import AcceptedRequest, OnDemand
+from marey.control.request_machine import RefusedError, RequestOutcome, RequestState
+from marey.storage import folder, runtime_folder
 
 ALLOWED_VARIABLE = "KINETO_ONDEMAND_TRACE_DIR"
 SIGNAL_CONFIG_PATH = "/tmp/libkineto.conf"
@@ -78,7 +78,7 @@ def _choose_output(config: Config, allowed: str) -> str:
     return default
 
 
-def _describe_problem(outcome: Outcome, origin: str) -> str:
+def _describe_problem(outcome: RequestOutcome, origin: str) -> str:
     verdict = "is not what was asked for" if outcome.has_events else "is not written"
     remedy = " Ask for a duration, not for iterations." if outcome.has_timed_out else ""
     return f"the trace for {origin} {verdict}: {outcome.problem}{remedy}"
@@ -91,8 +91,11 @@ def submit(on_demand: OnDemand, config: Config, origin: str) -> None:
     allowed = allowed_folder()
     output, recording = _choose_output(config, allowed), ""
 
-    def on_change(job: Job) -> None:
-        if job.machine.state is State.DONE and (outcome := job.machine.outcome) is not None:
+    def on_change(accepted: AcceptedRequest) -> None:
+        if (
+            accepted.machine.state is RequestState.DONE
+            and (outcome := accepted.machine.outcome) is not None
+        ):
             if outcome.problem:
                 tell(_describe_problem(outcome, origin))
             if outcome.has_events:
@@ -101,7 +104,9 @@ def submit(on_demand: OnDemand, config: Config, origin: str) -> None:
                 folder.remove_if_unused(recording)
 
     try:
-        recording = os.path.join(places.own_folder(), f"{os.getpid()}-{time.time_ns()}.marey")
+        recording = os.path.join(
+            runtime_folder.own_folder(), f"{os.getpid()}-{time.time_ns()}.marey"
+        )
         request = config_language.request_for(
             config, recording, has_steps=process_steps.current() > 0
         )
@@ -139,7 +144,7 @@ def _convert_elsewhere(
         os.waitpid(shell, 0)
 
 
-class _Signalled(loop.Part):
+class _Signalled(control_thread.ControlTask):
     def __init__(self, on_demand: OnDemand, base: Config) -> None:
         self._on_demand = on_demand
         self._base = base
@@ -170,7 +175,9 @@ class _Signalled(loop.Part):
         return config_language.parse(data, SIGNAL_CONFIG_PATH)
 
 
-def ways_in(on_demand: OnDemand, *, has_dynolog: bool, is_forked: bool) -> Iterator[loop.Part]:
+def request_sources(
+    on_demand: OnDemand, *, has_dynolog: bool, is_forked: bool
+) -> Iterator[control_thread.ControlTask]:
     problems: list[str] = []
     try:
         base = config_language.read_base()
@@ -201,4 +208,4 @@ def ways_in(on_demand: OnDemand, *, has_dynolog: bool, is_forked: bool) -> Itera
                 tell(f"the request from dynolog is refused: {error}")
 
         seconds = max(base.settings.get("poll_seconds", 5), 1)
-        yield DynologClient(on_config, lambda: on_demand.job is not None, seconds, is_forked)
+        yield DynologClient(on_config, lambda: on_demand.accepted is not None, seconds, is_forked)

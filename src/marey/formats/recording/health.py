@@ -223,7 +223,7 @@ def health_of_windows(files: list[RecordingFile]) -> list[HealthEntry]:
 
 
 def health_of_reruns(files: list[RecordingFile]) -> list[HealthEntry]:
-    """Before launchers took seats, a second run under a job's id landed in the same folder."""
+    """Before launchers took locks, a second run under a job's id landed in the same folder."""
     ended_ns: dict[str, int] = {}
     reruns = 0
     for file in files:

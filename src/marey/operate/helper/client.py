@@ -54,7 +54,7 @@ def find_python() -> str | None:
 
 def call(function: Callable[_P, _T], *args: _P.args, **keywords: _P.kwargs) -> _T:
     """Runs in a helper, which has this process's folder, umask, environment and `sys.path`."""
-    request = (_surroundings(), pickle.dumps((function, args, keywords), pickle.HIGHEST_PROTOCOL))
+    request = (_caller_context(), pickle.dumps((function, args, keywords), pickle.HIGHEST_PROTOCOL))
     idle = _idle.setdefault((os.getpid(), os.geteuid(), os.getegid()), [])
     helper, connection = _reconnect(idle) or (None, _start())
     is_kept = False
@@ -75,7 +75,7 @@ def call(function: Callable[_P, _T], *args: _P.args, **keywords: _P.kwargs) -> _
             ) from None
         finally:
             if not is_kept:
-                _dismiss(helper, connection)
+                _stop_helper(helper, connection)
     for stream, text in ((sys.stdout, output), (sys.stderr, errors)):
         if text and stream is not None:
             with contextlib.suppress(OSError, ValueError):
@@ -91,7 +91,7 @@ def _environment() -> dict[str, str]:
     }
 
 
-def _surroundings() -> server.Surroundings:
+def _caller_context() -> server.CallerContext:
     try:
         folder = os.getcwd()
     except OSError:  # It has been deleted.
@@ -164,7 +164,7 @@ def _reconnect(idle: list[_Helper]) -> tuple[_Helper, socket.socket] | None:
             connection.setblocking(False)  # With a full backlog, connecting would wait.
             connection.connect(helper.address)
             connection.sendall(helper.call_password, socket.MSG_NOSIGNAL)
-            if server.hears(connection, helper.reply_password):
+            if server.receives_password(connection, helper.reply_password):
                 connection.setblocking(True)
                 closing.pop_all()
                 return helper, connection
@@ -179,7 +179,7 @@ def _is_our_child(helper: _Helper) -> bool:
     return True
 
 
-def _dismiss(helper: _Helper | None, connection: socket.socket) -> None:
+def _stop_helper(helper: _Helper | None, connection: socket.socket) -> None:
     """Waits for its end, so that after Ctrl-C no half-written file remains or appears."""
     with contextlib.suppress(OSError):
         connection.shutdown(socket.SHUT_WR)

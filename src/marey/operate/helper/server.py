@@ -29,7 +29,7 @@ _POLL_SECONDS = 0.1
 _PASSWORD_SECONDS = 5
 
 
-class Surroundings(TypedDict):
+class CallerContext(TypedDict):
     """What a call would have found in the program's own process."""
 
     folder: str
@@ -57,7 +57,7 @@ def _is_readable(connection: socket.socket, seconds: float) -> bool:
     return bool(poller.poll(seconds * 1000))
 
 
-def hears(connection: socket.socket, password: bytes) -> bool:
+def receives_password(connection: socket.socket, password: bytes) -> bool:
     try:
         is_ready = _is_readable(connection, _PASSWORD_SECONDS)
         return is_ready and connection.recv(len(password)) == password
@@ -65,21 +65,21 @@ def hears(connection: socket.socket, password: bytes) -> bool:
         return False
 
 
-def _enter(surroundings: Surroundings, standard_library: list[str]) -> None:
+def _enter(context: CallerContext, standard_library: list[str]) -> None:
     # Its own json.py, say, is for the program's imports, and would break those of Polars.
-    sys.path[:] = [*standard_library, *surroundings["search_path"]]
+    sys.path[:] = [*standard_library, *context["search_path"]]
     importlib.invalidate_caches()
     os.environ.clear()
-    os.environ.update({name: value for name, value in surroundings["environment"].items() if name})
-    tempfile.tempdir = surroundings["temporary_folder"]
-    if surroundings["umask"] is not None:
-        os.umask(surroundings["umask"])
+    os.environ.update({name: value for name, value in context["environment"].items() if name})
+    tempfile.tempdir = context["temporary_folder"]
+    if context["umask"] is not None:
+        os.umask(context["umask"])
     try:
-        os.chdir(surroundings["folder"])
+        os.chdir(context["folder"])
     except OSError:
         os.chdir("/proc/self")  # Absolute paths still work, and nothing can be written here.
     if "marey" not in sys.modules:
-        _import_marey(surroundings["marey_file"])
+        _import_marey(context["marey_file"])
 
 
 def _import_marey(file: str) -> None:
@@ -106,12 +106,12 @@ def _pickle_error(error: BaseException) -> tuple[str, bytes]:
     return where, pickle.dumps(RuntimeError(f"{type(error).__name__}: {error}"))
 
 
-def _answer(surroundings: Surroundings, work: bytes, standard_library: list[str]) -> object:
+def _answer(context: CallerContext, work: bytes, standard_library: list[str]) -> object:
     output, errors = io.StringIO(), io.StringIO()
     failure = None
     with contextlib.redirect_stdout(output), contextlib.redirect_stderr(errors):
         try:
-            _enter(surroundings, standard_library)
+            _enter(context, standard_library)
             function, args, keywords = pickle.loads(work)
             result = pickle.dumps(function(*args, **keywords), pickle.HIGHEST_PROTOCOL)
         except KeyboardInterrupt:
@@ -134,11 +134,11 @@ def _interrupt_on_hang_up(connection: socket.socket, is_done: threading.Event) -
 def _serve(connection: socket.socket, standard_library: list[str]) -> bool:
     """Whether the program wants the helper to stay."""
     with connection:
-        surroundings, work = receive(connection)
+        context, work = receive(connection)
         is_done = threading.Event()
         watcher = threading.Thread(target=_interrupt_on_hang_up, args=[connection, is_done])
         watcher.start()
-        answer = _answer(surroundings, work, standard_library)
+        answer = _answer(context, work, standard_library)
         is_done.set()
         send(connection, answer)
         watcher.join()
@@ -153,7 +153,7 @@ def _next_call(listener: socket.socket, password: bytes, program: int) -> socket
     while time.monotonic() < deadline and start_time(program) is not None:
         if _is_readable(listener, _POLL_SECONDS):
             connection, _ = listener.accept()
-            if hears(connection, password):
+            if receives_password(connection, password):
                 return connection
             connection.close()
     return None

@@ -17,7 +17,7 @@ from marey.sources.gpu.calls import UNRECORDED, Role
 from marey.sources.gpu.cuda_driver import Driver
 from marey.sources.gpu.library import Library, describe_nccl, version_of_loaded
 from marey.sources.gpu.losses import Loss, unflushed, wait_seconds, work_missing
-from marey.sources.gpu.tracer import Awaited, Knobs, Tracer, count_silent
+from marey.sources.gpu.tracer import Awaited, Knobs, Tracer, count_unreported
 
 KNOWN_VERSIONS = range(18, 140000)
 # The first release of CUDA 13.0 can crash in a flush, and deadlock when kernels are turned off.
@@ -170,10 +170,10 @@ class Cupti(Tracer):
             )
             yield "cupti_clock_risky", message
 
-    def _count_silent(self, awaited: list[Awaited]) -> int:
-        """Once graphs report under wrong ids, none of them can be known to be silent."""
-        graphs = 0 if self.native.has_stray_graph_work() else count_silent(awaited, Role.GRAPH)
-        return graphs + count_silent(awaited, Role.KERNEL, Role.TRANSFER)
+    def _count_unreported(self, awaited: list[Awaited]) -> int:
+        """Once graphs report under wrong ids, none of them can be known to be unreported."""
+        graphs = 0 if self.native.has_stray_graph_work() else count_unreported(awaited, Role.GRAPH)
+        return graphs + count_unreported(awaited, Role.KERNEL, Role.TRANSFER)
 
     def _completion_check(self, captures: int, mark: int) -> Callable[[list[Awaited]], bool]:
         # Nobody says how many records a graph makes. But each takes its place in a buffer at the
@@ -183,11 +183,13 @@ class Cupti(Tracer):
 
         def is_complete(awaited: list[Awaited]) -> bool:
             if (state := _state()).is_displaced:
-                self._has_open_buffers = self._count_silent(awaited) > 0
+                self._has_open_buffers = self._count_unreported(awaited) > 0
                 return True  # The handover has done the waiting.
             self._has_open_buffers = _native.has_cupti_loans(last_loan)
             has_graphs = any(group.role == Role.GRAPH for group in awaited) or not state.sees_calls
-            return not self._count_silent(awaited) and not (has_graphs and self._has_open_buffers)
+            return not self._count_unreported(awaited) and not (
+                has_graphs and self._has_open_buffers
+            )
 
         return is_complete
 
@@ -199,8 +201,8 @@ class Cupti(Tracer):
             self.native.accept_all_work(0)
 
     def find_losses(self, capture: int, mark: int) -> list[Loss]:
-        silent = self._count_silent(self.awaited(capture, mark))
+        unreported = self._count_unreported(self.awaited(capture, mark))
         if not self._has_open_buffers:
-            return [work_missing(silent)]
+            return [work_missing(unreported)]
         # Where launches are not seen, the open buffer stands for what is missing.
-        return [unflushed(silent if _state().sees_calls else 1)]
+        return [unflushed(unreported if _state().sees_calls else 1)]

@@ -13,7 +13,7 @@ from marey.sources.gpu.hip import HIP_VISIBILITY, HSA_VISIBILITY, Hip, visible
 from marey.sources.gpu.hip_streams import Streams
 from marey.sources.gpu.library import Library
 from marey.sources.gpu.losses import Loss, unflushed, work_missing
-from marey.sources.gpu.tracer import Awaited, Knobs, Tracer, count_silent
+from marey.sources.gpu.tracer import Awaited, Knobs, Tracer, count_unreported
 
 HIP_CALLS = 5
 
@@ -100,7 +100,7 @@ class Rocprofiler(Tracer):
             )
 
     def _completion_check(self, captures: int, mark: int) -> Callable[[list[Awaited]], bool]:
-        return lambda awaited: not count_silent(awaited, Role.KERNEL, Role.TRANSFER)
+        return lambda awaited: not count_unreported(awaited, Role.KERNEL, Role.TRANSFER)
 
     def drain(self, captures: int, mark: int, deadline: float) -> None:
         def without_work() -> list[Awaited]:
@@ -115,8 +115,8 @@ class Rocprofiler(Tracer):
 
     def find_losses(self, capture: int, mark: int) -> list[Loss]:
         awaited = self.awaited(capture, mark)
-        without_work = count_silent(awaited, Role.LAUNCH_WITHOUT_WORK)
+        without_work = count_unreported(awaited, Role.LAUNCH_WITHOUT_WORK)
         return [
-            unflushed(count_silent(awaited, Role.KERNEL, Role.TRANSFER)),
+            unflushed(count_unreported(awaited, Role.KERNEL, Role.TRANSFER)),
             work_missing(without_work if self._is_outside_graph_capture else 0),
         ]

@@ -8,13 +8,13 @@ from ctypes import c_char_p, c_void_p
 
 from marey import _native
 from marey.sources.gpu import hip_calls, roctx
-from marey.sources.gpu.bounded import Errand
+from marey.sources.gpu.bounded_call import BoundedCall
 from marey.sources.gpu.calls import Role
 from marey.sources.gpu.hip import HIP_VISIBILITY, Hip, hsa_gpu_nodes, visible
 from marey.sources.gpu.hip_streams import Streams
 from marey.sources.gpu.library import Library
 from marey.sources.gpu.losses import Loss, unflushed, work_missing
-from marey.sources.gpu.tracer import Awaited, Knobs, Tracer, count_silent
+from marey.sources.gpu.tracer import Awaited, Knobs, Tracer, count_unreported
 
 KNOWN_MAJOR_VERSION = 4
 OPERATION_DOMAIN, CALL_DOMAIN = 2, 3
@@ -77,7 +77,7 @@ class Roctracer(Tracer):
     def _completion_check(self, captures: int, mark: int) -> Callable[[list[Awaited]], bool]:
         """HIP holds records back until a synchronise, which is also all that ends a graph."""
         self._has_synchronised = False
-        sync: Errand | None = None
+        sync: BoundedCall | None = None
         seen, quiet_since = self.native.deliveries(), time.monotonic()
 
         def is_complete(awaited: list[Awaited]) -> bool:
@@ -86,7 +86,7 @@ class Roctracer(Tracer):
                 return True
             if not self._has_synchronised:
                 if sync is None or sync.wait(0):
-                    sync = Errand(lambda: self._synchronise(captures, mark))
+                    sync = BoundedCall(lambda: self._synchronise(captures, mark))
                 quiet_since = 0
                 return False
             begun, ended = now = self.native.deliveries()
@@ -106,10 +106,10 @@ class Roctracer(Tracer):
             remark = (
                 "While a graph is being captured, marey cannot make HIP give up its last records."
             )
-            return [unflushed(sum(max(group.silent, 1) for group in awaited), remark)]
+            return [unflushed(sum(max(group.unreported, 1) for group in awaited), remark)]
         remark = (
             "roctracer counts a launch that failed in the same way. In ROCm 7.2.0 and 7.2.1 it "
             "loses kernels, above all those of graphs, which 7.2.2 fixed."
         )
-        # A silent copy may have been made by the CPU.
-        return [work_missing(count_silent(awaited, Role.KERNEL, Role.GRAPH), remark)]
+        # An unreported copy may have been made by the CPU.
+        return [work_missing(count_unreported(awaited, Role.KERNEL, Role.GRAPH), remark)]

@@ -14,7 +14,7 @@ from marey.capture import lifecycle
 from marey.capture.process_file import ProcessFile
 from marey.patching.hooks import SharedHook
 from marey.sources.gpu import torch_hooks
-from marey.sources.gpu.bounded import Errand
+from marey.sources.gpu.bounded_call import BoundedCall
 from marey.sources.gpu.losses import wait_seconds
 
 if TYPE_CHECKING:
@@ -42,7 +42,7 @@ def _describe(tracer: Tracer, file: ProcessFile) -> None:
 
 
 class Session:
-    """Every call to the vendor is an errand, so no method waits without limit."""
+    """Every call to the vendor is a BoundedCall, so no method waits without limit."""
 
     def __init__(self, title: str, kind: int) -> None:
         self.kind = kind
@@ -54,7 +54,7 @@ class Session:
         self._served: set[ProcessFile] = set()
         self._given_up: set[ProcessFile] = set()
         self._told: set[tuple[ProcessFile, str]] = set()
-        self._errands_lock = threading.Lock()  # Orders turning on and off. No callback needs it.
+        self._on_off_lock = threading.Lock()  # Orders turning on and off. No callback needs it.
         self._counting_lock = threading.RLock()  # A stop and a handover may count the same losses.
         self._tracer: Tracer | None = None
         self._is_ready = False
@@ -116,7 +116,9 @@ class Session:
 
     def _run(self, work: Callable[[], None], files: list[ProcessFile], seconds: float) -> None:
         # Once the vendor has hung, each further wait would only cost the job more.
-        self._is_stuck = not Errand(work).wait(min(seconds, 0.5) if self._is_stuck else seconds)
+        self._is_stuck = not BoundedCall(work).wait(
+            min(seconds, 0.5) if self._is_stuck else seconds
+        )
         for file in files if self._is_stuck else ():
             message = f"A call to {self._title} did not return, so GPU events may be missing."
             self._tell_once(file, "gpu_stuck", message)
@@ -132,7 +134,7 @@ class Session:
         return (_is_yielding and tracer.is_exclusive) or tracer.is_displaced() or tracer.is_taken()
 
     def _settle(self) -> None:
-        with self._errands_lock:
+        with self._on_off_lock:
             holders = self._holders.copy()
             self._native.set_holders(sum({*holders.values(), *self._leaving.copy().values()}))
             has_yielded = self._must_yield()
@@ -176,7 +178,7 @@ class Session:
 
         def work() -> None:
             try:
-                with self._errands_lock:  # It may just be starting, and have seen launches already.
+                with self._on_off_lock:  # It may just be starting, and have seen launches already.
                     tracer = self._tracer
                 if tracer is not None and self._is_on:
                     tracer.drain(captures, mark, deadline)
@@ -239,7 +241,7 @@ class Session:
             file.report("gpu_unflushed", message, is_warning=False)
 
     def _leave(self, file: ProcessFile) -> None:
-        with self._errands_lock:
+        with self._on_off_lock:
             self._leaving.pop(file, None)
             if self._tracer and self._tracer.is_displaced():  # The watcher has yet to notice.
                 self._tell_once(file, "gpu_yielded", _YIELDED)

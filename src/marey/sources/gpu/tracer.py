@@ -24,11 +24,11 @@ class Awaited(NamedTuple):
     role: int
     device: int
     stream: int
-    silent: int  # How many have not reported at all.
+    unreported: int  # How many have not reported at all.
 
 
-def count_silent(awaited: list[Awaited], *roles: Role) -> int:
-    return sum(group.silent for group in awaited if group.role in roles)
+def count_unreported(awaited: list[Awaited], *roles: Role) -> int:
+    return sum(group.unreported for group in awaited if group.role in roles)
 
 
 def rounds(deadline: float) -> Iterator[None]:

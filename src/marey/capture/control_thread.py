@@ -1,4 +1,4 @@
-"""Gives each part of the control machinery its turn, on a native thread that otherwise sleeps."""
+"""Gives each control task its turn, on a native thread that otherwise sleeps."""
 
 from __future__ import annotations
 
@@ -38,7 +38,9 @@ class OwnSocket:
             self.socket.close()
 
 
-class Part:
+class ControlTask:
+    """Something that the control thread serves, such as a socket or a request."""
+
     def take_turn(self) -> None:
         """Do what is due, without waiting for any peer."""
 
@@ -57,27 +59,27 @@ class Part:
         """In a forked child, which must leave the parent's files and peers alone."""
 
 
-_parts: list[Part] = []
+_tasks: list[ControlTask] = []
 _wake_pair: list[OwnSocket] = []  # The thread polls the first, and `wake` writes to the second.
 _failures: set[str] = set()
 
 wake = _native.wake_control
 
 
-def add(part: Part) -> None:
+def add(task: ControlTask) -> None:
     """Raises OSError."""
     _renew_wake_pair()
-    _parts.append(part)
+    _tasks.append(task)
     if not _native.start_control(_take_turn):
-        _parts.remove(part)
+        _tasks.remove(task)
         raise OSError("no thread could be started. Raise ulimit -u")
     wake()
 
 
-def remove(part: Part) -> None:
+def remove(task: ControlTask) -> None:
     with contextlib.suppress(ValueError):
-        _parts.remove(part)
-    if not _parts:
+        _tasks.remove(task)
+    if not _tasks:
         _native.stop_control()
 
 
@@ -101,31 +103,31 @@ def _take_turn() -> tuple[list[int], int]:
             return [], time.monotonic_ns() + _RETRY_NS
         with contextlib.suppress(BlockingIOError):
             _wake_pair[0].socket.recv(4096)
-        for part in list(_parts):
+        for task in list(_tasks):
             try:
-                part.take_turn()
+                task.take_turn()
             except Exception as error:
                 if (failure := describe(error)) not in _failures:
                     _failures.add(failure)
                     warn(f"A request to profile failed: {failure}")
         threads.hide_this_thread()
-        descriptors = [each for part in list(_parts) for each in part.descriptors()]
-        due_ns = min((part.due_ns() for part in list(_parts)), default=NEVER)
+        descriptors = [each for task in list(_tasks) for each in task.descriptors()]
+        due_ns = min((task.due_ns() for task in list(_tasks)), default=NEVER)
     return [_wake_pair[0].descriptor, *descriptors], due_ns
 
 
 def close() -> None:
     _native.stop_control()
-    while _parts:
+    while _tasks:
         with contextlib.suppress(Exception):
-            _parts.pop().close()
+            _tasks.pop().close()
     _close_wake_pair()
 
 
 def _abandon() -> None:
     threads.restore_switch_interval()  # The fork may have come in the middle of a turn.
-    while _parts:
-        _parts.pop().abandon()
+    while _tasks:
+        _tasks.pop().abandon()
     _close_wake_pair()
 
 

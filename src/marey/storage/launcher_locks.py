@@ -1,4 +1,4 @@
-"""The files by which launchers take their seats in a recording's folder. See runs.py."""
+"""The lock files by which a run's launchers claim their places in its folder. See runs.py."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from marey.storage import runs
 from marey.storage.runs import Run
 
-PREFIX = ".seat-"
+PREFIX = ".seat-"  # Folders of every release have this name.
 
 _WRITE_PATIENCE_SECONDS = 2
 
@@ -48,12 +48,12 @@ def read_created(path: str) -> str:
 
 def take(folder: str, generation: int, run: Run) -> bool:
     """False if another run has it. Each recording that replaces an earlier is a new generation."""
-    name = re.sub(r"[^\w.]+", "-", run.seat, flags=re.ASCII).strip("-")[:200]
+    name = re.sub(r"[^\w.]+", "-", run.lock_name, flags=re.ASCII).strip("-")[:200]
     path = os.path.join(folder, f"{PREFIX}{generation}-{name}")
     if create_first(path, f"{run.holder}\n{run.command}"):
         return True
     holder, _, command = read_created(path).partition("\n")
-    if holder == run.holder or (run.is_seat_shared and runs.is_running(command)):
+    if holder == run.holder or (run.is_lock_shared and runs.is_running(command)):
         return True
     return any(other == run.holder for _, other, _ in _taken(folder, generation))
 

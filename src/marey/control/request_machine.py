@@ -22,7 +22,7 @@ _FOLLOW_NS = 50 * 10**6
 _NEVER = 2**62
 
 
-class State(enum.StrEnum):
+class RequestState(enum.StrEnum):
     WAITING = "waiting"
     WARMUP = "warm-up"
     COLLECTING = "collecting"
@@ -34,7 +34,7 @@ class RefusedError(Exception):
     """Says why the request cannot be met, and what to do."""
 
 
-class Outcome(NamedTuple):
+class RequestOutcome(NamedTuple):
     has_events: bool
     first_step: int | None
     steps: int
@@ -43,14 +43,14 @@ class Outcome(NamedTuple):
     has_timed_out: bool = False  # The remedy depends on how it was asked for.
 
 
-class Recorder(Protocol):
+class RequestRecorder(Protocol):
     def open(self) -> None: ...
     def warm(self) -> None: ...
     def record(self) -> None: ...
     def halt(self) -> None: ...
     def mark_step(self, step: int, is_recorded: bool) -> None: ...
     def is_over(self) -> bool: ...
-    def close(self, outcome: Outcome) -> None: ...
+    def close(self, outcome: RequestOutcome) -> None: ...
 
 
 class Clock(Protocol):
@@ -58,12 +58,16 @@ class Clock(Protocol):
     def time_ns(self) -> int: ...
 
 
-class Machine:
+class RequestMachine:
     def __init__(
-        self, request: Request, recorder: Recorder, clock: Clock, current_step: Callable[[], int]
+        self,
+        request: Request,
+        recorder: RequestRecorder,
+        clock: Clock,
+        current_step: Callable[[], int],
     ) -> None:
-        self.state = State.WAITING
-        self.outcome: Outcome | None = None
+        self.state = RequestState.WAITING
+        self.outcome: RequestOutcome | None = None
         self.first_step: int | None = None
         self.steps_taken = 0
         self._request = request
@@ -114,34 +118,38 @@ class Machine:
                 self._stop_collecting("" if self._request.leader_path else problem)
 
     def _has_stopped(self) -> bool:
-        return self.state in (State.FINISHING, State.DONE)
+        return self.state in (RequestState.FINISHING, RequestState.DONE)
 
     def _warm(self) -> None:
-        if self.state is State.WAITING:
+        if self.state is RequestState.WAITING:
             self._recorder.warm()
         with taking(self._lock):
-            if self.state is State.WAITING:  # Or else the program's exit has cancelled it.
-                self.state = State.WARMUP
+            if self.state is RequestState.WAITING:  # Or else the program's exit has cancelled it.
+                self.state = RequestState.WARMUP
 
     def _start_collecting(self) -> None:
         self._recorder.record()
-        self.state, self._began_ns, self._has_recorded = State.COLLECTING, self._now_ns(), True
+        self.state, self._began_ns, self._has_recorded = (
+            RequestState.COLLECTING,
+            self._now_ns(),
+            True,
+        )
 
     def _stop_collecting(self, problem: str = "") -> None:
         self._recorder.halt()
-        self.state, self._ended_ns = State.FINISHING, self._now_ns()
+        self.state, self._ended_ns = RequestState.FINISHING, self._now_ns()
         self._problem = problem or self._problem
 
     def due_ns(self) -> int | None:
         """When `tick` has something to do, if nothing else happens."""
         request = self._request
         if self._has_stopped():
-            return None if self.state is State.DONE else 0
+            return None if self.state is RequestState.DONE else 0
         if request.leader_path:
             return self._now_ns() + _FOLLOW_NS
-        if self.state is State.WAITING and request.start_at_ns and self.first_step is None:
+        if self.state is RequestState.WAITING and request.start_at_ns and self.first_step is None:
             return self._start_ns - max(request.warmup_ns, _WARM_AHEAD_NS)
-        if not request.steps and self.state is State.COLLECTING:
+        if not request.steps and self.state is RequestState.COLLECTING:
             return self._began_ns + request.duration_ns
         if not request.steps:
             return _NEVER if self._is_held else self._start_ns
@@ -151,12 +159,16 @@ class Machine:
 
     def tick(self) -> None:
         """Finishing may be slow, so it gets a tick of its own, and can be announced first."""
-        if self.state is State.FINISHING:
+        if self.state is RequestState.FINISHING:
             self._finish()
         elif self._request.leader_path and self._recorder.is_over():
             self.cancel("")
         while not self._has_stopped() and (due_ns := self.due_ns() or 0) <= self._now_ns():
-            if self.state is State.WAITING and self._request.start_at_ns and not self.first_step:
+            if (
+                self.state is RequestState.WAITING
+                and self._request.start_at_ns
+                and not self.first_step
+            ):
                 self._warm()  # Without the lock, since no step has anything to do yet.
             else:
                 with taking(self._lock):
@@ -165,7 +177,7 @@ class Machine:
 
     def _act_on_time(self) -> None:
         request = self._request
-        if not request.steps and self.state is State.COLLECTING:
+        if not request.steps and self.state is RequestState.COLLECTING:
             self._stop_collecting()
         elif not request.steps:
             if request.start_at_ns and (late_ns := self._now_ns() - self._start_ns) > _LATE_NS:
@@ -201,7 +213,7 @@ class Machine:
         """`step` begins now. Returns whether the control thread should hear of it."""
         self._last_sign_ns = self._now_ns()
         if self.first_step is None and not self._request.steps:
-            if self.state is State.COLLECTING:
+            if self.state is RequestState.COLLECTING:
                 self.steps_taken += 1
                 self._recorder.mark_step(step, True)
             return False
@@ -212,13 +224,15 @@ class Machine:
             return self.state is not before
 
     def _take_step(self, step: int, first_step: int) -> None:
-        if self.state is State.COLLECTING:
+        if self.state is RequestState.COLLECTING:
             self.steps_taken += 1
             is_last = self.steps_taken == self._request.steps
             self._recorder.mark_step(step, not is_last)
             if is_last:
                 self._stop_collecting()
-        elif self.state in (State.WAITING, State.WARMUP) and step >= self._warm_step():
+        elif (
+            self.state in (RequestState.WAITING, RequestState.WARMUP) and step >= self._warm_step()
+        ):
             self._warm()
             if step >= first_step:
                 self.first_step = step
@@ -227,9 +241,9 @@ class Machine:
 
     def _finish(self) -> None:
         with taking(self._lock):
-            if self.state is not State.FINISHING or self.outcome is not None:
+            if self.state is not RequestState.FINISHING or self.outcome is not None:
                 return
-            self.outcome = Outcome(
+            self.outcome = RequestOutcome(
                 has_events=self._has_recorded,
                 first_step=self.first_step if self._has_recorded else None,
                 steps=self.steps_taken,
@@ -240,4 +254,4 @@ class Machine:
         try:
             self._recorder.close(self.outcome)
         finally:
-            self.state = State.DONE
+            self.state = RequestState.DONE

@@ -11,7 +11,7 @@ from marey.capture import lifecycle
 from marey.patching.threads import start_hidden_thread
 
 
-class Errand:
+class BoundedCall:
     """Starts at once. Its caller waits for only as long as it chooses."""
 
     def __init__(self, work: Callable[[], object]) -> None:
