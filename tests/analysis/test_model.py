@@ -84,12 +84,14 @@ def test_an_optimizers_steps_keep_their_numbers_in_a_wrapped_file(limit):
 @pytest.mark.torch
 def test_several_optimizers_keep_their_steps_numbers_in_every_capture_of_a_killed_process():
     source = """
-        import os, time, marey, torch
+        import os, marey, torch
+
+        class Nested(torch.optim.SGD):  # Each of its steps is two calls of one name.
+            def step(self):
+                super().step()
+
         weights = [torch.nn.Parameter(torch.ones(1))]
-        one, twin = torch.optim.SGD(weights), torch.optim.SGD(weights)
-        rare = torch.optim.Adam(weights)
-        for each in (one, twin):  # So that a busy machine hardly changes a call's length.
-            each.register_step_pre_hook(lambda *_: time.sleep(0.002))
+        nested, rare = Nested(weights), torch.optim.SGD(weights)
         marey.profile("early.marey", python="off", ring="256KB").start()
         for number in range(60):
             if number == 7:
@@ -97,17 +99,17 @@ def test_several_optimizers_keep_their_steps_numbers_in_every_capture_of_a_kille
             marey.mark("number", number=number)
             for _ in range(500):
                 with marey.span("filler"): pass
-            time.sleep(0.04)
             if number % 4 == 0:
                 rare.step()
-            one.step()
-            twin.step()
+            nested.step()
         os.kill(os.getpid(), 9)
     """
     run_python(source, status=-9)
 
     for path, first in (("early.marey", 0), ("late.marey", 7)):
-        marks = marey.load(path).events.filter(name="number").drop_nulls("step")
+        events = marey.load(path).events
+        assert events.filter(name="Optimizer.step#Nested.step")["step"].to_list().count(50) == 2
+        marks = events.filter(name="number").drop_nulls("step")
         assert 3 < marks.height < 30
         assert marks["args"].to_list() == [f'{{"number":{first + step}}}' for step in marks["step"]]
 

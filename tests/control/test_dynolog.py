@@ -316,7 +316,7 @@ def test_a_link_that_is_planted_while_recording_is_not_followed(tmp_path):
     Path("allowed").mkdir()
     Path("allowed/out").symlink_to(tmp_path)
     task = ["r.marey", str(tmp_path / "allowed/out/t.json"), str(tmp_path / "allowed"), None]
-    code = "from marey.cli.convert import main; main()"
+    code = "from marey.operate.kineto_conversion import main; main()"
 
     errors = run(sys.executable, "-c", code, json.dumps(task), status=1).stderr
     assert "is not a new trace inside" in errors and "kept in r.marey" in errors

@@ -66,6 +66,8 @@ def test_the_optimizer_and_the_data_loader_are_annotated(train):
         "enumerate(DataLoader)#_SingleProcessDataLoaderIter.__next__": 3,
         "Optimizer.zero_grad#AdamW.zero_grad": 2,
         "Optimizer.step#AdamW.step": 2,
+        "ProfilerStep#0": 1,
+        "ProfilerStep#1": 1,
     }
 
 

@@ -14,7 +14,7 @@ def parse_duration_ns(argument: str, text: str) -> int:
     match = re.fullmatch(r"\s*(?=\.?\d)(\d{0,18})(?:\.(\d{0,18})\d*)?\s*(\w*)\s*", text.lower())
     if match is None or (unit_ns := _UNITS_NS.get(match[3] or "s")) is None:
         raise ValueError(
-            f"{argument} cannot be {text!r}. Give a time such as 20us, 500ms, 2s, 5m or 1h."
+            f"{argument} cannot be {text!r}. Give a time such as 500ms, 2s, 5m, 1h or 20us."
         )
     decimals = match[2] or ""
     return min(int(match[1] + decimals) * unit_ns // int(10 ** len(decimals)), _LONGEST_NS)
