@@ -51,7 +51,7 @@ def test_a_built_in_source_writes_counters_to_its_own_capture_unless_it_is_pause
 
 
 def test_a_native_source_writes_counters_without_the_gil():
-    # The flag that names the headers' time rebuilds it when they change.
+    # The library is cached by its flags, so one of them changes when the headers do.
     headers = REPOSITORY / "native"
     changed = max(each.stat().st_mtime_ns for each in headers.glob("common/*.h"))
     flags = [f"-I{headers}", f"-DCHANGED={changed}"]

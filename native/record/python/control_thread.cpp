@@ -61,8 +61,8 @@ void run_turn() {
   }
   Py_XDECREF(result);
   PyGILState_Release(gil);
-  int64_t unrung = INT64_MAX;
-  due_ns.compare_exchange_strong(unrung, next_ns);
+  int64_t not_woken = INT64_MAX;
+  due_ns.compare_exchange_strong(not_woken, next_ns);
 }
 
 void interrupt();

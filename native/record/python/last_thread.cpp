@@ -33,9 +33,7 @@ bool has_other_threads(const PyThreadState* spare) {
   return false;
 }
 
-// Runs once Python has let go of the first thread, so that whoever joins that does not wait for us.
-void outlast_other_threads(void* spare) {
-  if (!is_first_thread() || !Py_IsInitialized()) return;
+void* outlast_other_threads(void* spare) {
   const PyGILState_STATE gil = PyGILState_Ensure();
   while (has_other_threads(static_cast<PyThreadState*>(spare))) {
     run_without_gil([] { usleep(kLookEveryUs); });
@@ -45,11 +43,29 @@ void outlast_other_threads(void* spare) {
   Py_XDECREF(result);
   OwnThread::stand_down_all();
   PyGILState_Release(gil);
+  return nullptr;
+}
+
+// Runs once Python has let go of the first thread, so that whoever joins that does not wait for us.
+void on_thread_exit(void* spare) {
+  if (!is_first_thread() || !Py_IsInitialized()) return;
+#if PY_VERSION_HEX >= 0x030d0000
+  // Here a join waits for the system's thread too, so another one has to do our waiting.
+  const PyGILState_STATE gil = PyGILState_Ensure();
+  const bool may_be_joined = has_other_threads(static_cast<PyThreadState*>(spare));
+  PyGILState_Release(gil);
+  pthread_t waiter;
+  if (may_be_joined && pthread_create(&waiter, nullptr, outlast_other_threads, spare) == 0) {
+    pthread_detach(waiter);
+    return;
+  }
+#endif
+  outlast_other_threads(spare);
 }
 
 const pthread_key_t exit_key = [] {
   pthread_key_t key;
-  pthread_key_create(&key, outlast_other_threads);
+  pthread_key_create(&key, on_thread_exit);
   return key;
 }();
 

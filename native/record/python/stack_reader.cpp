@@ -2,6 +2,7 @@
 
 #include "record/python/modules.h"
 #include <fcntl.h>
+#include <sys/syscall.h>
 #include <sys/uio.h>
 #include <unistd.h>
 
@@ -37,6 +38,8 @@ bool StackReader::read(uintptr_t address, void* into, size_t size) {
 
 bool StackReader::list_threads(std::vector<PythonThread>& threads) {
   threads.clear();
+  pid_ =
+      syscall(SYS_gettid);  // The process's own id reads nothing once its first thread has ended.
   auto address = reinterpret_cast<uintptr_t>(PyInterpreterState_ThreadHead(interpreter_));
   for (PyThreadState state; address != 0; address = reinterpret_cast<uintptr_t>(state.next)) {
     if (!read(address, &state, sizeof state) || state.interp != interpreter_ ||
