@@ -6,7 +6,7 @@ from pathlib import Path
 
 import polars as pl
 import pytest
-from support import run, run_marey, write_script
+from support import run, run_marey, run_python, write_script
 from support.analysis import cli, cli_json
 from support.processes import OUTPUT, record
 from support.ranks import Job
@@ -79,6 +79,39 @@ def test_an_optimizers_steps_keep_their_numbers_in_a_wrapped_file(limit):
     assert 10 < marks.height < 200
     assert marks["args"].to_list() == [f'{{"number":{step}}}' for step in marks["step"]]
     assert analyze.steps(OUTPUT)["step"][-1] == 299
+
+
+@pytest.mark.torch
+def test_several_optimizers_keep_their_steps_numbers_in_every_capture_of_a_killed_process():
+    source = """
+        import os, marey, torch
+
+        class Nested(torch.optim.SGD):  # Each of its steps is two calls of one name.
+            def step(self):
+                super().step()
+
+        weights = [torch.nn.Parameter(torch.ones(1))]
+        nested, rare = Nested(weights), torch.optim.SGD(weights)
+        marey.profile("early.marey", python="off", ring="256KB").start()
+        for number in range(60):
+            if number == 7:
+                marey.profile("late.marey", python="off", ring="256KB", shapes=True).start()
+            marey.mark("number", number=number)
+            for _ in range(500):
+                with marey.span("filler"): pass
+            if number % 4 == 0:
+                rare.step()
+            nested.step()
+        os.kill(os.getpid(), 9)
+    """
+    run_python(source, status=-9)
+
+    for path, first in (("early.marey", 0), ("late.marey", 7)):
+        events = marey.load(path).events
+        assert events.filter(name="Optimizer.step#Nested.step")["step"].to_list().count(50) == 2
+        marks = events.filter(name="number").drop_nulls("step")
+        assert 3 < marks.height < 30
+        assert marks["args"].to_list() == [f'{{"number":{first + step}}}' for step in marks["step"]]
 
 
 def test_shares_of_a_wrapped_ring_are_of_its_window():

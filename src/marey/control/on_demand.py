@@ -9,11 +9,11 @@ import time
 from collections.abc import Callable
 
 from marey.base.messages import describe
-from marey.capture import lifecycle, loop, process_steps
-from marey.capture.capture import Capture
-from marey.capture.children import Invitation
-from marey.control.machine import Machine, Outcome, RefusedError, State
+from marey.capture import control_thread, lifecycle, process_steps
+from marey.capture.children import CaptureSpec
+from marey.capture.state_machine import CaptureMachine
 from marey.control.request import Request
+from marey.control.request_machine import RefusedError, RequestMachine, RequestOutcome, RequestState
 from marey.patching.hooks import Undo
 from marey.sources import find_sources
 from marey.storage import layout
@@ -23,13 +23,13 @@ _EXIT_PATIENCE_SECONDS = 15
 _from_parent: list[Request] = []  # In a child that was forked while a request was served.
 
 
-class _RequestedCapture(Capture):
-    """The machine's recorder. It invites no children: changing the environment is not safe here."""
-
-    _is_on_demand = True
+class _RequestedCapture:
+    """It records no new children, since changing the environment is not safe on this thread."""
 
     def __init__(self, request: Request, preempt: Callable[[], object]) -> None:
-        super().__init__(request.folder, request.options, find_sources(), invites_children=False)
+        self.capture = CaptureMachine(
+            request.folder, request.options, find_sources(), records_children=False
+        )
         self._request = request
         self._pop = preempt
         self.local_path = ""
@@ -41,144 +41,142 @@ class _RequestedCapture(Capture):
         while request.preempt and self._pop() is not None:
             pass
         try:
-            lifecycle.reserve_slot(self)
-        except RuntimeError as error:
+            self.capture.start(CaptureSpec(request.folder, request.options, leader, leader))
+        except lifecycle.TooManyCapturesError as error:
             raise RefusedError(f"{error} Or use --preempt.") from None
-        invitation = Invitation(request.folder, request.options, leader, leader)
-        self._invitation = invitation if leader else None
-        try:
-            self._open(invitation, is_forked=False)
-        except BaseException:
-            lifecycle.release(self)
-            raise
-        assert self._file is not None
-        self._own_file = file = self._file
+        assert self.capture.file is not None
+        self._file = file = self.capture.file
         self.local_path = file.local_path
         for key in ("trace_id", "group_trace_id"):
             if value := getattr(request, key):
                 file.add_metadata(key, value)
         if file.is_disabled:
-            self.close(Outcome(False, None, 0, 0, ""))
+            self.close(RequestOutcome(False, None, 0, 0, ""))
             raise RefusedError("its disable knob is at `all`. Unset MAREY_DISABLE for the job.")
 
-    def stop(self) -> None:
-        """At the program's exit it is left to the machine, which says what is missing."""
-
     def warm(self) -> None:
-        self._own_file.set_phase(is_recording=False, is_warm=True)
+        self._file.set_phase(is_recording=False, is_warm=True)
 
     def record(self) -> None:
-        self._own_file.set_recording(True)
+        self._file.set_recording(True)
 
     def halt(self) -> None:
-        self._own_file.set_recording(False)
+        self._file.set_recording(False)
 
     def mark_step(self, step: int, is_recorded: bool) -> None:
-        self._own_file.recorder.begin_step(step, is_recorded)
+        self._file.recorder.begin_step(step, is_recorded)
 
     def is_over(self) -> bool:
         # A leader that was killed has not stopped, and nobody else may be left to end this one.
         is_orphan = not layout.is_live(self._request.leader_path)
-        return self._own_file.recorder.is_over() or not self.active or is_orphan
+        return self._file.recorder.is_over() or not self.capture.is_live or is_orphan
 
-    def close(self, outcome: Outcome) -> None:
+    def close(self, outcome: RequestOutcome) -> None:
         if outcome.problem:
             message = f"This is not quite what was asked for: {outcome.problem}"
-            self._own_file.report("request_not_met", message, is_warning=False)
-        self._end()
+            self._file.report("request_not_met", message, is_warning=False)
+        self.capture.close()
         if not outcome.has_events:
-            self._own_file.withdraw()
+            self._file.withdraw()
 
 
-class Job:
-    """A request that has been accepted."""
-
-    def __init__(self, machine: Machine, local_path: str, on_change: Callable[[Job], None]) -> None:
+class AcceptedRequest:
+    def __init__(
+        self, machine: RequestMachine, local_path: str, on_change: Callable[[AcceptedRequest], None]
+    ) -> None:
         self.machine = machine
         self.local_path = local_path
         self.on_change = on_change
-        self.told: State | None = None
+        self.told: RequestState | None = None
         self.for_children: Request | None = None
 
 
-class OnDemand(loop.Part):
+class OnDemand(control_thread.ControlTask):
     def __init__(self, preempt: Callable[[], object]) -> None:
         self._preempt = preempt
-        self.job: Job | None = None
+        self.accepted: AcceptedRequest | None = None
         self._unwatch: Undo = lambda: None
         self._telling = threading.RLock()
 
     def submit(
-        self, request: Request, on_change: Callable[[Job], None], *, includes_forks: bool = False
-    ) -> Job:
+        self,
+        request: Request,
+        on_change: Callable[[AcceptedRequest], None],
+        *,
+        includes_forks: bool = False,
+    ) -> AcceptedRequest:
         """Raises RefusedError. `on_change` gets each new state, on the control thread."""
-        if self.job is not None:
-            state = self.job.machine.state
+        if self.accepted is not None:
+            state = self.accepted.machine.state
             raise RefusedError(f"it is busy with another request ({state}). Wait for that to end.")
-        capture = _RequestedCapture(request, self._preempt)
-        machine = Machine(request, capture, time, process_steps.current)
+        recorder = _RequestedCapture(request, self._preempt)
+        machine = RequestMachine(request, recorder, time, process_steps.current)
 
         def on_step(step: int) -> None:
             if machine.on_step(step):
-                loop.wake()
+                control_thread.wake()
 
         self._unwatch = process_steps.watch(on_step)
         try:
             machine.begin()
         except Exception as error:
             self._unwatch()
-            capture._end()
+            recorder.capture.close()
             if isinstance(error, OSError):
                 reason = f"it cannot record into {request.folder}: {error.strerror or error}."
                 raise RefusedError(f"{reason} Choose another output.") from None
             raise RefusedError(
                 str(error) if isinstance(error, RefusedError) else describe(error)
             ) from None
-        self.job = job = Job(machine, capture.local_path, on_change)
+        self.accepted = accepted = AcceptedRequest(machine, recorder.local_path, on_change)
         if includes_forks:
-            leader_path = request.leader_path or capture.local_path
-            job.for_children = Request(request.folder, request.options, leader_path=leader_path)
-        self._tell(job)
-        return job
+            leader_path = request.leader_path or recorder.local_path
+            accepted.for_children = Request(
+                request.folder, request.options, leader_path=leader_path
+            )
+        self._tell(accepted)
+        return accepted
 
     def follow_parent(self) -> None:
         """A DataLoader forks new workers for each epoch, which may begin during a request."""
         while _from_parent:
             if layout.is_live((request := _from_parent.pop()).leader_path):
                 with contextlib.suppress(RefusedError):
-                    self.submit(request, lambda job: None, includes_forks=True)
+                    self.submit(request, lambda accepted: None, includes_forks=True)
 
-    def _tell(self, job: Job) -> None:
+    def _tell(self, accepted: AcceptedRequest) -> None:
         with self._telling:
-            if job.told is not (state := job.machine.state):
-                job.told = state
-                if state is State.DONE:
+            if accepted.told is not (state := accepted.machine.state):
+                accepted.told = state
+                if state is RequestState.DONE:
                     self._unwatch()
-                    self.job = None
-                job.on_change(job)
+                    self.accepted = None
+                accepted.on_change(accepted)
 
     def take_turn(self) -> None:
-        if (job := self.job) is not None:
-            self._tell(job)
+        if (accepted := self.accepted) is not None:
+            self._tell(accepted)
             try:
-                job.machine.tick()
+                accepted.machine.tick()
             finally:
-                self._tell(job)
+                self._tell(accepted)
 
     def due_ns(self) -> int:
-        if (job := self.job) is None:
-            return loop.NEVER
-        return (job.machine.due_ns() or 0) if job.told is job.machine.state else 0
+        if (accepted := self.accepted) is None:
+            return control_thread.NEVER
+        return (accepted.machine.due_ns() or 0) if accepted.told is accepted.machine.state else 0
 
     def close(self) -> None:
-        if (job := self.job) is not None:
-            job.machine.cancel("the program ended first.")
+        if (accepted := self.accepted) is not None:
+            accepted.machine.cancel("the program ended first.")
             self.take_turn()
             deadline = time.monotonic() + _EXIT_PATIENCE_SECONDS
-            while self.job is job and time.monotonic() < deadline:  # The control thread has it.
+            while (
+                self.accepted is accepted and time.monotonic() < deadline
+            ):  # The control thread has it.
                 time.sleep(0.01)
 
     def abandon(self) -> None:
         self._unwatch()
-        if self.job is not None and self.job.for_children is not None:
-            _from_parent[:] = [self.job.for_children]
+        if self.accepted is not None and self.accepted.for_children is not None:
+            _from_parent[:] = [self.accepted.for_children]

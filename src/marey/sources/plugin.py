@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, SupportsFloat, cast
 
 from marey import _native
+from marey.base.health import HealthCode
 from marey.base.plugins import find_plugins
 from marey.capture.process_file import ProcessFile
 from marey.capture.source import Source
@@ -28,12 +29,17 @@ class Sink:
         if self._source not in self._file.paused:
             self._file.recorder.record_interval(name, start, end, tuple(args), tuple(args.values()))
 
+    def counter(self, name: str, value: SupportsFloat, /) -> None:
+        """Add the current value of a number, to this capture alone."""
+        if self._source not in self._file.paused:
+            self._file.recorder.record_counter(_native.PLUGINS, name, value)
+
     def add_metadata(self, key: str, value: object) -> None:
         self._file.add_metadata(str(key), value)
 
     def report(self, code: str, message: str, count: int = 1) -> None:
         """Say in health what the trace lacks. The first time, this also warns."""
-        self._file.report(str(code), str(message), int(count))
+        self._file.report(cast(HealthCode, str(code)), str(message), int(count))  # Or its own.
 
 
 class PluginSource(Source):

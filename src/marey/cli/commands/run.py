@@ -18,6 +18,7 @@ from marey.base import options
 from marey.base.masking import mask_command, mask_text
 from marey.base.messages import tell
 from marey.base.shortage import is_disk_full
+from marey.base.units import parse_duration_ns
 from marey.capture import child_watch, children, knobs
 from marey.cli import recording_options as shared
 from marey.cli.closing_summary import summarise_and_point_on
@@ -27,7 +28,7 @@ from marey.monitor.rules import check_rules
 from marey.operate.bridge_prebuild import build_bridge_if_needed
 from marey.operate.supervisor import exit_like, original_environment, supervise
 from marey.sources import find_sources
-from marey.storage import folder, places, roster, runs, staging
+from marey.storage import folder, roster, runs, runtime_folder, staging
 
 USAGE = "[OPTIONS] (SCRIPT | -m MODULE | -- COMMAND) [ARGUMENTS]..."
 
@@ -107,14 +108,16 @@ def run(
     if window_ns is not None:
         now_ns = time.monotonic_ns()
         window_ns = (now_ns + window_ns[0], min(now_ns + window_ns[1], _NEVER_NS))
-    invitations = [
-        *children.read_invitations(),
-        children.Invitation(path, chosen, ranks=rank_ranges, steps=step_range, window_ns=window_ns),
+    specs = [
+        *children.inherited_specs(),
+        children.CaptureSpec(
+            path, chosen, ranks=rank_ranges, steps=step_range, window_ns=window_ns
+        ),
     ]
     environment["MAREY_LISTEN"] = environment.get("MAREY_LISTEN") or "1"
     status = supervise(
         program.command,
-        environment | children.environment_for(invitations, environment),
+        environment | children.environment_for(specs, environment),
         watch=lambda pid: child_watch.watch_tree(pid, path),
     )
     try:
@@ -127,7 +130,7 @@ def _parse_window(delay: str | None, duration: str | None) -> tuple[int, int] | 
     """From the launch."""
     if delay is None and duration is None:
         return None
-    from_ns = options.parse_duration_ns("--delay", delay or "0")
+    from_ns = parse_duration_ns("--delay", delay or "0")
     if duration is None:
         return from_ns, _NEVER_NS
     return from_ns, from_ns + shared.parse_length_ns("--duration", duration)
@@ -196,7 +199,7 @@ def _has_module(module: str) -> bool:
 def _report(path: str, status: int) -> None:
     if status < 0:
         tell(f"the program was ended by signal {-status} ({signal.strsignal(-status)}).")
-    places.remove_stale_sockets()
+    runtime_folder.remove_stale_sockets()
     # A second Ctrl-C or SIGTERM skips the summary. One that was meant for the program does not.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.sigtimedwait({number}, 0)
