@@ -40,7 +40,7 @@ from support.processes import (
 import marey
 from marey.base.options import Options
 from marey.base.processes import process_facts
-from marey.cli.attach_window import Window
+from marey.cli.attach_window import AttachWindow
 from marey.control.request import Request
 from marey.operate import attachment, targets
 
@@ -115,7 +115,7 @@ def test_nothing_is_recorded_before_its_time(flag):
 def test_ways_to_write_a_start_time():
     def start_of(text):
         request = Request("", Options("process", "off", None, 2**20, False))
-        return Window(start_at=text).applied_to(request).start_at_ns / 1e9
+        return AttachWindow(start_at=text).applied_to(request).start_at_ns / 1e9
 
     assert start_of("1900000000.5") == start_of("@1900000000.5") == 1900000000.5
     assert start_of("1900000000500") == 1900000000.5

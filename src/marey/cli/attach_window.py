@@ -13,7 +13,7 @@ from marey.cli.recording_options import parse_length_ns
 from marey.control.request import Request
 
 
-class Window(NamedTuple):
+class AttachWindow(NamedTuple):
     duration: str | None = None
     steps: str | None = None
     warmup: str | None = None

@@ -9,7 +9,7 @@ from typing import TypeVar
 
 from marey.base.messages import printable
 from marey.torch_profiler._events import FunctionEventAvg, Measures
-from marey.torch_profiler._table import Layout, draw_table
+from marey.torch_profiler._table import TableLayout, draw_table
 
 _ItemT = TypeVar("_ItemT", bound=Measures)
 
@@ -40,7 +40,7 @@ class EventList(list[_ItemT]):
         time_unit: str | None = None,
     ) -> str:
         """The items as text, largest `sort_by` first. A `row_limit` of -1 shows them all."""
-        layout = Layout(
+        layout = TableLayout(
             name_width=max_name_column_width,
             shapes_width=max_shapes_column_width,
             source_width=max_src_column_width,

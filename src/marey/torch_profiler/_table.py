@@ -15,7 +15,7 @@ _GAP = "  "
 _MARGIN = 4
 
 
-class Layout(NamedTuple):
+class TableLayout(NamedTuple):
     """The widths are limits, and None is no limit."""
 
     name_width: int | None
@@ -34,7 +34,7 @@ class _Column(NamedTuple):
 
 def draw_table(
     items: Sequence[Measures],
-    layout: Layout,
+    layout: TableLayout,
     sort_by: str | None,
     row_limit: int,
     header: str | None,
@@ -87,7 +87,7 @@ def _in_order(items: Sequence[Measures], sort_by: str | None) -> Sequence[Measur
 
 
 def _columns(
-    items: Sequence[Measures], layout: Layout, wholes: dict[str, float]
+    items: Sequence[Measures], layout: TableLayout, wholes: dict[str, float]
 ) -> Iterator[_Column]:
     def share(microseconds: float, side: str = "CPU") -> str:
         return f"{microseconds * 100 / wholes[side]:.2f}%" if wholes[side] else "NaN"

@@ -19,6 +19,7 @@ _KEYS = {
     "module_hierarchy": ("Module Hierarchy",),
     "sequence_number": ("Sequence number",),
     "forward_thread": ("Fwd thread id",),
+    "earlier_calls": ("Earlier calls",),
     "allocator_type": ("Device Type",),
     "allocator_index": ("Device Id",),
     "address": ("Addr",),

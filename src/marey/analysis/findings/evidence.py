@@ -25,7 +25,9 @@ _NAMES = "|".join(
         r"^(cuda|cu|hip)Memcpy|^record_param_comms$",
     )
 )
-_WITH_ARGUMENTS = f"{COMMUNICATION_KERNEL}|{kinds.HOST_COLLECTIVE}|^record_param_comms$"
+_WITH_ARGUMENTS = "|".join(
+    (COMMUNICATION_KERNEL, kinds.HOST_COLLECTIVE, kinds.OPTIMIZER_STEP, "^record_param_comms$")
+)
 _COLUMNS = (
     *("id", "parent_id", "name", "category", "host", "pid", "tid", "lane", "step", "device"),
     *("start_ns", "duration_ns", "self_ns", "recursive", "finished"),

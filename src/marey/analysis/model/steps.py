@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import polars as pl
 
 from marey.analysis.engine import intervals
+from marey.trace.arguments import with_arguments
 from marey.trace.stream import AFTER_LAST_STEP, STEP_LANE, Process
 from marey.trace.tracks import is_recorded
 
@@ -65,7 +66,7 @@ def _ranges(calls: pl.DataFrame, process: Process) -> pl.DataFrame:
 
 def _steps_overwritten(calls: pl.DataFrame, process: Process) -> int:
     """The recorder counts each name's calls. A step has several if optimizers share a class."""
-    earlier = calls["args"].str.json_path_match("$['Earlier calls']").cast(pl.Int64, strict=False)
+    earlier = with_arguments(calls, "earlier_calls")["earlier_calls"]
     if not process.overwritten_ns or earlier.has_nulls():
         return 0
     calls_a_step = earlier.diff().drop_nulls().mode().min() or 1

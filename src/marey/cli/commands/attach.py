@@ -73,10 +73,10 @@ def attach(
 ) -> None:
     """Record processes that are already running."""
     from marey.cli import attach_config
-    from marey.cli.attach_window import Window
+    from marey.cli.attach_window import AttachWindow
     from marey.operate import targets
 
-    window = Window(duration, steps, warmup, delay, start_at, round_up, timeout)
+    window = AttachWindow(duration, steps, warmup, delay, start_at, round_up, timeout)
     with usage_errors():
         if bool(pids) == everyone:
             raise ValueError("give either the pids to record or --all. `marey ps` lists them.")

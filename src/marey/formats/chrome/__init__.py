@@ -22,7 +22,7 @@ from marey.base.metadata_masking import mask_metadata
 from marey.formats.argument_masking import mask_arguments
 from marey.formats.chrome.devices import ON_DEVICE, Devices
 from marey.formats.chrome.health import health_of
-from marey.formats.chrome.names import RowNames, Track
+from marey.formats.chrome.names import FileTrack, RowNames
 from marey.formats.chrome.samples import Samples
 from marey.formats.chrome.text import TraceText
 from marey.formats.chrome.tracks import Layout
@@ -222,7 +222,7 @@ def read_front(path: Path) -> Front | None:
 
 def lay_out(indexer: Indexer, names: RowNames) -> tuple[Layout, Devices]:
     """Also moves the events of the rows that are a device's to tracks of that device."""
-    tracks = [Track(*each) for each in indexer.outline()[2]]
+    tracks = [FileTrack(*each) for each in indexer.outline()[2]]
     devices = Devices(tracks, names)
     moves = [
         (number, row.device, row.stream, row.category_of)
@@ -231,7 +231,7 @@ def lay_out(indexer: Indexer, names: RowNames) -> tuple[Layout, Devices]:
     ]
     if moves:
         indexer.move_to_devices(moves)
-        tracks = [Track(*each) for each in indexer.outline()[2]]
+        tracks = [FileTrack(*each) for each in indexer.outline()[2]]
     return Layout(tracks, names, devices), devices
 
 

@@ -9,7 +9,7 @@ import re
 from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
-from marey.formats.chrome.names import RowNames, Track, number_in, whole_number
+from marey.formats.chrome.names import FileTrack, RowNames, number_in, whole_number
 from marey.trace.linker import TrackKind
 from marey.trace.stream import DEVICE_WORK, WAIT_LANE
 from marey.trace.tracks import ASYNC_LANES
@@ -63,7 +63,7 @@ def _by_table(table: dict[str, str]) -> Callable[[str, str, str], str]:
     return category_of
 
 
-def _repeating_row(device: int, stream: int, track: Track) -> DeviceRow:
+def _repeating_row(device: int, stream: int, track: FileTrack) -> DeviceRow:
     """One that shows the time of the device's work again, under other names."""
     lane = ASYNC_LANES * (1 + (whole_number(track.tid) or 0) % 1000)
     return DeviceRow(device, stream, lane, lambda name, category, _: category or _ANNOTATION)
@@ -72,9 +72,9 @@ def _repeating_row(device: int, stream: int, track: Track) -> DeviceRow:
 class Devices:
     """`rows` is by pid and tid. `auxiliary_pids` are only parts of another process."""
 
-    def __init__(self, tracks: Sequence[Track], names: RowNames) -> None:
+    def __init__(self, tracks: Sequence[FileTrack], names: RowNames) -> None:
         self._names = names
-        self._tracks: dict[str, list[Track]] = {}
+        self._tracks: dict[str, list[FileTrack]] = {}
         for track in tracks:
             self._tracks.setdefault(track.pid, []).append(track)
         self._unknown: set[str] = set()
@@ -90,7 +90,7 @@ class Devices:
             rows = {each.tid: row for each in own if (row := self._known_row(each))}
             self.rows |= {(pid, tid): row for tid, row in (rows or self._unknown_rows(pid)).items()}
 
-    def _known_row(self, track: Track) -> DeviceRow | None:
+    def _known_row(self, track: FileTrack) -> DeviceRow | None:
         if self._names.is_export:
             match self._names.exported.get((track.pid, track.tid)):
                 case {"device": device, "stream": stream, "lane": lane}:
@@ -103,7 +103,7 @@ class Devices:
             return self._xla_row(track, found[1], int(found[2]), thread)
         return self._ascend_row(track, process, thread) if self._npus else None
 
-    def _xla_row(self, track: Track, kind: str, device: int, thread: str) -> DeviceRow:
+    def _xla_row(self, track: FileTrack, kind: str, device: int, thread: str) -> DeviceRow:
         """JAX's and TensorFlow's."""
         self.has_xla_gpu |= kind == "GPU"
         stream = number_in(r"#(\d{1,9})", thread) or 0
@@ -114,7 +114,7 @@ class Devices:
             return DeviceRow(device, 0 if core is None else core + 1, 0, _by_table(_TPU_NAMES))
         return _repeating_row(device, stream, track)
 
-    def _ascend_row(self, track: Track, process: str, thread: str) -> DeviceRow | None:
+    def _ascend_row(self, track: FileTrack, process: str, thread: str) -> DeviceRow | None:
         """torch_npu's and msprof's."""
         npu = track.pid if process == _ASCEND else self._npus[0]
         labelled = number_in(r"NPU ?(\d{1,9})", self._names.label(npu))

@@ -14,7 +14,7 @@ from marey.trace.stream import SAMPLE_LANE, STEP_LANE
 _MOST_LANES = 2**30
 
 
-class Track(NamedTuple):
+class FileTrack(NamedTuple):
     """As the indexer gives it. The device and the stream are from its events' arguments."""
 
     pid: str
@@ -65,7 +65,7 @@ class RowNames:
     def label(self, pid: str) -> str:
         return self._labels.get(pid, "")
 
-    def thread(self, track: Track) -> str:
+    def thread(self, track: FileTrack) -> str:
         own = "" if whole_number(track.tid) is not None else mask_text(track.tid)
         title = self._names.get((track.pid, track.tid), "")
         return _in_thread_title(title).get("thread", title) or own  # Kineto's titles are alike.

@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from marey.formats.chrome.devices import ON_DEVICE, Devices
-from marey.formats.chrome.names import RowNames, Track, number_in, whole_number
+from marey.formats.chrome.names import FileTrack, RowNames, number_in, whole_number
 from marey.trace.linker import Place, TrackKind
 from marey.trace.stream import SAMPLE_LANE, STEP_LANE, WAIT_LANE
 from marey.trace.tracks import ASYNC_LANES, IDS_FOR_NAMES
@@ -41,7 +41,7 @@ class _Ids:
 class Layout:
     """Processes go by their number in `host_pids`. Each track has an owner and a place."""
 
-    def __init__(self, tracks: list[Track], names: RowNames, devices: Devices) -> None:
+    def __init__(self, tracks: list[FileTrack], names: RowNames, devices: Devices) -> None:
         self._names, self._device_rows = names, devices.rows
         self._pids = _Ids([track.pid for track in tracks])
         self._tids = _Ids([track.tid for track in tracks])
@@ -74,18 +74,18 @@ class Layout:
     def pid_of(self, pid: str) -> int:
         return self._pids[pid]
 
-    def _is_on_device(self, track: Track) -> bool:
+    def _is_on_device(self, track: FileTrack) -> bool:
         """The ends of flows have a track with no events, which goes with that of their row."""
         is_for_flows = not track.events and (track.pid, track.tid) in self._device_rows
         return track.kind in ON_DEVICE or is_for_flows
 
-    def _owner_of(self, track: Track) -> int:
+    def _owner_of(self, track: FileTrack) -> int:
         if not self._is_on_device(track):
             return self.process_of.get(track.pid, self.main)
         owner = self._names.exported.get((track.pid, None), {}).get("owner")
         return self.process_of.get(str(owner), self.main)
 
-    def _place(self, track: Track, owner: int) -> Place:
+    def _place(self, track: FileTrack, owner: int) -> Place:
         # An export invents a thread for each lane, and for an id that is too large.
         exported = self._names.exported.get((track.pid, track.tid), {})
         is_own = track.pid in self.process_of or whole_number(track.tid) is not None
@@ -94,7 +94,7 @@ class Layout:
             self.thread_names[owner].setdefault(tid, name)
         return Place(tid, lane=exported.get("lane") or _HOST_LANES.get(TrackKind(track.kind), 0))
 
-    def _place_on_device(self, track: Track) -> Place:
+    def _place_on_device(self, track: FileTrack) -> Place:
         if row := self._device_rows.get((track.pid, track.tid)):
             device, stream, lane = row.device, row.stream, row.lane
         else:  # Annotations have no arguments, so only their row's ids or names say where they are.
