@@ -28,14 +28,16 @@ class Index:
         twice its label plus 1 if unfinished, its number of events, and if several their idle time.
         """
 
-    def totals(self, rows: list[int], from_ns: int, to_ns: int, /) -> list[tuple[int, int, _Label]]:
-        """Each label's time and count."""
+    def totals(
+        self, tracks: list[int], from_ns: int, to_ns: int, /
+    ) -> list[tuple[int, int, int, _Label]]:
+        """The time that each label covers on each track, its count, and its longest event."""
 
     def names(self) -> list[str]: ...
     def find(
         self, is_wanted: bytes, start_ns: int, index: int, is_back: bool, /
-    ) -> tuple[int, int, int]:
-        """How many have one of the names, how many precede the one found, and its index."""
+    ) -> tuple[int, int, int, int]:
+        """How many have one of the names, how many precede the next, that one, and the longest."""
 
     def numbers_of(self, indexes: list[int], /) -> list[int]: ...
     def indexes_of(self, numbers: list[int], /) -> list[int]: ...

@@ -186,7 +186,7 @@ def _summary_as_text(summary: dict[str, Any]) -> str:
 
 
 def _export(table: Table, output: str, force: bool) -> None:
-    from marey.analysis.model.clock_offsets import align
+    from marey.analysis.model.time_zero import align
     from marey.formats.export import export, is_one_timeline
 
     stream: EventStream = _with_steps(table) if output.lower().endswith(".parquet") else table

@@ -10,7 +10,7 @@ from support import PUBLIC, needs_public_traces, run, run_marey, write_script
 from support.ranks import TRANSFER_US, Job
 
 import marey
-from marey.analysis.model import clock_offsets
+from marey.analysis.model import time_zero
 from marey.analysis.model.collective_calls import calls_of
 from marey.analysis.questions import collectives, stragglers
 from marey.analysis.questions.question import Question, ask
@@ -29,16 +29,16 @@ CAUSES = {
 }
 
 
-OFFSETS = Question(calls_of, clock_offsets.combine)
+OFFSETS = Question(calls_of, time_zero.combine)
 
 
 def answer(module, path="job"):
-    question = OFFSETS if module is clock_offsets else module.QUESTION
+    question = OFFSETS if module is time_zero else module.QUESTION
     return ask(question, find_job([Path(path)]))
 
 
 def offsets_us(path="job"):
-    return [ns if ns is None else ns / 1000 for ns in answer(clock_offsets, path)["offset_ns"]]
+    return [ns if ns is None else ns / 1000 for ns in answer(time_zero, path)["offset_ns"]]
 
 
 @pytest.mark.parametrize("has_steps", [True, False])
@@ -100,7 +100,7 @@ def test_one_rank_has_no_split_and_no_straggler():
     job.meet(name="gloo:send")
     job.write()
     assert answer(collectives)["wait_ns", "transfer_ns", "last"].rows() == [(None,) * 3] * 2
-    for module in (stragglers, clock_offsets):
+    for module in (stragglers, time_zero):
         with pytest.raises(NoDataError, match="two ranks"):
             answer(module)
 

@@ -2,7 +2,10 @@
 
 #include <algorithm>
 #include <cstddef>
+#include <functional>
 #include <numeric>
+#include <queue>
+#include <tuple>
 
 namespace marey::timeline {
 namespace {
@@ -191,13 +194,28 @@ std::vector<Slice> Index::slices(uint32_t row, int64_t from_ns, int64_t to_ns, D
   return found;
 }
 
-void Index::add_up(uint32_t row, int64_t from_ns, int64_t to_ns,
+void Index::add_up(const Track& track, int64_t from_ns, int64_t to_ns,
                    std::vector<Total>& by_label) const {
-  for (auto [index, end] = reaching(row, from_ns, to_ns); index < end; ++index) {
-    const Event& event = at(index);
-    Total& total = by_label[event.label];
+  // Merges the rows by start. Each has its next event's start, that event's index, and its end.
+  using Cursor = std::tuple<int64_t, uint32_t, uint32_t>;
+  std::priority_queue<Cursor, std::vector<Cursor>, std::greater<>> cursors;
+  for (uint32_t row = track.first_row; row < track.first_row + track.rows; ++row) {
+    if (const auto [first, end] = reaching(row, from_ns, to_ns); first < end)
+      cursors.emplace(at(first).start_ns, first, end);
+  }
+  while (!cursors.empty()) {
+    const auto [start_ns, index, end] = cursors.top();
+    cursors.pop();
+    if (index + 1 < end) cursors.emplace(at(index + 1).start_ns, index + 1, end);
+    Total& total = by_label[at(index).label];
+    if (total.track != &track) total.track = &track, total.until_ns = from_ns;
+    const int64_t end_ns = std::min(at(index).end_ns(), to_ns);
     ++total.count;
-    total.time_ns += std::min(event.end_ns(), to_ns) - std::max(event.start_ns, from_ns);
+    total.time_ns += std::max<int64_t>(end_ns - std::max(start_ns, total.until_ns), 0);
+    total.until_ns = std::max(total.until_ns, end_ns);
+    if (const int64_t inside_ns = end_ns - std::max(start_ns, from_ns);
+        inside_ns > total.longest_ns)
+      total.longest_ns = inside_ns, total.longest = index;
   }
 }
 
@@ -206,13 +224,14 @@ Found Index::find(std::string_view is_wanted, int64_t start_ns, int64_t index, b
   const int sign = is_back ? -1 : 1;
   const Place here{sign * start_ns, sign * index}, nowhere{INT64_MAX, 0};
   Place next = nowhere, first = nowhere;
-  int64_t count = 0, passed = 0;
+  int64_t count = 0, passed = 0, longest = -1;
   for (int64_t each = 0; each < size_; ++each) {
     const Event& event = at(each);
     if (!is_wanted[event.label]) continue;
     const Place place{sign * event.start_ns, sign * each};
     ++count;
     first = std::min(first, place);
+    if (longest < 0 || event.duration_ns > at(longest).duration_ns) longest = each;
     if (place > here) {
       next = std::min(next, place);
     } else {
@@ -221,7 +240,7 @@ Found Index::find(std::string_view is_wanted, int64_t start_ns, int64_t index, b
   }
   if (count == 0) return {};
   if (next == nowhere) next = first, passed = 0;
-  return {count, is_back ? count - 1 - passed : passed, sign * next.second};
+  return {count, is_back ? count - 1 - passed : passed, sign * next.second, longest};
 }
 
 }  // namespace marey::timeline

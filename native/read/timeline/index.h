@@ -43,10 +43,15 @@ struct Detail {
 
 struct Total {
   int64_t count = 0, time_ns = 0;
+  int64_t longest_ns = -1;
+  uint32_t longest = 0;  // The event with most time in the range.
+  // How far the time is counted, and on which track.
+  int64_t until_ns = 0;
+  const void* track = nullptr;
 };
 
 struct Found {
-  int64_t count = 0, before = 0, index = -1;
+  int64_t count = 0, before = 0, index = -1, longest = -1;
 };
 
 // An event's index counts through the rows, and within a row by time. No two in a row overlap.
@@ -74,8 +79,9 @@ class Index {
   // Gives up as soon as there are more than `limit`.
   std::vector<Slice> slices(uint32_t row, int64_t from_ns, int64_t to_ns, Detail detail,
                             size_t limit) const;
-  // Adds to `by_label` the part of each event that lies in the range.
-  void add_up(uint32_t row, int64_t from_ns, int64_t to_ns, std::vector<Total>& by_label) const;
+  // Adds to `by_label` the time in the range that each label covers, so no moment counts twice.
+  void add_up(const Track& track, int64_t from_ns, int64_t to_ns,
+              std::vector<Total>& by_label) const;
   // The next or the previous event with a wanted label, by start and then index, wrapping round.
   Found find(std::string_view is_wanted, int64_t start_ns, int64_t index, bool is_back) const;
 

@@ -149,21 +149,24 @@ PyObject* totals(PyObject* self, PyObject* args) {
   const Index& index = index_of(self);
   PyObject* list;
   long long from_ns, to_ns;
-  std::vector<uint32_t> rows;
+  std::vector<uint32_t> tracks;
   if (!PyArg_ParseTuple(args, "O!LL", &PyList_Type, &list, &from_ns, &to_ns) ||
-      !read_numbers(list, index.rows(), rows)) {
+      !read_numbers(list, index.tracks().size(), tracks)) {
     return nullptr;
   }
   std::vector<Total> by_label;
   const int error = run_without_gil([&] {
     by_label.resize(index.labels().size());
-    for (const uint32_t row : rows) index.add_up(row, from_ns, to_ns, by_label);
+    for (const uint32_t track : tracks)
+      index.add_up(index.tracks()[track], from_ns, to_ns, by_label);
   });
   if (error != 0) return PyErr_NoMemory();
   PyObject* found = PyList_New(0);
   for (size_t label = 0; label < by_label.size(); ++label) {
-    if (const auto [count, time_ns] = by_label[label]; count > 0)
-      append(found, Py_BuildValue("(LLN)", time_ns, count, as_tuple(index.labels()[label])));
+    if (const Total& total = by_label[label]; total.count > 0) {
+      append(found, Py_BuildValue("(LLIN)", total.time_ns, total.count, total.longest,
+                                  as_tuple(index.labels()[label])));
+    }
   }
   return found;
 }
@@ -188,7 +191,7 @@ PyObject* find(PyObject* self, PyObject* args) {
   Found found;
   run_without_gil(
       [&] { found = index.find({is_wanted, index.labels().size()}, start_ns, after, is_back); });
-  return Py_BuildValue("(LLL)", found.count, found.before, found.index);
+  return Py_BuildValue("(LLLL)", found.count, found.before, found.index, found.longest);
 }
 
 template <class Convert>

@@ -13,7 +13,7 @@ from __future__ import annotations
 
 import polars as pl
 
-from marey.analysis.model import clock_offsets
+from marey.analysis.model import time_zero
 from marey.analysis.model.collective_calls import calls_of
 from marey.analysis.model.collective_matching import number_matches, without_lone_matches
 from marey.analysis.questions.question import Question
@@ -24,12 +24,12 @@ _SLACK_NS = 1_000_000
 def split(calls: pl.DataFrame) -> pl.DataFrame:
     """Adds `member`, `match`, `transfer_ns`, `wait_ns` and `is_last` to all ranks' calls."""
     matched = number_matches(calls)
-    offsets = clock_offsets.estimate(matched).select("member", "offset_ns")
+    offsets = time_zero.estimate(matched).select("member", "offset_ns")
     matched = matched.join(offsets, on="member", how="left", maintain_order="left")
     offset, duration = pl.col("offset_ns"), pl.col("duration_ns")
     # Calls that were never under way together are not one collective, whatever their order says.
     gap = (pl.col("start_ns") - offset).max() - (pl.col("end_ns") - offset).min()
-    is_apart = clock_offsets.ENDS_TOGETHER & (gap.over("match") > _SLACK_NS).fill_null(False)
+    is_apart = time_zero.ENDS_TOGETHER & (gap.over("match") > _SLACK_NS).fill_null(False)
     matched = without_lone_matches(matched.with_columns(match=pl.when(~is_apart).then("match")))
     transfer = pl.when(pl.col("match").is_not_null()).then(duration.min().over("match"))
     return matched.drop("offset_ns").with_columns(

@@ -53,11 +53,3 @@ def _combine(facts: pl.DataFrame) -> pl.DataFrame:
 
 
 QUESTION = Question(_reduce, _combine, merge=pl.DataFrame.unique)
-
-
-def _source_of(rank: Rank) -> pl.DataFrame:
-    return pl.DataFrame({"path": [rank.processes[0].source]})
-
-
-# The `path` that each rank was read from.
-SOURCES = Question(_source_of)

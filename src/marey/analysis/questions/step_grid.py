@@ -39,13 +39,14 @@ def bars(steps: pl.DataFrame) -> pl.DataFrame:
     return _means(with_columns(steps), "column")
 
 
-def cells(steps: pl.DataFrame, most_ranks: int) -> pl.DataFrame:
-    """By rank and column. Of too many ranks, those with most `own_ns` are kept.
+def cells(steps: pl.DataFrame, most_ranks: int, stragglers: list[int]) -> pl.DataFrame:
+    """By rank and column. Of too many ranks, the stragglers and those with most `own_ns` are kept.
 
     That is a step without its exposed communication. Ranks that work in lockstep take equally long,
     so the late one shows only in that it waits least.
     """
     own_ns = pl.col("duration_ns") - pl.col("communication_ns").fill_null(0)
     table = _means(with_columns(steps), "rank", "column").with_columns(own_ns=own_ns)
-    ranks = table.group_by("rank").agg(pl.col("own_ns").mean()).top_k(most_ranks, by="own_ns")
+    weights = pl.col("rank").is_in(stragglers), "own_ns"
+    ranks = table.group_by("rank").agg(pl.col("own_ns").mean()).top_k(most_ranks, by=weights)
     return table.join(ranks, "rank", "semi", nulls_equal=True, maintain_order="left")

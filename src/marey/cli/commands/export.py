@@ -46,8 +46,8 @@ def export(
 ) -> None:
     """Convert a trace or a part of it: for Perfetto, HolisticTraceAnalysis or a flame graph."""
     from marey._trace import Trace
-    from marey.analysis.model.clock_offsets import align
     from marey.analysis.model.inferred_steps import with_inferred_steps
+    from marey.analysis.model.time_zero import align
     from marey.formats import export as writer
     from marey.formats.opening import open_trace
     from marey.trace.cuts import Aligned, Cut, Limits

@@ -50,8 +50,9 @@ def view(
     with contextlib.ExitStack() as stack, contextlib.suppress(KeyboardInterrupt):
         with input_errors(f"listen on port {port}"):
             listener = stack.enter_context(listen(port))
-        with input_errors(f"read {label}"), progress():
-            server = Server(listener, Viewed(stack.enter_context(rereadable(paths))), label)
+        with input_errors(f"read {label}"), progress() as running:
+            viewed = Viewed(stack.enter_context(rereadable(paths)), running)
+        server = Server(listener, viewed, label)
         bound = listener.getsockname()[1]
         if port not in (0, bound):
             tell(f"port {port} is in use, so this is on {bound}.")

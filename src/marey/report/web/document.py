@@ -19,11 +19,21 @@ _POLICY = (
     "default-src 'none'; script-src 'unsafe-inline' data:; style-src 'unsafe-inline'; "
     "img-src data:; base-uri 'none'; form-action 'none'"
 )
+# A file that is cut short loses its end, so what tells of that comes first.
+_GUARD = """addEventListener("DOMContentLoaded", () => {
+  if (document.getElementById("end")) return;
+  document.body.replaceChildren(Object.assign(document.createElement("p"), {
+    className: "lack",
+    textContent: "This report is cut short, so it cannot be shown. "
+      + "Copy the file again, or write it again with marey report.",
+  }));
+});"""
 _DOCUMENT = """<!doctype html>
 <html lang="en">
 <head>
 <meta charset="utf-8">
 <meta http-equiv="Content-Security-Policy" content="{policy}">
+<script>{guard}</script>
 <meta name="viewport" content="width=device-width, initial-scale=1">
 <meta name="referrer" content="no-referrer">
 <title>{title} - marey</title>
@@ -34,7 +44,7 @@ _DOCUMENT = """<!doctype html>
 <body>
 <noscript>This page needs JavaScript.</noscript>
 {blocks}
-<script type="module">import "marey/main.js";</script>
+<script type="module">import "marey/main.js";</script><template id="end"></template>
 </body>
 </html>
 """
@@ -74,6 +84,7 @@ def document(title: str, blocks: Mapping[str, object]) -> bytes:
     """With no blocks, the page asks the server that it came from."""
     return _DOCUMENT.format(
         policy=_POLICY + "; connect-src 'self'" * (not blocks),
+        guard=_GUARD,
         title=html.escape(title),
         blocks="\n".join(_block(name, data) for name, data in blocks.items()),
         **_assets(),

@@ -7,6 +7,7 @@ one block. The other half of the room keeps every event of one stretch.
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import polars as pl
 
@@ -14,11 +15,50 @@ from marey.base.units import format_duration
 from marey.report.web import timeline_data
 from marey.report.web.plain import LONGEST_TEXT, Data, columns
 from marey.report.web.room import Room
-from marey.report.web.timeline import ALWAYS, NEVER, Slices, Timeline
+from marey.report.web.timeline import ALWAYS, NEVER, Slices, Timeline, critical, modules
 
 _EVENTS_OF_A_PAGE = 4_096
 _SLICES_FOR_A_ROW = 4  # At the least, or else whole tracks are left out.
 _SEARCH_ROUNDS = 7
+# Beside each rank's median step. A path takes longer to find in a larger trace.
+_MOST_SLOW_PATHS, _EVENTS_FOR_SLOW_PATHS = 8, 1_000_000
+
+
+class Prepared(NamedTuple):
+    """What a server would work out when asked."""
+
+    paths: list[Data]  # Each rank's begin with that of its median step.
+    steps: list[Data]  # Where the steps of those paths lie.
+    entrances: list[pl.DataFrame]
+
+
+def prepare(timeline: Timeline, *, has_modules: bool) -> Prepared:
+    prepared, ranks = Prepared([], [], []), timeline.ranks()
+    ranks = [each for each in ranks if each[0].rank is not None] or ranks
+    most = min(_MOST_SLOW_PATHS, _EVENTS_FOR_SLOW_PATHS // max(timeline.event_count, 1))
+    for processes in ranks:
+        rank, steps = timeline.read_again(processes), timeline.steps.of_rank(processes)
+        paths = [critical.path_of(timeline, rank, None)]
+        slowest = steps.sort("duration_ns", descending=True)["step"].unique(maintain_order=True)
+        others = [step for step in slowest.head(most + 1) if step != paths[0]["step"]]
+        paths += [critical.path_of(timeline, rank, step) for step in others[: most // len(ranks)]]
+        prepared.paths.extend(paths)
+        held = steps.filter(pl.col("step").is_in([each["step"] for each in paths]))
+        start = pl.col("start_ns") - timeline.origin_ns
+        held = held.select("step", start=start, end=start + pl.col("duration_ns"))
+        prepared.steps.extend(each | {"rank": processes[0].rank} for each in held.to_dicts())
+        if has_modules:
+            prepared.entrances.append(modules.entrances(timeline, rank))
+    return prepared
+
+
+def _modules(entrances: list[pl.DataFrame], singles: list[int]) -> Data:
+    """The `indexes` of the events that enter each list of `modules`."""
+    if not entrances:
+        return {"rows": []}
+    drawn = pl.concat(entrances).filter(pl.col("index").is_in(singles))
+    grouped = drawn.group_by("modules").agg(indexes=pl.col("index").unique().sort())
+    return {"rows": grouped.sort("modules").to_dicts()}
 
 
 def _greatest(most: int, fits: Callable[[int], bool]) -> int:
@@ -75,7 +115,8 @@ def _details(timeline: Timeline, singles: list[int], limit: int) -> pl.DataFrame
     if others.len():
         linked = details.of(others.to_list())
         drawn, links = pl.concat([drawn, linked]), pl.concat([links, details.links(linked)])
-    links = links.filter(pl.col("target").is_in(drawn["index"].implode()))
+    is_held = pl.col("target").is_in(drawn["index"].implode())
+    links = links.with_columns(pl.when(is_held).then("target"))
     return timeline_data.events(timeline, drawn.sort("index"), links)
 
 
@@ -88,11 +129,12 @@ def _counters(timeline: Timeline, room: Room) -> tuple[list[Data], bool]:
     return [timeline_data.points(timeline, each, ALWAYS, grain_ns) for each in counters], is_thinned
 
 
-def excerpt(timeline: Timeline, layout: Data, critical: Data, room: Room) -> dict[str, Data]:
+def excerpt(timeline: Timeline, layout: Data, prepared: Prepared, room: Room) -> dict[str, Data]:
     """The block `timeline`, and pages of events that a page unpacks only for a click."""
     tracks = _tracks_that_fit(layout, max(room.slices // _SLICES_FOR_A_ROW, 1))
     rows = [track["first_row"] + depth for track in tracks for depth in range(track["rows"])]
-    focus_ns = min((path["runs"][0][1] for path in critical["paths"] if path["runs"]), default=0)
+    medians = {path["rank"]: path for path in reversed(prepared.paths)}.values()
+    focus_ns = min((path["runs"][0][1] for path in medians if path["runs"]), default=0)
     found, grain_ns, exact_ns = _cut(timeline, rows, room.slices, focus_ns)
     singles = found.singles
     counters, is_thinned = _counters(timeline, room)
@@ -112,24 +154,29 @@ def excerpt(timeline: Timeline, layout: Data, critical: Data, room: Room) -> dic
         left_out.append("Counters are thinned out, and keep their peaks.")
     if room.text < LONGEST_TEXT:
         left_out.append(f"Names and arguments end after {room.text:,} characters.")
-    paths = [{**path, "runs": path["runs"][: room.slices // 8]} for path in critical["paths"]]
-    if paths != critical["paths"]:
-        left_out.append("Only the start of the critical path is drawn.")
+    most = room.slices // 8
+    paths = [
+        path | {"runs": path["runs"][:most], "is_cut": len(path["runs"]) > most}
+        for path in prepared.paths
+    ]
     block = {
         "layout": {
             **layout,
             "tracks": tracks,
             "counters": layout["counters"][: len(counters)],
             "left_out": [*layout.get("left_out", []), *left_out],
+            "is_merged": grain_ns > 0,
             "exact": exact_ns if grain_ns and exact_ns != NEVER else None,
         },
         "rows": rows,
         "slices": timeline_data.slices(found, room.text),
         "points": counters,
-        "critical": {**critical, "paths": paths},
+        "paths": paths,
+        "steps": prepared.steps,
         "pages": [page["index"][0] for page in pages],
     }
     return {
         "timeline": block,
+        "entrances": _modules(prepared.entrances, singles),
         **{f"events-{number}": columns(page, room.text) for number, page in enumerate(pages)},
     }

@@ -1,75 +1,89 @@
-"""Splits a large job into groups of ranks, of which a timeline holds one at a time."""
+"""A job's ranks, of which a timeline holds a few at a time, all on the job's one clock."""
 
 from __future__ import annotations
 
 import dataclasses
-import os
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Collection, Iterable
 
-from marey.formats.opening import Job, Part, open_job
+from marey.analysis.engine.scale import HERE, Running
+from marey.analysis.model.time_zero import JobClock, clock_of_job
+from marey.formats.opening import Job, Part, job_of_stream, open_job
 from marey.report.web import timeline_data
 from marey.report.web.plain import Data
 from marey.report.web.timeline import Timeline
 from marey.trace.missing_ranks import without_missing_ranks
 
-_PARTS = 16
-_MOST_EXTRA_PARTS = 2  # In the last group, since a launcher or a stray file deserves no group.
+_RANKS = 16
+_MOST_EXTRA_RANKS = 2  # In the last group, since so few deserve no group of their own.
 _MOST_BYTES = 256 << 20
 
 
-def split(parts: list[Part]) -> list[list[Part]]:
-    groups: list[list[Part]] = [[]]
-    for place, part in enumerate(parts):
-        size = sum(each.size for each in groups[-1]) + part.size
-        is_full = len(groups[-1]) >= _PARTS and len(parts) - place > _MOST_EXTRA_PARTS
-        if groups[-1] and (is_full or size > _MOST_BYTES):
-            groups.append([])
-        groups[-1].append(part)
-    return groups
+def _is_one_group(files: list[Part]) -> bool:
+    size = sum(part.size for part in files)
+    return len(files) == 1 or (0 < len(files) <= _RANKS + _MOST_EXTRA_RANKS and size <= _MOST_BYTES)
 
 
-def is_stray(part: Part, job: Job) -> bool:
-    """Whether a reading of the job has found it to be no trace."""
-    return not part.is_named and os.path.basename(part.source) in job.passed_over
+def _covers(clock: JobClock, job: Job) -> bool:
+    """A live job may have gained a rank."""
+    streams = (part.stream for part in job.parts if part.stream is not None)
+    ranks = {(each.rank, each.source) for stream in streams for each in stream.processes}
+    return {each for each in ranks if each[0] is not None} <= set(clock.ranks)
 
 
-def holds_rank(part: Part, rank: int | None, ranks_in: Mapping[str, list[int]]) -> bool:
-    if part.stream is None:
-        return rank in ranks_in.get(part.source, ())
-    return any(process.rank == rank for process in part.stream.processes)
+class Ranks:
+    """`clock` is from an earlier reading of the job, and saves one. Raises TraceError or OSError."""
 
+    def __init__(self, job: Job, running: Running = HERE, clock: JobClock | None = None) -> None:
+        files = [part for part in job.parts if part.stream is None]
+        if clock is None or not _covers(clock, job):
+            if _is_one_group(files):  # Then the clock and the timeline share one parsing.
+                job, running = job_of_stream(open_job(job)), HERE
+            clock = clock_of_job(dataclasses.replace(job, health=list(job.health)), running)
+        self._job, self.clock = job, clock
+        self._ranks_in: dict[str, list[int]] = {}
+        for rank, source in clock.ranks:
+            self._ranks_in.setdefault(source, []).append(rank)
+        self._sizes: Counter[int] = Counter()
+        for part in files:
+            ranks = self._ranks_in.get(part.source, [])
+            self._sizes.update({rank: part.size // len(ranks) for rank in ranks})
+        self.all = sorted({rank for rank, _ in clock.ranks})
+        self.groups = self.split(self.all)
 
-def title_of(group: list[Part]) -> str:
-    def name(part: Part) -> str:
-        if part.stream is None:
-            return os.path.basename(part.source)
-        return "launcher" if (rank := part.stream.processes[0].rank) is None else f"rank {rank}"
+    def split(self, ranks: list[int]) -> list[list[int]]:
+        """Into as many as a timeline usually holds."""
+        groups: list[list[int]] = [[]]
+        for place, rank in enumerate(ranks):
+            size = sum(self._sizes[each] for each in (*groups[-1], rank))
+            is_full = len(groups[-1]) >= _RANKS and len(ranks) - place > _MOST_EXTRA_RANKS
+            if groups[-1] and (is_full or size > _MOST_BYTES):
+                groups.append([])
+            groups[-1].append(rank)
+        return groups
 
-    return " to ".join(dict.fromkeys(map(name, group[:1] + group[-1:])))
+    def among(self, wanted: Iterable[int]) -> list[int]:
+        """Those that the job has, or else its first group."""
+        return sorted(set(wanted).intersection(self.all)) or self.groups[0]
 
+    def _parts_with(self, ranks: Collection[int]) -> Iterable[Part]:
+        for part in self._job.parts:
+            own = self._ranks_in.get(part.source, [])
+            if part.stream is not None:
+                yield part
+            elif any(rank in ranks for rank in own):
+                stream = part.open()
+                # A file that names no rank has the number that it got within the whole job.
+                if all(process.rank is None for process in stream.processes):
+                    for process in stream.processes:
+                        process.rank = own[0]
+                yield dataclasses.replace(part, stream=stream)
 
-def open_timeline(job: Job, group: list[Part]) -> tuple[Timeline, Data]:
-    """With its layout. Raises TraceError or OSError."""
-    stream = open_job(dataclasses.replace(job, parts=group))
-    timeline = Timeline(stream)
-    health = stream.health()
-    # A file that is read alone and names no rank becomes rank 0, with no remark.
-    is_guess = len(group) < len(job.parts) and (
-        any(entry["code"] == "rank_assumed" for entry in health)
-        or (
-            all(part.stream is None for part in group)
-            and all(each.rank == 0 and "rank" not in each.metadata for each in stream.processes)
-        )
-    )
-    layout = timeline_data.layout(timeline, knows_ranks=not is_guess)
-    if len(group) < len(job.parts):  # The ranks that it lacks may be in the other groups.
-        health = without_missing_ranks(health)
-    return timeline, layout | {"health": list(dict.fromkeys(entry["code"] for entry in health))}
-
-
-def tell_ranks(layout: Data, timeline: Timeline, ranks_in: Mapping[str, list[int]]) -> None:
-    """Fills in those that only a reading of the whole job can tell."""
-    for shown, process in zip(layout["processes"], timeline.processes, strict=True):
-        ranks = ranks_in.get(process.source, [])
-        if shown["rank"] is None and process.rank is not None and len(ranks) == 1:
-            shown["rank"] = ranks[0]
+    def open_timeline(self, ranks: list[int]) -> tuple[Timeline, Data]:
+        """With its layout. Launchers come with the lowest rank. Raises TraceError or OSError."""
+        stream = open_job(dataclasses.replace(self._job, parts=list(self._parts_with(ranks))))
+        shown = {*ranks, None} if ranks[:1] == self.all[:1] else set(ranks)
+        timeline = Timeline(stream, [it for it in stream.processes if it.rank in shown], self.clock)
+        health = stream.health() if ranks == self.all else without_missing_ranks(stream.health())
+        layout = timeline_data.layout(timeline, health)
+        return timeline, layout | {"ranks": ranks, "groups": self.groups}

@@ -13,7 +13,7 @@ LONGEST_TEXT = 10_000
 
 
 def clipped(text: str, longest: int = LONGEST_TEXT) -> str:
-    return text if len(text) <= longest else f"{text[:longest]}... ({len(text):,} characters)"
+    return text if len(text) <= longest else f"{text[:longest]}... ({len(text)} characters)"
 
 
 def _clipped_column(name: str, longest: int) -> pl.Expr:

@@ -10,10 +10,10 @@ import polars as pl
 from marey import __version__
 from marey.analysis.engine.scale import HERE, Running
 from marey.analysis.questions.diff import STEP, Comparison
-from marey.formats.opening import Job, Part
-from marey.report.web import groups, timeline_data
+from marey.formats.opening import Job
 from marey.report.web.document import document
-from marey.report.web.excerpt import excerpt
+from marey.report.web.excerpt import excerpt, prepare
+from marey.report.web.groups import Ranks
 from marey.report.web.plain import Data, clipped, records
 from marey.report.web.room import Room
 from marey.report.web.sections import NEEDS, Sections, first_rows
@@ -46,16 +46,12 @@ def _fitted(
         room = room.halved()
 
 
-def _most_telling(job: Job, sections: Sections) -> list[Part]:
-    """As many parts as a timeline holds, starting with those that findings point to."""
-    ranks, ranks_in = [each["rank"] for each in sections.summary["findings"]], sections.ranks_in
-
-    def place(part: Part) -> int:
-        held = (n for n, rank in enumerate(ranks) if groups.holds_rank(part, rank, ranks_in))
-        return next(held, len(ranks))
-
-    chosen = {id(part) for part in groups.split(sorted(job.parts, key=place))[0]}
-    return [part for part in job.parts if id(part) in chosen]
+def _most_telling(ranks: Ranks, summary: Data) -> list[int]:
+    """As many as a timeline holds, starting with those that findings point to or that hung."""
+    found = [each["rank"] for each in summary["findings"]]
+    found += [each["rank"] for each in summary["processes"] if each["in_progress"]]
+    ordered = [rank for rank in dict.fromkeys([*found, *ranks.all]) if rank is not None]
+    return sorted(ranks.split(ordered)[0])
 
 
 def report(
@@ -65,24 +61,22 @@ def report(
     sections, job = Sections(find_job, running), find_job()
     sections.ask()
     summary = sections.summary
-    job.parts = [part for part in job.parts if not groups.is_stray(part, sections.job)]
-    group = _most_telling(job, sections)
-    timeline, layout = groups.open_timeline(job, group)
-    if len(group) < len(job.parts):
-        groups.tell_ranks(layout, timeline, sections.ranks_in)
-        shown = len({process["rank"] for process in layout["processes"]} - {None})
+    ranks = Ranks(job, running)
+    shown = _most_telling(ranks, summary)
+    timeline, layout = ranks.open_timeline(shown)
+    if shown != ranks.all:
         layout["left_out"] = [
-            f"It has {shown:,} of {len(summary['ranks']):,} ranks: those with findings, "
+            f"It has {len(shown):,} of {len(ranks.all):,} ranks: those with findings, "
             "and then the first."
         ]
-    critical = timeline_data.critical_paths(timeline, None)
+    prepared = prepare(timeline, has_modules=sections.has("modules"))
     title = clipped(job.label, _LONGEST_TITLE)
 
     def blocks_in(room: Room) -> dict[str, Data]:
         return {
             "about": _about(title, [], budget_bytes),
-            **{name: sections.section(name, room) for name in NEEDS},
-            **excerpt(timeline, layout, critical, room),
+            **{name: sections.section(name, room, ranks.clock) for name in NEEDS},
+            **excerpt(timeline, layout, prepared, room),
         }
 
     page, blocks = _fitted(title, blocks_in, budget_bytes)

@@ -52,12 +52,6 @@ class Query:
     def timeline(self) -> Timeline:
         return self.snapshot.timeline
 
-    def rows(self) -> list[int]:
-        """Of the tracks with these numbers."""
-        tracks = self.timeline.tracks
-        chosen = (tracks[number] for number in self.numbers("tracks"))
-        return [track.first_row + depth for track in chosen for depth in range(track.rows)]
-
 
 def _about(query: Query) -> Data:
     """The timeline is ready at once, while the overview has to read the job again."""
@@ -74,11 +68,9 @@ def _section(query: Query) -> Data:
 
 
 def _layout(query: Query) -> Data:
-    rank, group = query.optional("rank"), query.optional("group")
-    follows = "follow" in query.values
-    if rank is not None:
-        return query.viewed.holding(rank, follows=follows).layout
-    return query.viewed.current(None if group is None else max(group, 0), follows=follows).layout
+    ranks = query.numbers("ranks") if "ranks" in query.values else []
+    snapshot = query.viewed.current(ranks, query.optional("rank"), follows="follow" in query.values)
+    return snapshot.layout | {"age_ms": snapshot.read.age_ms}
 
 
 def _slices(query: Query) -> Data:
@@ -106,25 +98,27 @@ def _events(query: Query) -> Data:
 
 def _totals(query: Query) -> Data:
     query.snapshot.is_picked_from = True
-    return timeline_data.totals(query.timeline, query.rows(), query.window)
+    return timeline_data.totals(query.timeline, query.numbers("tracks"), query.window)
 
 
 def _critical(query: Query) -> Data:
     query.snapshot.is_picked_from = True
-    return query.snapshot.critical_paths(query.optional("step"))
+    return query.snapshot.critical_path(*map(query.optional, ("rank", "step", "time")))
 
 
 def _find(query: Query) -> Data:
     query.snapshot.is_picked_from = True
+    text, how, is_back = query.values["text"], query.values["how"], "back" in query.values
     after = query.number("start"), query.number("index")
-    match = query.timeline.find(query.values["text"], *after, is_back="back" in query.values)
-    return match._asdict()
+    if how == "module":
+        return query.snapshot.find_module(text, *after, is_back=is_back)._asdict()
+    return query.timeline.find(text, *after, is_exact=how == "name", is_back=is_back)._asdict()
 
 
 def _perfetto(query: Query) -> bytes:
     snapshot = query.snapshot
-    rows = list(range(sum(track.rows for track in snapshot.timeline.tracks)))
-    count = sum(count for _, count, _ in snapshot.timeline.totals(rows, query.window))
+    tracks = list(range(len(snapshot.timeline.tracks)))
+    count = sum(each.events for each in snapshot.timeline.totals(tracks, query.window))
     if count > _MOST_EVENTS_FOR_PERFETTO:
         raise ValueError(f"the view has {count:,} events, too many for Perfetto. Zoom in first")
     return snapshot.for_perfetto(query.window)

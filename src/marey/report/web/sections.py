@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from functools import cached_property
+from functools import cached_property, partial
 
 import polars as pl
 
 from marey.analysis.engine.scale import HERE, Running
+from marey.analysis.model.time_zero import JobClock
 from marey.analysis.questions import facts, flame, question_named, step_grid
 from marey.analysis.questions.breakdowns import BREAKDOWNS
 from marey.analysis.questions.question import Answer, ask_each
 from marey.analysis.summary import summarise_job
 from marey.formats.opening import Job
 from marey.report.terminal.summary import NOT_TIMED_ON_THE_HOST
+from marey.report.web import endings
 from marey.report.web.kinds import kind_of
 from marey.report.web.plain import Data, clipped, columns, records
 from marey.report.web.room import Room
@@ -24,18 +26,21 @@ _QUESTIONS = {
     **{name: breakdown.question for name, breakdown in BREAKDOWNS.items()},
     "flame": flame.QUESTION,
     "facts": facts.QUESTION,
-    "sources": facts.SOURCES,
+    "endings": endings.QUESTION,
 }
-# The questions behind each section. Its links to the timeline need `sources`.
+# The questions behind each section.
 NEEDS = {
     "overview": (),
-    "steps": ("steps", "facts", "sources"),
+    "steps": ("steps", "facts", "endings"),
     **{name: (name,) for name in (*BREAKDOWNS, "flame")},
-    "memory": ("memory", "sources"),
-    "ranks": ("steps", "stragglers", "sources"),
+    "memory": ("memory", "endings"),
+    "ranks": ("steps", "stragglers"),
 }
 _VALUES_OF_A_FACT = 8
 _LIVE_AT_A_PEAK = 100
+_MOST_KILLS = 4
+_LEAST_SHARE_TO_OPEN = 0.5  # Of the time that the fullest measure covers.
+_LEAST_SHARE_OF_A_FRAME = 0.01
 
 
 class Sections:
@@ -60,31 +65,44 @@ class Sections:
             answers = ask_each([_QUESTIONS[name] for name in new], self._find_job(), self._running)
             self._answers.update(zip(new, answers, strict=True))
 
-    @cached_property
-    def ranks_in(self) -> dict[str, list[int]]:
-        """Of each file or recording."""
-        self.ask(["sources"])
-        table = self._answers["sources"].table
-        return {} if table is None else dict(table.group_by("path").agg("rank").iter_rows())
+    def has(self, name: str) -> bool:
+        self.ask([name])
+        return self._answers[name].table is not None
 
-    def section(self, name: str, room: Room) -> Data:
+    def _endings(self, clock: JobClock) -> pl.DataFrame:
+        """With `origin_ns`, the job's time zero on each one's own clock, and `end_ns` since then."""
+        table = self._answers["endings"].table
+        if table is None:
+            table = endings.endings_of([]).with_columns(rank=pl.lit(None, pl.Int64))
+        owners = table.select("rank", "path", "host").rows()
+        origins = pl.Series([clock.zero_ns + clock.offset_ns(*it) for it in owners], dtype=pl.Int64)
+        return table.with_columns(origin_ns=origins, end_ns=table["end_ns"] - origins)
+
+    def section(self, name: str, room: Room, clock: JobClock) -> Data:
         self.ask(NEEDS[name])
         answers = self._answers
         if name == "overview":
             return _overview(self.summary, room)
         if name == "steps":
+            kills = endings.killed(self._endings(clock), self.summary["health"])
+            kills = kills.select("rank", "pid", "program", "is_worker", "end_ns")
             return {
+                "kills": first_rows(kills, room._replace(rows=_MOST_KILLS)),
                 "steps": _shaped(answers["steps"], _bars, room),
                 "facts": _shaped(answers["facts"], _facts, room),
             }
         if name == "ranks":
+            marked = _marked(answers["stragglers"].table)
             return {
-                "grid": _shaped(answers["steps"], _grid, room),
+                "grid": _shaped(answers["steps"], partial(_grid, marked), room),
                 "stragglers": _shaped(answers["stragglers"], first_rows, room),
+                "marked": marked,
             }
+        if name == "memory":
+            return _shaped(answers[name], partial(_memory, self._endings(clock)), room)
         if name in BREAKDOWNS:
-            return _shaped(answers[name], lambda table, room: _breakdown(name, table, room), room)
-        return _shaped(answers[name], _flame if name == "flame" else _memory, room)
+            return _shaped(answers[name], partial(_breakdown, name), room)
+        return _shaped(answers[name], _flame, room)
 
 
 def _shaped(answer: Answer, shape: Callable[[pl.DataFrame, Room], Data], room: Room) -> Data:
@@ -160,8 +178,15 @@ def _bars(steps: pl.DataFrame, room: Room) -> Data:
     return {"bars": records(step_grid.bars(steps)), "ranks": steps["rank"].n_unique()}
 
 
-def _grid(steps: pl.DataFrame, room: Room) -> Data:
-    cells = step_grid.cells(steps, room.ranks)
+def _marked(stragglers: pl.DataFrame | None) -> list[int]:
+    """The analysis alone decides, so that the pages agree with the finding."""
+    if stragglers is None or "is_straggler" not in stragglers.columns:
+        return []
+    return stragglers.filter("is_straggler")["rank"].to_list()
+
+
+def _grid(marked: list[int], steps: pl.DataFrame, room: Room) -> Data:
+    cells = step_grid.cells(steps, room.ranks, marked)
     return {"cells": records(cells), "ranks": steps["rank"].n_unique()}
 
 
@@ -192,30 +217,44 @@ def _breakdown(name: str, table: pl.DataFrame, room: Room) -> Data:
     return data
 
 
+def _most_telling(graphs: dict[str, Data]) -> str | None:
+    """Of the measures that cover much of the time: the GPU's, or else that with most to see."""
+    steady = {name: graph for name, graph in graphs.items() if name != "start_up"}
+    most_ns = max((graph["whole_ns"] for graph in steady.values()), default=0)
+    frames = {
+        name: sum(ns >= _LEAST_SHARE_OF_A_FRAME * graph["whole_ns"] for ns in graph["total_ns"])
+        for name, graph in steady.items()
+        if graph["whole_ns"] >= _LEAST_SHARE_TO_OPEN * most_ns
+    }
+    return max(frames, key=lambda name: (name == "device", frames[name]), default=None)
+
+
 def _flame(nodes: pl.DataFrame, room: Room) -> Data:
-    def shaped(graph: pl.DataFrame) -> Data:
-        return columns(graph.drop("category"), room.text) | {
-            "kind": list(map(kind_of, graph["name"], graph["category"])),
-            "whole_ns": graph.filter(pl.col("parent").is_null())["total_ns"].sum(),
-        }
+    graphs = {}
+    for measure in flame.MEASURES:
+        if (graph := flame.graph(nodes, measure, room.flame_nodes)).height:
+            graphs[measure] = columns(graph.drop("category"), room.text) | {
+                "kind": list(map(kind_of, graph["name"], graph["category"])),
+                "whole_ns": graph.filter(pl.col("parent").is_null())["total_ns"].sum(),
+                "is_cut": graph.height < (nodes[f"{measure}_ns"] > 0).sum(),
+            }
+    return {"graphs": graphs, "first": _most_telling(graphs)}
 
-    graphs = {each: flame.graph(nodes, each, room.flame_nodes) for each in flame.MEASURES}
-    return {"graphs": {each: shaped(graph) for each, graph in graphs.items() if graph.height}}
 
-
-def _memory(table: pl.DataFrame, room: Room) -> Data:
-    keys = [name for name in ("rank", "source", "pid", "device") if name in table.columns]
-    allocators = table.partition_by(keys)
+def _memory(processes: pl.DataFrame, table: pl.DataFrame, room: Room) -> Data:
+    owner = [name for name in ("rank", "source", "pid") if name in table.columns]
+    times = processes.select(*owner, "origin_ns", "end_ns").unique(owner)
+    table = table.join(times, owner, "left", nulls_equal=True, maintain_order="left")
+    table = table.with_columns(time=pl.col("start_ns") - pl.col("origin_ns")).drop("origin_ns")
+    allocators = table.partition_by(*owner, "device")
     allocators.sort(key=lambda own: (own["device"][0] == "cpu", -own["bytes"].to_list()[0]))
     shown = []
     for own in allocators[: room.curves]:
-        peak, curve = own.filter(kind="peak"), own.filter(kind="curve")
         live = own.filter(kind="live").select("name", "module", "bytes", "count")
-        since_ns = pl.col("start_ns") - curve["start_ns"][0]
         shown.append(
             {
-                "peak": records(peak.with_columns(time=since_ns), room.text)[0],
-                "curve": columns(curve.select("bytes", "reserved_bytes", time=since_ns)),
+                "peak": records(own.filter(kind="peak"), room.text)[0],
+                "curve": columns(own.filter(kind="curve").select("bytes", "reserved_bytes", "time")),
                 "live": first_rows(live, room._replace(rows=min(room.rows, _LIVE_AT_A_PEAK))),
             }
         )

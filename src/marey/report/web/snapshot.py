@@ -12,12 +12,16 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from marey.formats.opening import Job, Part, find_job
+import polars as pl
+
+from marey.analysis.engine.scale import HERE, Running
+from marey.formats.opening import find_job
 from marey.formats.perfetto import write_perfetto
-from marey.report.web import groups, timeline_data
+from marey.report.web.groups import Ranks
 from marey.report.web.plain import Data
 from marey.report.web.room import Room
 from marey.report.web.sections import Sections
+from marey.report.web.timeline import Match, critical, modules
 from marey.storage import layout
 from marey.trace.cuts import Cut, Limits
 from marey.trace.errors import TraceError
@@ -49,6 +53,7 @@ class _Reading:
 
     def __init__(self, paths: Sequence[Path]) -> None:
         self._paths, self.stamp, self._rested_at = paths, _stamp(paths), 0.0
+        self._read_at = time.monotonic()
 
     @contextlib.contextmanager
     def timed(self) -> Iterator[None]:
@@ -57,56 +62,73 @@ class _Reading:
         yield
         self._rested_at = max(2 * time.monotonic() - started, self._rested_at)
 
+    @property
+    def age_ms(self) -> int:
+        """Not a time of day, since the browser may be on a machine with another."""
+        return int(1000 * (time.monotonic() - self._read_at))
+
     def is_due_again(self) -> bool:
         has_rested = time.monotonic() >= self._rested_at
         return has_rested and (self.stamp.is_live or _stamp(self._paths) != self.stamp)
 
 
 class Snapshot:
-    """One group of ranks, as it was at one moment. Events' indexes hold only within a snapshot."""
+    """Some ranks, as they were at one moment. Events' indexes hold only within a snapshot."""
 
     def __init__(
-        self, paths: Sequence[Path], group: int, version: int, strays: set[tuple[str, int]]
+        self,
+        paths: Sequence[Path],
+        wanted: list[int],
+        version: int,
+        earlier: Snapshot | None,
+        running: Running = HERE,
     ) -> None:
-        """`strays` has the source and size of each file known to be no trace, and gains more."""
-        self.version, self.read, self._strays = version, _Reading(paths), strays
+        self.version, self.read = version, _Reading(paths)
         self.is_picked_from = False
+        stamp = self.read.stamp
+        # Finding the clock reads every rank, and would make a live job's times wander.
+        has_clock = earlier is not None and (
+            earlier.clock.is_measured if stamp.is_live else stamp == earlier.read.stamp
+        )
         with self.read.timed():
-            self._open(find_job(paths), group)
+            job = Ranks(find_job(paths), running, earlier.clock if earlier and has_clock else None)
+            self.clock, self.groups, self.ranks = job.clock, job.groups, job.among(wanted)
+            self.timeline, self.layout = job.open_timeline(self.ranks)
         is_starting = not self.timeline.processes and any(path.is_dir() for path in paths)
-        has_changed = _stamp(paths) != self.read.stamp
-        self.layout |= {
-            "version": version,
-            "is_live": self.read.stamp.is_live or is_starting or has_changed,
-            "group": self.group,
-            "groups": [groups.title_of(each) for each in self.groups],
-        }
+        is_live = stamp.is_live or is_starting or _stamp(paths) != stamp
+        self.layout |= {"version": version, "is_live": is_live}
         self._reading = threading.Lock()  # A stream has one reader at a time.
+        self._entrances: pl.DataFrame | None = None
 
-    def _open(self, job: Job, group: int) -> None:
-        """A group that turns out to hold no trace gives way to the next."""
-        self.groups = self._without_strays(groups.split(job.parts), job) or [job.parts]
-        while True:
-            self.group = min(group, len(self.groups) - 1)
-            try:
-                self.timeline, self.layout = groups.open_timeline(job, self.groups[self.group])
-                break
-            except TraceError:
-                others = self._without_strays(self.groups, job)
-                if len(others) in (0, len(self.groups)):
-                    raise
-                self.groups = others
-        if len(self.groups) > 1:
-            self.groups = self._without_strays(self.groups, job)
-
-    def _without_strays(self, split: list[list[Part]], job: Job) -> list[list[Part]]:
-        self._strays |= {(it.source, it.size) for it in job.parts if groups.is_stray(it, job)}
-        kept = ([it for it in each if (it.source, it.size) not in self._strays] for each in split)
-        return list(filter(None, kept))
-
-    def critical_paths(self, step: int | None) -> Data:
+    def critical_path(self, rank: int | None, step: int | None, time_ns: int | None) -> Data:
+        """Of the step, or else of the one at that time, or else of the median one."""
+        timeline = self.timeline
+        if not (found := [each for each in timeline.ranks() if each[0].rank == rank]):
+            return {"rank": rank, "runs": [], "kinds": [], "lack": "the trace has no events."}
+        processes = found[0]
+        if step is None and time_ns is not None:
+            since_ns = time_ns + timeline.origin_ns - pl.col("start_ns")
+            for own in found:  # Several files may claim the rank.
+                during = timeline.steps.of_rank(own).filter(
+                    since_ns >= 0, since_ns < pl.col("duration_ns")
+                )
+                if during.height:
+                    processes, step = own, during["step"][0]
+        elif step is not None:
+            holders = (own for own in found if step in timeline.steps.of_rank(own)["step"])
+            processes = next(holders, processes)
         with self._reading:
-            return timeline_data.critical_paths(self.timeline, step)
+            return critical.path_of(timeline, timeline.read_again(processes), step)
+
+    def find_module(self, name: str, start_ns: int, event: int, *, is_back: bool) -> Match:
+        timeline = self.timeline
+        if not timeline.processes:
+            return Match(0, 0, -1, -1)
+        with self._reading:
+            if self._entrances is None:
+                ranks = map(timeline.read_again, timeline.ranks())
+                self._entrances = pl.concat(modules.entrances(timeline, each) for each in ranks)
+        return modules.find(self._entrances, name, start_ns, event, is_back=is_back)
 
     def for_perfetto(self, window_ns: tuple[int, int]) -> bytes:
         timeline, file = self.timeline, io.BytesIO()
@@ -121,14 +143,14 @@ class Snapshot:
 class Viewed:
     """Raises TraceError or OSError whenever it reads, and then keeps what it had."""
 
-    def __init__(self, paths: Sequence[Path]) -> None:
+    def __init__(self, paths: Sequence[Path], running: Running = HERE) -> None:
+        """`running` is for the first reading."""
         self._paths = paths
         self._loading, self._asking = threading.Lock(), threading.Lock()
         self._sections = Sections(lambda: find_job(paths))
         self._sections_read = _Reading(paths)
         self._versions = itertools.count(1)
-        self._strays: set[tuple[str, int]] = set()
-        self._snapshots = [Snapshot(paths, 0, 0, self._strays)]  # The newest first.
+        self._snapshots = [Snapshot(paths, [], 0, None, running)]  # The newest first.
 
     @property
     def snapshot(self) -> Snapshot:
@@ -137,21 +159,28 @@ class Viewed:
     def snapshot_of(self, version: int) -> Snapshot | None:
         return next((each for each in self._snapshots if each.version == version), None)
 
-    def current(self, group: int | None = None, *, follows: bool = False) -> Snapshot:
+    def current(
+        self, ranks: Sequence[int] = (), holding: int | None = None, *, follows: bool = False
+    ) -> Snapshot:
+        """With these ranks, or the first group. With the group of `holding` if they lack it."""
         with self._loading:
             newest = self.snapshot
-            group = newest.group if group is None else min(group, len(newest.groups) - 1)
-            old = next((each for each in self._snapshots if each.group == group), None)
+            known = {rank for group in newest.groups for rank in group}
+            wanted = sorted(known.intersection(ranks))
+            if holding in known and holding not in wanted:
+                wanted = next(group for group in newest.groups if holding in group)
+            shown = wanted or newest.groups[0]
+            old = next((each for each in self._snapshots if each.ranks == shown), None)
             if old is not None and not (follows and old.read.is_due_again()):
                 return old
             self._snapshots = self._worth_keeping(always=old or newest)
             try:
-                new = Snapshot(self._paths, group, next(self._versions), self._strays)
+                new = Snapshot(self._paths, wanted, next(self._versions), newest)
             except (TraceError, OSError):
                 if old is None:
                     raise
                 note = "the trace can no longer be read. This is what it held."
-                old.layout["notes"] = [*old.timeline.notes, note]
+                old.layout["notes"] = [*old.clock.notes, note]
                 return old
             # A reader who picked something out meanwhile stays with the old one.
             is_held = old is not None and old.is_picked_from
@@ -164,7 +193,7 @@ class Viewed:
         room = _MOST_EARLIER_EVENTS
         for each in self._snapshots:
             is_wanted = (
-                each.is_picked_from or sum(each.group == it.group for it in kept) < _NEWEST_FEW
+                each.is_picked_from or sum(each.ranks == it.ranks for it in kept) < _NEWEST_FEW
             )
             fits = each.timeline.event_count <= room and len(kept) < _MOST_EARLIER
             if each is always or (is_wanted and fits):
@@ -178,21 +207,6 @@ class Viewed:
                 self._sections = Sections(lambda: find_job(self._paths))
                 self._sections_read = _Reading(self._paths)
             with self._sections_read.timed():
-                return self._sections.section(name, Room())
-
-    def holding(self, rank: int, *, follows: bool) -> Snapshot:
-        """Or the newest, if there is no such rank."""
-        split = self.snapshot.groups
-        if len(split) == 1:
-            return self.current(follows=follows)
-        has_files = any(part.stream is None for group in split for part in group)
-        with self._asking:
-            ranks_in = self._sections.ranks_in if has_files else {}
-        holders = (
-            number
-            for number, group in enumerate(split)
-            if any(groups.holds_rank(part, rank, ranks_in) for part in group)
-        )
-        snapshot = self.current(next(holders, None), follows=follows)
-        groups.tell_ranks(snapshot.layout, snapshot.timeline, ranks_in)
-        return snapshot
+                section = self._sections.section(name, Room(), self.snapshot.clock)
+            is_live = self._sections_read.stamp.is_live
+            return section | {"age_ms": self._sections_read.age_ms if is_live else None}

@@ -3,23 +3,22 @@
 from __future__ import annotations
 
 import base64
-import os
 import re
 
 import polars as pl
 
+from marey.report.web import endings
 from marey.report.web.kinds import kind_of
-from marey.report.web.plain import LONGEST_TEXT, Data, clipped, columns, records
+from marey.report.web.plain import LONGEST_TEXT, Data, clipped, columns
 from marey.report.web.timeline import ABSENT, Label, Slices, Timeline, Track
 from marey.report.web.timeline.counters import Counter
-from marey.report.web.timeline.critical import paths_of
 from marey.trace import tracks
-from marey.trace.errors import NoDataError
-from marey.trace.stream import SAMPLE_LANE, STEP_LANE
+from marey.trace.stream import SAMPLE_LANE, STEP_LANE, HealthEntry
 
 _LONGEST_TITLE = 200
 _MEMORY_CURVE = r"(CPU|GPU \d+) memory (allocated|reserved)"
 _MOST_TOTALS = 1_000
+_LEAST_NS_BEFORE_A_KILL = 1_000_000
 
 
 def _label(label: Label, longest: int) -> tuple[str, str, str]:
@@ -57,27 +56,38 @@ def _title(timeline: Timeline, track: Track) -> str:
     return lane + thread
 
 
-def layout(timeline: Timeline, *, knows_ranks: bool = True) -> Data:
-    """Files that name no rank are numbered within the whole job, which a part of it cannot do."""
+def _kills(timeline: Timeline, health: list[HealthEntry]) -> list[Data]:
+    """Each with a `span` before it, in which what the process last began can be seen."""
+    kills = []
+    table = endings.endings_of(timeline.processes).with_row_index("number")
+    for number, end_ns in endings.killed(table, health).select("number", "end_ns").rows():
+        threads = timeline.open_events[number].by_thread(timeline.processes[number])
+        last = [(each["events"] or each["frames"])[-1]["duration_ns"] for each in threads[:1]]
+        span_ns = max(3 * sum(last), _LEAST_NS_BEFORE_A_KILL)
+        kills.append({"process": number, "time": end_ns - timeline.origin_ns, "span": -span_ns})
+    return kills
+
+
+def layout(timeline: Timeline, health: list[HealthEntry]) -> Data:
+    clock = timeline.clock
     processes = [
         {
-            "title": clipped(
-                tracks.title_of(each) if knows_ranks else os.path.basename(each.source),
-                _LONGEST_TITLE,
-            ),
-            "rank": each.rank if knows_ranks else None,
+            "id": process_id,
+            "title": clipped(tracks.title_of(each), _LONGEST_TITLE),
+            "rank": each.rank,
             "pid": each.pid,
             "host": clipped(each.host, _LONGEST_TITLE),
-            "origin": str(timeline.origin_ns + offset_ns),
+            "origin": str(clock.zero_ns + clock.offset_ns(each.rank, each.source, each.host)),
+            "start": each.start_ns - clock.zero_ns,
         }
-        for each, offset_ns in zip(timeline.processes, timeline.offsets_ns, strict=True)
+        for each, process_id in zip(timeline.processes, timeline.process_ids, strict=True)
     ]
     ordered = sorted(enumerate(timeline.tracks), key=lambda each: _place(timeline, each[1]))
     return {
         "processes": processes,
         "tracks": [
             {
-                "number": number,
+                "id": timeline.track_ids[number],
                 "process": track.process,
                 "title": clipped(_title(timeline, track), _LONGEST_TITLE),
                 "first_row": track.first_row,
@@ -99,7 +109,9 @@ def layout(timeline: Timeline, *, knows_ranks: bool = True) -> Data:
         "extent": timeline.extent_ns,
         "crowded": timeline.crowded_end(),
         "events": timeline.event_count,
-        "notes": list(timeline.notes),
+        "notes": clock.notes,
+        "health": list(dict.fromkeys(entry["code"] for entry in health)),
+        "kills": _kills(timeline, health),
     }
 
 
@@ -116,7 +128,7 @@ def points(timeline: Timeline, counter: Counter, window_ns: tuple[int, int], gra
 
 
 def events(timeline: Timeline, found: pl.DataFrame, links: pl.DataFrame | None) -> pl.DataFrame:
-    """Takes what `Details.of` and `Details.links` give."""
+    """Takes what `Details.of` and `Details.links` give. A link that is left out has no target."""
     table = timeline.with_steps(found).select(
         *("index", "row", "name", "category", "duration_ns", "self_ns", "step", "finished"),
         *("end_tid", "args"),
@@ -124,34 +136,26 @@ def events(timeline: Timeline, found: pl.DataFrame, links: pl.DataFrame | None) 
     )
     if links is None:
         return table
-    grouped = links.group_by("index").agg(roles="role", targets="target")
-    return table.join(grouped, "index", "left", maintain_order="left")
+    held = links.drop_nulls("target").group_by("index").agg(roles="role", targets="target")
+    cut = (
+        links.group_by("index", "role")
+        .agg(pl.col("count").first(), held=pl.col("target").count())
+        .filter(pl.col("held") < pl.col("count"))
+        .group_by("index")
+        .agg(cut=pl.struct("role", "count"))
+    )
+    for more in (held, cut):
+        table = table.join(more, "index", "left", maintain_order="left")
+    return table
 
 
-def totals(timeline: Timeline, rows: list[int], window_ns: tuple[int, int]) -> Data:
-    found = timeline.totals(rows, window_ns)
-    return {
-        "rows": [
-            {"name": clipped(name), "category": category, "time_ns": time_ns, "count": count}
-            for time_ns, count, (name, category) in found[:_MOST_TOTALS]
-        ],
-        "count": len(found),
-    }
-
-
-def critical_paths(timeline: Timeline, step: int | None) -> Data:
-    try:
-        paths = paths_of(timeline, step)
-    except NoDataError as error:
-        return {"lack": str(error), "paths": []}
-    return {
-        "paths": [
-            {
-                "process": each.process,
-                "step": each.step,
-                "runs": each.runs.rows(),
-                "kinds": records(each.kinds),
-            }
-            for each in paths
-        ]
-    }
+def totals(timeline: Timeline, track_ids: list[int], window_ns: tuple[int, int]) -> Data:
+    """Raises KeyError for a track that it does not have."""
+    numbers = {track_id: number for number, track_id in enumerate(timeline.track_ids)}
+    found = timeline.totals([numbers[each] for each in set(track_ids)], window_ns)
+    rows = [
+        {"name": clipped(name), "category": category}
+        | {"time_ns": time_ns, "count": count, "longest": longest}
+        for time_ns, count, longest, (name, category) in found[:_MOST_TOTALS]
+    ]
+    return {"rows": rows, "count": len(found)}

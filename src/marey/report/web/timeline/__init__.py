@@ -1,23 +1,28 @@
 """A trace as rows of events, of which any view costs only as much as it has pixels.
 
-Times here count from `origin_ns`, on the clock of the lowest rank. An event is known by its index,
+Times here count from the job's time zero, which is `origin_ns`. An event is known by its index,
 which counts through the rows, and within a row by time.
 """
 
 from __future__ import annotations
 
+import hashlib
 from concurrent.futures import Future
 from typing import NamedTuple
 
 import polars as pl
 
 from marey._timeline import Index
-from marey.analysis.model.clock_offsets import align
+from marey.analysis.model.rank import Rank
+from marey.analysis.model.time_zero import JobClock
+from marey.analysis.questions.in_progress import OpenEvents
+from marey.formats.opening import by_rank
+from marey.report.web.plain import clipped
 from marey.report.web.timeline.counters import Counter, counters_of
 from marey.report.web.timeline.details import Details
-from marey.report.web.timeline.steps import ImpliedSteps
+from marey.report.web.timeline.steps import Steps
 from marey.trace import tracks
-from marey.trace.stream import EventStream
+from marey.trace.stream import EventStream, Process
 from marey.trace.workers import Workers
 
 ABSENT = -(2**63)  # For a track's null thread, device or stream.
@@ -59,32 +64,46 @@ class Slices(NamedTuple):
         return memoryview(self.packed_singles).cast("I").tolist()
 
 
+class Total(NamedTuple):
+    time_ns: int
+    events: int
+    longest: int
+    label: Label
+
+
 class Match(NamedTuple):
     matches: int
     before: int
     event: int
+    longest: int
+
+
+def _lasting_id(process: Process, *place: int) -> int:
+    """The same whichever ranks are on show, and in each reading of a live job."""
+    key = repr((process.source, process.host, process.pid, process.rank, place))
+    return int.from_bytes(hashlib.blake2b(key.encode(), digest_size=5).digest())
 
 
 class Timeline:
-    def __init__(self, whole: EventStream) -> None:
-        self.stream, self.notes = align(whole, whole.processes)
-        self.processes = self.stream.processes
-        self.offsets_ns = [
-            original.start_ns - aligned.start_ns
-            for original, aligned in zip(whole.processes, self.processes, strict=True)
-        ]
+    def __init__(self, whole: EventStream, processes: list[Process], clock: JobClock) -> None:
+        self.stream, self.clock = clock.aligned(whole, processes), clock
+        self.processes, self.origin_ns = self.stream.processes, clock.zero_ns
         self._index = Index()
         self.details = Details(self._index)
         self.counters: list[Counter] = []
         self.event_count = 0  # As a summary counts: with counters' values, and no implied steps.
-        self._implied = ImpliedSteps()
+        self.steps = Steps()
+        self.open_events = [OpenEvents() for _ in processes]
         self._probes = [pl.Series("start_ns", dtype=pl.Int64)]
         self._read()
         found, first_ns, last_ns = self._index.stack()
         self.tracks = [Track(*each) for each in found]
+        self.process_ids = [_lasting_id(each) for each in self.processes]
+        self.track_ids = [_lasting_id(self.processes[it.process], *it[1:5]) for it in self.tracks]
         times = [time for counter in self.counters for time in counter.extent_ns]
         times += [first_ns, last_ns] * bool(found)
-        self.origin_ns = min([*times, *(each.start_ns for each in self.processes)], default=0)
+        # A memory curve holds its last value to the end, and a kill comes after the last event.
+        times += [each.end_ns for each in self.processes if times and each.end_ns]
         self.extent_ns = tuple(
             pick(times, default=self.origin_ns) - self.origin_ns for pick in (min, max)
         )
@@ -103,12 +122,12 @@ class Timeline:
                 if adding is not None:
                     adding.result()
                 self.counters += counters_of(number, points)
-        for process, steps in self._implied.settle(self.processes).items():
+        for process, steps in self.steps.settle(self.processes).items():
             self._draw(self.processes.index(process), steps)
 
     def _add(self, process: int, batch: pl.DataFrame, points: list[pl.DataFrame]) -> None:
         self.event_count += batch.height
-        self._implied.note(self.processes[process], batch)
+        batch = self.open_events[process].note(self.steps.note(self.processes[process], batch))
         if (batch["category"] == "counter").any() or (batch["name"] == "[memory]").any():
             batch = batch.with_columns(is_counter=tracks.is_drawable_counter())
             points.append(tracks.counter_points(batch))
@@ -121,6 +140,13 @@ class Timeline:
         self.details.add(events)
         starts = events["start_ns"].gather_every(_EVENTS_FOR_A_PROBE, _EVENTS_FOR_A_PROBE // 2)
         self._probes.append(starts.drop_nulls())
+
+    def ranks(self) -> list[list[Process]]:
+        return by_rank(self.processes)
+
+    def read_again(self, rank: list[Process]) -> Rank:
+        """For a question that needs more of a rank than the timeline keeps."""
+        return Rank(rank, (batch for each in rank for batch in self.stream.batches(each)))
 
     def crowded_end(self) -> tuple[int, int] | None:
         """The end of the trace, if that is short and has nearly all events, as a ring's does."""
@@ -136,7 +162,7 @@ class Timeline:
         owners = pl.Series([track.process for track in self.tracks], dtype=pl.Int64)
         owners = owners.gather(first_rows.search_sorted(events["row"], "right") - 1)
         for number in owners.unique():
-            steps = self._implied.step_at(self.processes[number], events["start_ns"])
+            steps = self.steps.implied_at(self.processes[number], events["start_ns"])
             if steps is not None:
                 is_own = (owners == number) & ~events["is_on_device"]
                 events = events.with_columns(step=steps.zip_with(is_own, events["step"]))
@@ -154,22 +180,27 @@ class Timeline:
         """Short events that begin in the same grain are merged. None if there are too many."""
         from_ns, to_ns = self.absolute(window_ns)
         exact = self.absolute(exact_ns)
-        found = self._index.slices(rows, from_ns, to_ns, grain_ns, exact, self.origin_ns, limit)
+        first_ns = self.origin_ns + self.extent_ns[0]
+        found = self._index.slices(rows, from_ns, to_ns, grain_ns, exact, first_ns, limit)
         return None if found is None else Slices(*found)
 
     def absolute(self, window_ns: tuple[int, int]) -> tuple[int, int]:
         from_ns, to_ns = (min(max(ns + self.origin_ns, -(2**62)), 2**62) for ns in window_ns)
         return from_ns, to_ns
 
-    def totals(self, rows: list[int], window_ns: tuple[int, int]) -> list[tuple[int, int, Label]]:
-        """Each name's time within the window and its count, the longest first."""
-        found = self._index.totals(rows, *self.absolute(window_ns))
-        return sorted(found, key=lambda each: (-each[0], each[2]))
+    def totals(self, tracks: list[int], window_ns: tuple[int, int]) -> list[Total]:
+        """Within the window, the longest first. A name nested in itself counts once."""
+        found = map(Total._make, self._index.totals(sorted(tracks), *self.absolute(window_ns)))
+        return sorted(found, key=lambda each: (-each.time_ns, each.longest))
 
-    def find(self, text: str, start_ns: int, event: int, *, is_back: bool) -> Match:
-        """The next event whose name has the text in any case, in order of start and index."""
+    def find(self, text: str, start_ns: int, event: int, *, is_exact: bool, is_back: bool) -> Match:
+        """The next event whose name is the text, or has it in any case, by start and index."""
         if self._names is None:
-            self._names = pl.Series(self._index.names(), dtype=pl.String).str.to_lowercase()
-        is_wanted = bytes(self._names.str.contains(text.lower(), literal=True).to_list())
+            self._names = pl.Series(self._index.names(), dtype=pl.String)
+        if is_exact:
+            is_wanted = [clipped(name) == text for name in self._names]
+        else:
+            lowered = self._names.str.to_lowercase()
+            is_wanted = lowered.str.contains(text.lower(), literal=True).to_list()
         after_ns, _ = self.absolute((start_ns, 0))
-        return Match(*self._index.find(is_wanted, after_ns, event, is_back))
+        return Match(*self._index.find(bytes(is_wanted), after_ns, event, is_back))

@@ -2,53 +2,41 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
-
 import polars as pl
 
 from marey.analysis.engine import intervals
 from marey.analysis.model.host import main_host
 from marey.analysis.model.rank import Rank
 from marey.analysis.questions import critical_path
-from marey.formats.opening import by_rank
+from marey.report.web.plain import Data, records
 from marey.report.web.timeline import ABSENT, Timeline
 from marey.trace.errors import NoDataError
 
 _PLACE = ("tid", "device", "stream")
 
 
-class Path(NamedTuple):
-    process: int
-    step: int | None
-    runs: pl.DataFrame  # `track`, `start_ns` and `end_ns`, in order.
-    kinds: pl.DataFrame  # `kind`, `time_ns` and `share`.
-
-
-def paths_of(timeline: Timeline, step: int | None) -> list[Path]:
-    """One for each rank that has the step, or for its median step. Raises NoDataError for none."""
-    paths, reason = [], "the trace has no events."
-    for processes in by_rank(timeline.processes):
-        batches = (batch for each in processes for batch in timeline.stream.batches(each))
-        rank = Rank(processes, batches)
-        try:
-            pieces = critical_path.path(rank, step)
-        except NoDataError as error:
-            reason = str(error)
-            continue
-        if pieces.height and (host := main_host(rank)) is not None:
-            process = timeline.processes.index(host.process)
-            runs = _runs(timeline, process, pieces)
-            paths.append(Path(process, pieces["step"][0], runs, _kinds(pieces)))
-    if not paths:
-        raise NoDataError(reason)
-    ranked = [each for each in paths if timeline.processes[each.process].rank is not None]
-    return ranked or paths
+def path_of(timeline: Timeline, rank: Rank, step: int | None) -> Data:
+    """Of the median step, if none is given. It has a `lack` if there is no such path."""
+    asked = {"rank": rank.processes[0].rank, "step": step, "runs": [], "kinds": []}
+    try:
+        pieces = critical_path.path(rank, step)
+    except NoDataError as error:
+        return asked | {"lack": str(error)}
+    if pieces.is_empty() or (host := main_host(rank)) is None:
+        return asked | {"lack": "the trace has no events."}
+    process = timeline.processes.index(host.process)
+    return asked | {
+        "step": pieces["step"][0],
+        "runs": _runs(timeline, process, pieces).rows(),
+        "kinds": records(_kinds(pieces)),
+    }
 
 
 def _runs(timeline: Timeline, process: int, pieces: pl.DataFrame) -> pl.DataFrame:
+    """`track`, `start_ns` and `end_ns`, in order."""
     places = [
-        (track.tid if track.device == ABSENT else ABSENT, track.device, track.stream, number)
-        for number, track in enumerate(timeline.tracks)
+        (track.tid if track.device == ABSENT else ABSENT, track.device, track.stream, track_id)
+        for track, track_id in zip(timeline.tracks, timeline.track_ids, strict=True)
         if track.process == process and track.lane == 0
     ]
     tracks = pl.DataFrame(places, dict.fromkeys((*_PLACE, "track"), pl.Int64), orient="row")

@@ -45,6 +45,10 @@ class Details:
             row=pl.Series(self._index.rows_of(indexes), dtype=pl.Int64),
         )
 
+    def starting_at(self, times_ns: pl.Series) -> pl.DataFrame:
+        numbers = self._events["start_ns"].is_in(times_ns.implode()).arg_true()
+        return self.of(self._index.indexes_of(numbers.to_list()))
+
     def _labels_of(self, indexes: list[int]) -> pl.DataFrame:
         """From the index, which holds each once. As columns they would take 32 bytes an event."""
         numbers = pl.Series(self._index.label_numbers_of(indexes), dtype=pl.Int64)
@@ -54,7 +58,10 @@ class Details:
         return labels[distinct.search_sorted(numbers)]
 
     def links(self, events: pl.DataFrame) -> pl.DataFrame:
-        """The `index`, `role` and `target` of each link of some events from `of`."""
+        """The `index`, `role` and `target` of the first links of some events from `of`.
+
+        `count` is how many links of that role the event has in all.
+        """
         is_on_device, is_forward = pl.col("is_on_device"), pl.col("flow_id") == pl.col("id")
         launches = self._follow(events.filter(is_on_device), "launch", "parent_id", "id")
         callers = launches.with_columns(self._events["parent_id"].gather(launches["number"]))
@@ -71,7 +78,7 @@ class Details:
             ]
         )
         targets = self._index.indexes_of(found["number"].to_list())
-        return found.select("index", "role", target=pl.Series(targets, dtype=pl.Int64))
+        return found.select("index", "role", "count", target=pl.Series(targets, dtype=pl.Int64))
 
     def _follow(
         self, events: pl.DataFrame, role: str, own: str, theirs: str, *conditions: pl.Expr
@@ -87,6 +94,7 @@ class Details:
         return (
             wanted.join(targets, "key")
             .sort("index", "start_ns")
+            .with_columns(count=pl.len().over("index"))
             .filter(pl.int_range(pl.len()).over("index") < _MOST_LINKS_OF_A_ROLE)
-            .select("index", "number", role=pl.lit(role))
+            .select("index", "number", "count", role=pl.lit(role))
         )

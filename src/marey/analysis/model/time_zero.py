@@ -1,5 +1,6 @@
-"""How far the ranks' clocks are apart, told from the collectives that they end together.
+"""A job's one clock, which is the lowest rank's, and its zero: the start of the first process.
 
+How far the ranks' clocks are apart is told from the collectives that they end together.
 `offset_ns` is how far a rank's clock is ahead of the lowest rank's, and `error_ns` is the typical
 scatter of the collectives behind it. Ranks of one host share a clock, unless a collective would
 then end on one before another had joined it. A rank that shares no collective has no offset.
@@ -7,13 +8,16 @@ then end on one before another had joined it. A rank that shares no collective h
 
 from __future__ import annotations
 
+import functools
+from typing import NamedTuple
+
 import polars as pl
 
-from marey.analysis.engine.scale import Reduced, stack
+from marey.analysis.engine.scale import HERE, Reduced, Running, each_rank, stack
 from marey.analysis.model.collective_calls import calls_of, relevant
 from marey.analysis.model.collective_matching import number_matches
 from marey.analysis.model.rank import Rank
-from marey.formats.opening import by_rank
+from marey.formats.opening import Job, by_rank
 from marey.trace.cuts import Aligned
 from marey.trace.errors import NoDataError
 from marey.trace.stream import EventStream, Process
@@ -112,43 +116,113 @@ def combine(calls: pl.DataFrame) -> pl.DataFrame:
     return members.join(offsets, on="member", how="left").sort("member").drop("member")
 
 
-def _offsets_of(stream: EventStream, processes: list[Process]) -> pl.DataFrame:
-    """For a trace that is open already. Keeps only its collectives in memory."""
-    tables = []
-    for group in by_rank(processes):
-        batches = (relevant(batch) for process in group for batch in stream.batches(process))
+class JobClock(NamedTuple):
+    """A rank is known by its number and its source, since two files may claim one number."""
+
+    zero_ns: int
+    ranks: list[tuple[int, str]]
+    offsets_of_ranks: dict[tuple[int | None, str], int]
+    offsets_of_hosts: dict[str, int]  # For launchers, and ranks that share no collective.
+    notes: list[str]  # What to tell the user.
+
+    @property
+    def is_measured(self) -> bool:
+        """Whether collectives have placed every rank, so that more of them would add little."""
+        return len(self.offsets_of_ranks) == len(self.ranks) > 0
+
+    def offset_ns(self, rank: int | None, source: str, host: str) -> int:
+        return self.offsets_of_ranks.get((rank, source), self.offsets_of_hosts.get(host, 0))
+
+    def aligned(self, stream: EventStream, processes: list[Process]) -> Aligned:
+        offsets = {each: self.offset_ns(each.rank, each.source, each.host) for each in processes}
+        return Aligned(stream, processes, offsets)
+
+
+class _Sighting(NamedTuple):
+    """What one rank tells of the time."""
+
+    hosts: set[str]
+    starts: list[tuple[str, int]]  # The host and the start of each process that has one.
+    calls: pl.DataFrame | None
+
+
+def _sight(stream: EventStream, processes: list[Process], *, reads: bool) -> _Sighting:
+    """Keeps only the collectives in memory."""
+    starts = [(each.host, each.start_ns) for each in processes if each.start_ns or each.end_ns]
+    batches = (relevant(batch) for process in processes for batch in stream.batches(process))
+    try:
+        calls = calls_of(Rank(processes, batches)) if reads else None
+    except NoDataError:
+        calls = None
+    return _Sighting({each.host for each in processes}, starts, calls)
+
+
+def _is_one_clock(hosts: set[str], ranks: set[tuple[int | None, str]]) -> bool:
+    return len(ranks) < 2 or len(hosts) == len({source for _, source in ranks}) == 1
+
+
+def _needs_reading(processes: list[Process]) -> bool:
+    ranked = [each for each in processes if each.rank is not None]
+    ranks = {(each.rank, each.source) for each in ranked}
+    return not _is_one_clock({each.host for each in ranked}, ranks)
+
+
+def _clock_of(seen: list[Reduced[_Sighting]]) -> JobClock:
+    ranked = [each for each in seen if each.rank is not None]
+    ranks = sorted((each.rank or 0, each.source) for each in ranked)
+    hosts = {host for each in ranked for host in each.value.hosts}
+    clock = JobClock(0, ranks, {}, {}, [])
+    if not _is_one_clock(hosts, set(ranks)):
         try:
-            tables.append(Reduced(group[0].rank, group[0].source, calls_of(Rank(group, batches))))
+            table = _offsets_of(ranked)
         except NoDataError:
-            continue
+            if len(hosts) > 1 or "" in hosts:
+                note = "the ranks share no collective, so their clocks are left as they are."
+                clock.notes.append(note)
+        else:
+            for row in table.drop_nulls("offset_ns").iter_rows(named=True):
+                clock.offsets_of_ranks[row["rank"], row["source"]] = row["offset_ns"]
+                if row["host"]:
+                    clock.offsets_of_hosts.setdefault(row["host"], row["offset_ns"])
+            clock.notes.extend(_report(table))
+    starts = (
+        start_ns - clock.offset_ns(each.rank, each.source, host)
+        for each in seen
+        for host, start_ns in each.value.starts
+    )
+    return clock._replace(zero_ns=min(starts, default=0))
+
+
+def _offsets_of(ranked: list[Reduced[_Sighting]]) -> pl.DataFrame:
+    tables = [
+        Reduced(each.rank, each.source, each.value.calls)
+        for each in ranked
+        if each.value.calls is not None
+    ]
     if not tables:
         raise NoDataError("the trace has no collectives.")
     return combine(stack(tables))
 
 
+def clock_of_job(job: Job, running: Running = HERE) -> JobClock:
+    """Reads each rank on its own, unless the job is open already and has only one clock."""
+    streams = [part.stream for part in job.parts if part.stream is not None]
+    processes = [process for stream in streams for process in stream.processes]
+    reads = len(streams) < len(job.parts) or _needs_reading(processes)
+    sight = functools.partial(_sight, reads=reads)
+    return _clock_of(list(each_rank(job, sight, running if reads else HERE)))
+
+
 def align(stream: EventStream, processes: list[Process]) -> tuple[EventStream, list[str]]:
-    """The processes on the lowest rank's clock, and what to tell the user about that."""
-    ranked = [process for process in processes if process.rank is not None]
-    hosts = {process.host for process in ranked}
-    is_one_clock = len(hosts) == 1 and len({process.source for process in ranked}) == 1
-    if is_one_clock or len(by_rank(ranked)) < 2:
-        return Aligned(stream, processes, {}), []
-    try:
-        table = _offsets_of(stream, ranked)
-    except NoDataError:
-        note = "the ranks share no collective, so their clocks are left as they are."
-        return Aligned(stream, processes, {}), [note] if len(hosts) > 1 or "" in hosts else []
-    placed = table.drop_nulls("offset_ns")
-    of_rank: dict[tuple[int | None, str], int] = {
-        (rank, source): ns for rank, source, ns in placed["rank", "source", "offset_ns"].rows()
-    }
-    of_host: dict[str, int] = dict(
-        placed.filter(pl.col("host") != "").reverse()["host", "offset_ns"].rows()
+    """The processes of an open trace on one clock, and what to tell the user about that."""
+    reads = _needs_reading(processes)
+    clock = _clock_of(
+        [
+            Reduced(own[0].rank, own[0].source, _sight(stream, own, reads=reads))
+            for own in by_rank(processes)
+        ]
     )
-    offsets = {
-        each: of_rank.get((each.rank, each.source), of_host.get(each.host, 0)) for each in processes
-    }
-    return Aligned(stream, processes, offsets), _report(table)
+    return clock.aligned(stream, processes), clock.notes
 
 
 def _report(table: pl.DataFrame) -> list[str]:
