@@ -1,46 +1,21 @@
 """The pages of a report and of `marey view`, in a browser."""
 
-import contextlib
 import json
 import re
 import shutil
-import sys
 from pathlib import Path
 
 import pytest
-from support import MAREY, PUBLIC, REPOSITORY, needs_public_traces, run_marey, write_script
-from support.browser import PAGES, Tab, chromium, reported, shown_by
+from support import PUBLIC, REPOSITORY, needs_public_traces, run_marey
+from support.browser import PAGES, both_ways, reported
 from support.perfetto import import_cleanly
-from support.processes import OUTPUT, finish, hear, say, started, started_python
+from support.processes import OUTPUT
 from support.timelines import US, Timeline, write_events
 
 import marey
 from marey.base.units import format_duration
 
 pytestmark = pytest.mark.browser
-both_ways = pytest.mark.parametrize("command", ["report", "view"])
-
-
-# Not for the whole session, since Playwright keeps an asyncio loop running in this thread.
-@pytest.fixture(scope="module")
-def browser():
-    with chromium() as launched:
-        yield launched
-
-
-@pytest.fixture
-def show():
-    """Gives a trace's address. A server outlasts the tab, which may be asking it something."""
-    with contextlib.ExitStack() as servers:
-        yield lambda command, path: servers.enter_context(shown_by(command, path))
-
-
-@pytest.fixture
-def tab(browser, show):
-    opened = Tab(browser)
-    yield opened
-    opened.page.context.close()
-    assert opened.problems == []
 
 
 def training(rank=None, path="trace.json", launch_delay=0):
@@ -231,15 +206,14 @@ def test_tables_sort_search_and_open(tab):
     assert "[[2,3],[3,2004]]" in tab.text(".opened")
     tab.click("text=Find on the timeline")
     assert tab.text(".matches") == "1 of 3"
-    tab.page.go_back()
-    tab.settle()
+    tab.back()
     assert tab.text("main h2") == "Operators"
     tab.go("memory")
     assert "--memory" in tab.text(".lack")
 
 
 def test_the_flame_graph_zooms(tab):
-    tab.open(reported(training()), page="flame")
+    tab.open(reported(training()), page="flame", measure="measured")
     assert tab.text(".flame button") == "all, 2.40 ms"
     tab.click(".flame button:text-is('aten::mm')")
     assert tab.text(".flame").split("\n")[1:] == ["aten::mm", "cudaLaunchKernel"]
@@ -255,7 +229,7 @@ def test_a_heat_map_leads_to_a_rank_in_another_group(tab, show):
     box = tab.page.locator(".heat canvas").bounding_box()
     tab.page.mouse.click(box["x"] + box["width"] - 2, box["y"] + box["height"] - 2)
     tab.settle()
-    assert (tab.address()["group"], tab.address()["mark"]) == ("1", str(2000 * US))
+    assert (tab.address()["ranks"], tab.address()["mark"]) == ("16-19", str(2000 * US))
     assert "rank 19" in tab.text(".gutter")
     tab.page.get_by_label("Ranks on show").select_option(index=0)
     tab.settle()
@@ -317,7 +291,20 @@ def test_a_launch_in_a_deep_stack_is_unfolded_and_stays_so(tab):
 @both_ways
 def test_a_mistyped_address_still_shows_the_timeline(tab, show, command):
     url = show(command, training())
-    keys = ("view", "y", "event", "range", "mark", "of", "at", "span", "rank", "group", "tracks")
+    keys = (
+        "view",
+        "y",
+        "event",
+        "range",
+        "mark",
+        "of",
+        "at",
+        "span",
+        "rank",
+        "ranks",
+        "folds",
+        "path",
+    )
     for value in ("x", "9" * 400, "5_1_0_0"):
         tab.open(url, page="timeline", **dict.fromkeys(keys, value) | {"event": "x"})
         assert (tab.text(".corner"), tab.text(".problem")) == ("22 events", "")
@@ -413,50 +400,10 @@ def test_a_cut_down_timeline_says_so(tab):
     tab.click(".notices button")
     assert re.fullmatch(r"[\d,]+ of [\d,]+", tab.search("tick"))
     assert tab.text(".panel h2") == "tick"
-    tab.open(tab.page.url.partition("#")[0], page="timeline", range=f"0_{10**12}_0_0")
+    assert "without the events that this report has merged" in tab.text(".scope")
+    tab.open(tab.page.url.partition("#")[0], page="timeline", range=f"0_{10**12}")
     assert sum(int(row["count"].replace(",", "")) for row in tab.rows(".panel")) >= 300_000
-
-
-def test_a_live_recording_is_followed(tab, show):
-    source = f"""
-        import marey, sys
-        with marey.profile({OUTPUT!r}, python="off", sources=[]), marey.span("whole"):
-            print("ready")
-            for line in sys.stdin:
-                with marey.span(line.strip()):
-                    pass
-                print("done")
-    """
-    with started_python(source) as program:
-        hear(program)
-        url = show("view", OUTPUT)
-        tab.open(url, page="timeline")
-        assert tab.text(".corner") == "1 event"
-        say(program, "later")
-        hear(program)
-        tab.page.locator(".corner:text-is('2 events')").wait_for()
-        tab.search("whole")
-        assert tab.facts()["duration"].startswith("unfinished")
-        assert tab.page.get_by_text("Follow").get_attribute("aria-pressed") == "false"
-        tab.go("overview")
-        assert tab.text(".size").startswith("2 events")
-
-
-def test_a_recording_is_followed_from_before_its_first_process_to_its_end(tab, show):
-    source = "import marey, sys\nwith marey.span('late'): print('ready', flush=True); input()"
-    script = f'echo started; read _; exec "$0" {write_script(source)}'
-    with started(MAREY, "run", "-o", OUTPUT, "--", "sh", "-c", script, sys.executable) as run:
-        hear(run)
-        tab.open(show("view", OUTPUT), page="timeline")
-        assert tab.text(".corner") == "0 events"
-        say(run)
-        hear(run)
-        tab.page.locator(".band.track").first.wait_for()
-        say(run)
-        finish(run)
-    tab.page.get_by_role("button", name="Follow").wait_for(state="detached")
-    tab.search("late")
-    assert "unfinished" not in tab.facts()["duration"]
+    assert re.search(r"has merged [\d,]+ of these events", tab.text(".panel"))
 
 
 def test_a_deleted_trace_stays_on_show(tab, show):

@@ -17,11 +17,10 @@ from support.processes import finish, hear, started
 from support.timelines import Timeline, public_folders, write_events
 
 import marey
-from marey.formats.opening import find_job, open_job
+from marey.formats.opening import find_job
 from marey.report.web import groups
 from marey.report.web.report import report
 from marey.report.web.snapshot import Viewed
-from marey.report.web.timeline import Timeline as Rows
 from marey.report.web.timeline import shelf
 
 pytestmark = pytest.mark.one_python
@@ -94,8 +93,8 @@ def test_large_files_keep_their_ranks_and_strays_get_no_group(monkeypatch):
     Path("job/config.json").write_text('{"batch": 8}')
     monkeypatch.setattr(groups, "_MOST_BYTES", 1)
     viewed = Viewed([Path("job")])
-    first, second = viewed.snapshot, viewed.holding(5, follows=False)
-    assert first.layout["groups"] == second.layout["groups"] == ["worker3.json", "worker5.json"]
+    first, second = viewed.snapshot, viewed.current(holding=5)
+    assert first.layout["groups"] == second.layout["groups"] == [[3], [5]]
     assert [it.layout["processes"][0]["rank"] for it in (first, second)] == [3, 5]
     assert report(lambda: find_job([Path("job")])).left_out[0].startswith("It has 1 of 2 ranks")
 
@@ -104,8 +103,8 @@ def test_two_tabs_keep_their_own_groups(monkeypatch):
     paths = [Path(small_trace()).rename(name) for name in ("a.json", "b.json")]
     monkeypatch.setattr(groups, "_MOST_BYTES", 1)
     viewed = Viewed(paths)
-    shown = [viewed.current(group) for group in (0, 1)]
-    assert [viewed.current(group) for group in (0, 1)] == shown
+    shown = [viewed.current([rank]) for rank in (0, 1)]
+    assert [viewed.current([rank]) for rank in (0, 1)] == shown
     assert [viewed.snapshot_of(each.version) for each in shown] == shown
 
 
@@ -168,7 +167,7 @@ def test_events_kept_on_disk_come_back_the_same(monkeypatch):
             with marey.span("tick", number=number):
                 pass
     monkeypatch.setattr(shelf, "ROWS_IN_MEMORY", 100_000)
-    details = Rows(open_job(find_job([Path("out.marey")]))).details
+    details = Viewed([Path("out.marey")]).snapshot.timeline.details
     numbers = [299_999, 0, 150_000, 1, 299_999]
     assert [json.loads(it)["number"] for it in details.of(numbers)["args"]] == numbers
 

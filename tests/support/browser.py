@@ -6,12 +6,14 @@ import shutil
 import urllib.parse
 from pathlib import Path
 
+import pytest
 from playwright.sync_api import sync_playwright
 
 from support import MAREY, need, run_marey
 from support.processes import hear, started
 
 PAGES = ("overview", "timeline", "operators", "kernels", "modules", "flame", "memory", "ranks")
+both_ways = pytest.mark.parametrize("command", ["report", "view"])
 
 _PATIENCE_MS = 120_000
 # Two frames let a resize that is under way ask for its own picture.
@@ -135,6 +137,19 @@ class Tab:
         self.page.get_by_label("Search names").fill(text)
         self.press("Enter")
         return self.text(".matches")
+
+    def enter(self, label, text):
+        self.page.get_by_label(label, exact=True).fill(text)
+        self.press("Enter")
+
+    def reload(self):
+        self.address()
+        self.page.reload()
+        self.settle()
+
+    def back(self):
+        self.page.go_back()
+        self.settle()
 
     def middle_of(self, selector):
         box = self.page.locator(selector).first.bounding_box()

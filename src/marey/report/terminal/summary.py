@@ -206,7 +206,7 @@ def _process_parts(process: Row, rows: int, width: int) -> Iterator[RenderableTy
     yield ""
     yield Text.assemble((printable(process["program"]), "bold"), (f"  {', '.join(facts)}", "dim"))
 
-    top = [_without_waits(row) for row in process["top"] if not _only_waits(row)]
+    top = without_background_waits(process["top"])
     timed = [row for row in top if row["category"] not in NOT_TIMED_ON_THE_HOST]
     if timed:
         yield _host_table(timed, process, rows, width)
@@ -215,40 +215,43 @@ def _process_parts(process: Row, rows: int, width: int) -> Iterator[RenderableTy
     if process["gpu"]:
         yield from _gpu_parts(process, rows, width)
 
-    sampled = [row for row in top if row["category"] == "python_sample" and row["self_ns"]]
+    sampled = any(row["category"] == "python_sample" and row["self_ns"] for row in top)
     if sampled:
         yield from [""] * bool(timed)
-        yield from _sampled_parts(sampled, process, rows, width)
+        yield from _sampled_parts(process, rows, width)
     if not timed and not sampled and not process["gpu"]:
         yield Text("No events.", "dim")
     if process["in_progress"]:
         yield from _in_progress_parts(process["in_progress"], rows, width)
 
 
-def _sampled_parts(
-    sampled: list[Row], process: Row, rows: int, width: int
-) -> Iterator[RenderableType]:
-    """Those of the steady time, and then a line on the rest."""
+def steady_frames(process: Row) -> tuple[list[Row], int]:
+    """The sampled frames of the steady time, and how long the start-up is that they leave out."""
+    top = without_background_waits(process["top"])
+    sampled = [row for row in top if row["category"] == "python_sample" and row["self_ns"]]
     start_up = process["start_up"] or {"duration_ns": 0, "top": []}
     early = {row["name"]: _without_waits(row) for row in start_up["top"]}
-    steady = [
+    steady: list[Row] = [
         {**row, **{key: row[key] - early.get(row["name"], {}).get(key, 0) for key in _TIMES}}
         for row in sampled
     ]
     steady = sorted((row for row in steady if row["self_ns"] > 0), key=lambda row: -row["self_ns"])
-    is_ours = any("): " in row["name"] for row in sampled)  # Other tools name frames otherwise.
+    # All of it may be start-up, as in a script that only imports.
+    return (steady, start_up["duration_ns"]) if steady else (sampled, 0)
+
+
+def _sampled_parts(process: Row, rows: int, width: int) -> Iterator[RenderableType]:
+    """Those of the steady time, and then a line on the rest."""
+    steady, start_up_ns = steady_frames(process)
+    is_ours = any("): " in row["name"] for row in steady)  # Other tools name frames otherwise.
     title = "Python, sampled at 100 Hz" if is_ours else "Sampled frames"
-    if not steady:  # All of it was start-up, as in a script that only imports.
-        steady, start_up = [dict(row) for row in sampled], {"duration_ns": 0}
-    table = _table(
-        "Self", "%", "Total", last=title + ", in the steady time" * bool(start_up["duration_ns"])
-    )
+    table = _table("Self", "%", "Total", last=title + ", in the steady time" * bool(start_up_ns))
     for row in steady[:rows]:
-        times = _times(row, process["duration_ns"] - start_up["duration_ns"])
-        table.add_row(*times, _name(row, width - 26))
+        table.add_row(*_times(row, process["duration_ns"] - start_up_ns), _name(row, width - 26))
     yield table
-    if start_up["duration_ns"]:
-        yield Text(_start_up_line(start_up["duration_ns"], list(early.values())), "dim")
+    if start_up_ns:
+        early = list(map(_without_waits, process["start_up"]["top"]))
+        yield Text(_start_up_line(start_up_ns, early), "dim")
 
 
 def _start_up_line(duration_ns: int, frames: list[Row]) -> str:
@@ -328,8 +331,8 @@ def _gpu_parts(process: Row, rows: int, width: int) -> Iterator[RenderableType]:
     yield table
 
 
-def _only_waits(row: Row) -> bool:
-    return bool(0 < row["self_ns"] == row["background_wait_ns"])
+def without_background_waits(top: list[Row]) -> list[Row]:
+    return [_without_waits(it) for it in top if not 0 < it["self_ns"] == it["background_wait_ns"]]
 
 
 def _without_waits(row: Row) -> Row:

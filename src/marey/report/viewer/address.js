@@ -36,6 +36,16 @@ export function remember(values) {
   saving = setTimeout(() => save("replaceState"), SAVE_DELAY_MS);
 }
 
+/** Changes some values at once, since a reload may follow a click closely. @param {Fields} values */
+export function amend(values) {
+  current = queryOf({ ...address(), ...values });
+  save("replaceState");
+}
+
+/** A number that stands for a name in an address. @param {string} name */
+export const digestOf = (name) =>
+  [...name].reduce((sum, letter) => (sum * 31 + letter.charCodeAt(0)) >>> 0, 0);
+
 /** @param {Fields} values */
 export function go(values) {
   save("replaceState");
@@ -56,6 +66,9 @@ export function link(values, ...children) {
 
 /** The address of a moment of a rank, and of a `span` after or before it. @param {number | null} rank @param {string} at @param {number} span */
 export const placeOnTimeline = (rank, at, span) => ({ page: "timeline", rank, at, span });
+
+/** The address of the longest event of exactly that name, or module. @param {string} q @param {Search["how"]} how */
+export const nameOnTimeline = (q, how = "name") => ({ page: "timeline", q, how });
 
 /** @param {() => void} listener Called at once, and whenever the address changes. */
 export function watchAddress(listener) {

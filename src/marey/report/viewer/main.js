@@ -1,6 +1,6 @@
 // The frame around the pages. The same code runs in a report, in a notebook and in `marey view`.
 
-import { address, link, watchAddress } from "./address.js";
+import { address, link, remember, watchAddress } from "./address.js";
 import { el, fill, isolated, lack, messageOf } from "./dom.js";
 import { breakdownPage } from "./pages/breakdown.js";
 import { diffPage } from "./pages/diff.js";
@@ -33,7 +33,7 @@ const PAGES = {
 async function start(source) {
   const about = await source.about();
   const names = about.pages.length ? about.pages : Object.keys(PAGES).filter((it) => it !== "diff");
-  const [tabs, main] = [el("nav"), el("main")];
+  const [tabs, main, age] = [el("nav"), el("main"), el("p", { class: "age" })];
   const logo = el("img", { src: document.querySelector("link")?.href, alt: "" });
   document.body.prepend(
     el(
@@ -44,8 +44,13 @@ async function start(source) {
       el("span", { class: "subject", title: about.title }, isolated(about.title)),
       themeButton(),
     ),
+    age,
     main,
   );
+  main.addEventListener("scroll", () => {
+    if (main.ariaBusy === "false")
+      remember({ ...address(), scroll: Math.round(main.scrollTop) || null });
+  });
 
   let latest = 0;
   watchAddress(async () => {
@@ -63,13 +68,27 @@ async function start(source) {
     main.ariaBusy = "true";
     main.dataset.page = name;
     fill(main, [el("p", { class: "waiting" }, "Reading the trace…")]);
-    const content = await PAGES[name][1](source, about).catch((error) => [failure(error)]);
+    fill(age, []);
+    const section = async (/** @type {string} */ wanted) => {
+      const found = await source.section(wanted);
+      if (turn === latest && found.age_ms >= 0) fill(age, [readAt(found.age_ms)]);
+      return found;
+    };
+    const content = await PAGES[name][1]({ ...source, section }, about).catch((error) => [
+      failure(error),
+    ]);
     if (turn !== latest) return;
     fill(main, content);
-    main.scrollTop = 0;
+    main.scrollTop = Number(address().scroll ?? 0);
     main.firstElementChild?.dispatchEvent(new Event("shown"));
     main.ariaBusy = "false";
   });
+}
+
+/** @param {number} ageMs */
+function readAt(ageMs) {
+  const time = new Date(Date.now() - ageMs).toLocaleTimeString();
+  return `The job is still recording. This page shows it as of ${time}, and a reload reads it again.`;
 }
 
 /** @param {unknown} error */

@@ -18,8 +18,11 @@ interface About {
 interface Source {
   about(): Promise<About>;
   section(name: string): Promise<Fields>;
-  timeline(choice: { rank?: string; group?: string; follow?: string }): Promise<TimelineSource>;
+  timeline(choice: Choice): Promise<TimelineSource>;
 }
+
+/** The `ranks` to show, or else the first group. If they lack `rank`, the group that has it. */
+type Choice = { ranks?: number[]; rank?: number; follow?: boolean };
 
 interface Column {
   key: string;
@@ -35,17 +38,20 @@ interface Column {
   isWide?: boolean;
 }
 
-// On the timeline, times count from the start of the trace.
+// On the timeline, times count from the job's time zero. An `id` outlasts a new reading of the
+// trace and a change of ranks, while numbers of processes and rows and indexes of events do not.
 
 type Stretch = [from: number, to: number];
 
 interface Track {
-  number: number;
+  id: number;
   process: number;
   title: string;
   first_row: number;
   rows: number;
   is_sampled: boolean;
+  /** Its thread mostly waits in the background. */
+  is_background: boolean;
 }
 
 interface Counter {
@@ -56,9 +62,23 @@ interface Counter {
   is_bytes: boolean;
 }
 
+interface Process {
+  id: number;
+  title: string;
+  rank: number | null;
+  pid: number;
+  host: string;
+  /** The timeline's 0 on the process's own clock, which is too large for a number. */
+  origin: string;
+  /** A report keeps the processes of the ranks that are not on show. */
+  isHidden?: boolean;
+}
+
+/** `span` is negative, and reaches back over what the process last began. */
+type Kill = { process: number; time: number; span: number };
+
 interface Layout {
-  /** `origin` is the timeline's 0 on that process's own clock, which is too large for a number. */
-  processes: { title: string; rank: number | null; pid: number; host: string; origin: string }[];
+  processes: Process[];
   tracks: Track[];
   counters: Counter[];
   extent: Stretch;
@@ -67,14 +87,21 @@ interface Layout {
   events: number;
   notes: string[];
   health: string[];
+  kills: Kill[];
+  /** Those on show, those that can be shown, and how many the job has. */
+  ranks: number[];
+  groups: number[][];
+  rank_count: number;
   // From a report:
   left_out?: string[];
+  is_partial?: boolean;
   exact?: Stretch | null;
   // From the server:
   version?: number;
   is_live?: boolean;
-  group?: number;
-  groups?: string[];
+  age_ms?: number;
+  /** By the browser's clock. */
+  read_at?: number;
 }
 
 interface PackedSlices {
@@ -130,41 +157,57 @@ interface TraceEvent {
   args: string | null;
   roles?: Role[] | null;
   targets?: number[] | null;
+  /** The roles that have more links than are held, and how many in all. */
+  cut?: { role: Role; count: number }[] | null;
 }
 
+/** What finds an event again in another reading. `name` is a digest. */
+type EventKey = [track: number, start: number, depth: number, name: number];
+
 interface Chosen {
+  key: EventKey;
   event: TraceEvent;
   links: { role: Role; event: TraceEvent }[];
 }
 
-/** `first` and `last` are the numbers of the tracks at its top and bottom. */
-type Region = { from: number; to: number; first: number; last: number };
+/** `first` and `last` are the ids of the tracks at its top and bottom. Without them it has all. */
+type Region = { from: number; to: number; first?: number; last?: number };
 
-interface CriticalPaths {
-  paths: {
-    process: number;
-    step: number | null;
-    runs: [track: number, start: number, end: number][];
-    kinds: Fields[];
-  }[];
+/** The path of `step`, or else of the step at `time`, or else of the median step. */
+type PathWish = { rank: number | null; step?: number; time?: number };
+
+interface CriticalPath {
+  rank: number | null;
+  step: number | null;
+  runs: [track: number, start: number, end: number][];
+  kinds: Fields[];
   lack?: string;
+  // From a report:
+  is_cut?: boolean;
+  /** The steps whose paths it does hold. */
+  others?: number[];
 }
 
-type Match = { matches: number; before: number; event: number };
+/** For a part of a name in any case, for an exact name, or for a module. */
+type Search = { text: string; how: "text" | "name" | "module" };
+type Match = { matches: number; before: number; event: number; longest: number };
+/** `merged` is how many of the events a report has merged. */
+type Totals = List & { merged?: number };
 
 interface TimelineSource {
   layout: Layout;
   picture(wish: Wish): Promise<Picture>;
   events(indexes: number[], withLinks: boolean): Promise<TraceEvent[]>;
-  find(text: string, start: number, index: number, isBack: boolean): Promise<Match>;
-  totals(tracks: Track[], from: number, to: number): Promise<List>;
-  criticalPaths(step: string): Promise<CriticalPaths>;
+  find(search: Search, start: number, index: number, isBack: boolean): Promise<Match>;
+  totals(tracks: Track[], from: number, to: number): Promise<Totals>;
+  criticalPath(wish: PathWish): Promise<CriticalPath>;
   forPerfetto?(from: number, to: number): Promise<ArrayBuffer>;
 }
 
 /** A band of the timeline: a process's heading, a track or a counter. */
 interface Band {
-  key: string;
+  /** Its process's or track's. */
+  id: number;
   title: string;
   process: number;
   top: number;
@@ -178,10 +221,10 @@ interface Band {
 
 /** What the reader has picked out. */
 interface Marks {
-  search: string;
+  search: Search;
   chosen?: Chosen;
   region?: Region;
-  critical?: CriticalPaths;
-  /** Where a link from another page points. */
-  place?: { time: number; process: number };
+  critical?: CriticalPath;
+  /** Where a link has led: a process's id, and mostly a moment. */
+  place?: { process: number; time?: number };
 }

@@ -21,7 +21,7 @@ _EVENTS_OF_A_PAGE = 4_096
 _SLICES_FOR_A_ROW = 4  # At the least, or else whole tracks are left out.
 _SEARCH_ROUNDS = 7
 # Beside each rank's median step. A path takes longer to find in a larger trace.
-_MOST_SLOW_PATHS, _EVENTS_FOR_SLOW_PATHS = 8, 1_000_000
+_MOST_SLOW_PATHS, _EVENTS_FOR_SLOW_PATHS = 32, 1_000_000
 
 
 class Prepared(NamedTuple):
@@ -37,7 +37,7 @@ def prepare(timeline: Timeline, *, has_modules: bool) -> Prepared:
     ranks = [each for each in ranks if each[0].rank is not None] or ranks
     most = min(_MOST_SLOW_PATHS, _EVENTS_FOR_SLOW_PATHS // max(timeline.event_count, 1))
     for processes in ranks:
-        rank, steps = timeline.read_again(processes), timeline.steps.of_rank(processes)
+        rank, steps = timeline.read_again(processes), timeline.steps.whole[processes[0]]
         paths = [critical.path_of(timeline, rank, None)]
         slowest = steps.sort("duration_ns", descending=True)["step"].unique(maintain_order=True)
         others = [step for step in slowest.head(most + 1) if step != paths[0]["step"]]
@@ -165,7 +165,7 @@ def excerpt(timeline: Timeline, layout: Data, prepared: Prepared, room: Room) ->
             "tracks": tracks,
             "counters": layout["counters"][: len(counters)],
             "left_out": [*layout.get("left_out", []), *left_out],
-            "is_merged": grain_ns > 0,
+            "is_partial": len(singles) < timeline.details.count,
             "exact": exact_ns if grain_ns and exact_ns != NEVER else None,
         },
         "rows": rows,

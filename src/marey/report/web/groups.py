@@ -32,7 +32,7 @@ def _covers(clock: JobClock, job: Job) -> bool:
 
 
 class Ranks:
-    """`clock` is from an earlier reading of the job, and saves one. Raises TraceError or OSError."""
+    """A `clock` from an earlier reading saves one now. Raises TraceError or OSError."""
 
     def __init__(self, job: Job, running: Running = HERE, clock: JobClock | None = None) -> None:
         files = [part for part in job.parts if part.stream is None]
@@ -86,4 +86,8 @@ class Ranks:
         timeline = Timeline(stream, [it for it in stream.processes if it.rank in shown], self.clock)
         health = stream.health() if ranks == self.all else without_missing_ranks(stream.health())
         layout = timeline_data.layout(timeline, health)
-        return timeline, layout | {"ranks": ranks, "groups": self.groups}
+        return timeline, layout | {
+            "ranks": ranks,
+            "groups": self.groups,
+            "rank_count": len(self.all),
+        }

@@ -64,6 +64,7 @@ def report(
     ranks = Ranks(job, running)
     shown = _most_telling(ranks, summary)
     timeline, layout = ranks.open_timeline(shown)
+    layout["groups"] = [shown]
     if shown != ranks.all:
         layout["left_out"] = [
             f"It has {len(shown):,} of {len(ranks.all):,} ranks: those with findings, "

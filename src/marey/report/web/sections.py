@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property, partial
 
 import polars as pl
@@ -14,7 +14,12 @@ from marey.analysis.questions.breakdowns import BREAKDOWNS
 from marey.analysis.questions.question import Answer, ask_each
 from marey.analysis.summary import summarise_job
 from marey.formats.opening import Job
-from marey.report.terminal.summary import NOT_TIMED_ON_THE_HOST
+from marey.report.terminal.summary import (
+    NOT_TIMED_ON_THE_HOST,
+    Row,
+    steady_frames,
+    without_background_waits,
+)
 from marey.report.web import endings
 from marey.report.web.kinds import kind_of
 from marey.report.web.plain import Data, clipped, columns, records
@@ -70,7 +75,7 @@ class Sections:
         return self._answers[name].table is not None
 
     def _endings(self, clock: JobClock) -> pl.DataFrame:
-        """With `origin_ns`, the job's time zero on each one's own clock, and `end_ns` since then."""
+        """With `origin_ns`, the job's time zero on each one's clock, and `end_ns` since then."""
         table = self._answers["endings"].table
         if table is None:
             table = endings.endings_of([]).with_columns(rank=pl.lit(None, pl.Int64))
@@ -115,7 +120,7 @@ def first_rows(table: pl.DataFrame, room: Room) -> Data:
     return {"rows": records(table.head(room.rows), room.text), "count": table.height}
 
 
-def _first(entries: list[Data], room: Room) -> Data:
+def _first(entries: Sequence[Row], room: Room) -> Data:
     def short(value: object) -> object:
         return clipped(value, room.text) if isinstance(value, str) else value
 
@@ -123,22 +128,13 @@ def _first(entries: list[Data], room: Room) -> Data:
     return {"rows": rows, "count": len(entries)}
 
 
-def _by_self_time(top: list[Data]) -> list[Data]:
-    """A thread that waits in the background would otherwise head the list."""
-    busy = [
-        each | {key: each[key] - each["background_wait_ns"] for key in ("self_ns", "total_ns")}
-        for each in top
-    ]
-    return sorted(busy, key=lambda each: -each["self_ns"])
-
-
 def _sampled(processes: list[Data], room: Room) -> Data:
     """Of the main process alone, since launchers and workers mostly wait."""
     main = min(processes, key=lambda it: (it["rank"] is None, it["is_worker"]), default=None)
     if main is None:
         return _first([], room)
-    frames = [each for each in main["top"] if each["category"] == "python_sample"]
-    return _first(_by_self_time(frames), room) | {"pid": main["pid"]}
+    frames, start_up_ns = steady_frames(main)
+    return _first(frames, room) | {"pid": main["pid"], "start_up_ns": start_up_ns}
 
 
 def _overview(summary: Data, room: Room) -> Data:
@@ -157,16 +153,17 @@ def _overview(summary: Data, room: Room) -> Data:
         for each in summary["processes"]
     ]
     gpus = [{"rank": each["rank"], **each["gpu"]} for each in summary["ranks"] if each["gpu"]]
-    host = [it for it in summary["top"] if it["category"] not in NOT_TIMED_ON_THE_HOST]
-    device = [it for it in summary["top"] if it["category"] in DEVICE_WORK]
+    top = without_background_waits(summary["top"])
+    host = [it for it in top if it["category"] not in NOT_TIMED_ON_THE_HOST]
+    device = [it for it in top if it["category"] in DEVICE_WORK]
     return {
         "findings": _first(findings, room._replace(rows=len(findings))),
         "unchecked": summary["unchecked"],
         "health": _first(summary["health"], room),
         "processes": _first(processes, room),
         "gpus": _first(gpus, room),
-        "host": _first(_by_self_time(host), room),
-        "device": _first(_by_self_time(device), room),
+        "host": _first(host, room),
+        "device": _first(device, room),
         "sampled": _sampled(summary["processes"], room),
         "ranks": len(summary["ranks"]),
         "events": sum(each["events"] for each in processes),
@@ -180,9 +177,7 @@ def _bars(steps: pl.DataFrame, room: Room) -> Data:
 
 def _marked(stragglers: pl.DataFrame | None) -> list[int]:
     """The analysis alone decides, so that the pages agree with the finding."""
-    if stragglers is None or "is_straggler" not in stragglers.columns:
-        return []
-    return stragglers.filter("is_straggler")["rank"].to_list()
+    return [] if stragglers is None else stragglers.filter("is_straggler")["rank"].to_list()
 
 
 def _grid(marked: list[int], steps: pl.DataFrame, room: Room) -> Data:
@@ -217,7 +212,7 @@ def _breakdown(name: str, table: pl.DataFrame, room: Room) -> Data:
     return data
 
 
-def _most_telling(graphs: dict[str, Data]) -> str | None:
+def _most_telling(graphs: dict[str, Data]) -> str:
     """Of the measures that cover much of the time: the GPU's, or else that with most to see."""
     steady = {name: graph for name, graph in graphs.items() if name != "start_up"}
     most_ns = max((graph["whole_ns"] for graph in steady.values()), default=0)
@@ -226,7 +221,7 @@ def _most_telling(graphs: dict[str, Data]) -> str | None:
         for name, graph in steady.items()
         if graph["whole_ns"] >= _LEAST_SHARE_TO_OPEN * most_ns
     }
-    return max(frames, key=lambda name: (name == "device", frames[name]), default=None)
+    return max(frames, key=lambda name: (name == "device", frames[name]), default="start_up")
 
 
 def _flame(nodes: pl.DataFrame, room: Room) -> Data:
@@ -238,7 +233,8 @@ def _flame(nodes: pl.DataFrame, room: Room) -> Data:
                 "whole_ns": graph.filter(pl.col("parent").is_null())["total_ns"].sum(),
                 "is_cut": graph.height < (nodes[f"{measure}_ns"] > 0).sum(),
             }
-    return {"graphs": graphs, "first": _most_telling(graphs)}
+    has_samples = (nodes["category"] == "python_sample").any()
+    return {"graphs": graphs, "first": _most_telling(graphs), "has_samples": has_samples}
 
 
 def _memory(processes: pl.DataFrame, table: pl.DataFrame, room: Room) -> Data:
@@ -254,7 +250,9 @@ def _memory(processes: pl.DataFrame, table: pl.DataFrame, room: Room) -> Data:
         shown.append(
             {
                 "peak": records(own.filter(kind="peak"), room.text)[0],
-                "curve": columns(own.filter(kind="curve").select("bytes", "reserved_bytes", "time")),
+                "curve": columns(
+                    own.filter(kind="curve").select("bytes", "reserved_bytes", "time")
+                ),
                 "live": first_rows(live, room._replace(rows=min(room.rows, _LIVE_AT_A_PEAK))),
             }
         )

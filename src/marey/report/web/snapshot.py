@@ -15,13 +15,14 @@ from typing import NamedTuple
 import polars as pl
 
 from marey.analysis.engine.scale import HERE, Running
+from marey.analysis.model.time_zero import JobClock
 from marey.formats.opening import find_job
 from marey.formats.perfetto import write_perfetto
 from marey.report.web.groups import Ranks
 from marey.report.web.plain import Data
 from marey.report.web.room import Room
 from marey.report.web.sections import Sections
-from marey.report.web.timeline import Match, critical, modules
+from marey.report.web.timeline import NO_MATCH, Match, critical, modules
 from marey.storage import layout
 from marey.trace.cuts import Cut, Limits
 from marey.trace.errors import TraceError
@@ -92,7 +93,8 @@ class Snapshot:
         )
         with self.read.timed():
             job = Ranks(find_job(paths), running, earlier.clock if earlier and has_clock else None)
-            self.clock, self.groups, self.ranks = job.clock, job.groups, job.among(wanted)
+            self.clock: JobClock = job.clock
+            self.groups, self.ranks = job.groups, job.among(wanted)
             self.timeline, self.layout = job.open_timeline(self.ranks)
         is_starting = not self.timeline.processes and any(path.is_dir() for path in paths)
         is_live = stamp.is_live or is_starting or _stamp(paths) != stamp
@@ -104,26 +106,30 @@ class Snapshot:
         """Of the step, or else of the one at that time, or else of the median one."""
         timeline = self.timeline
         if not (found := [each for each in timeline.ranks() if each[0].rank == rank]):
-            return {"rank": rank, "runs": [], "kinds": [], "lack": "the trace has no events."}
-        processes = found[0]
+            return {
+                "rank": rank,
+                "step": step,
+                "runs": [],
+                "kinds": [],
+                "lack": "the timeline has no events of that rank.",
+            }
+        is_wanted = pl.col("step").eq_missing(step)
         if step is None and time_ns is not None:
-            since_ns = time_ns + timeline.origin_ns - pl.col("start_ns")
-            for own in found:  # Several files may claim the rank.
-                during = timeline.steps.of_rank(own).filter(
-                    since_ns >= 0, since_ns < pl.col("duration_ns")
-                )
-                if during.height:
-                    processes, step = own, during["step"][0]
-        elif step is not None:
-            holders = (own for own in found if step in timeline.steps.of_rank(own)["step"])
-            processes = next(holders, processes)
+            is_wanted = pl.lit(time_ns + timeline.origin_ns).is_between(
+                "start_ns", "end_ns", "left"
+            )
+        processes = found[0]
+        for own in found:  # Several files may claim the rank.
+            if (wanted := timeline.steps.whole[own[0]].filter(is_wanted)).height:
+                processes, step = own, wanted["step"][0]
+                break
         with self._reading:
             return critical.path_of(timeline, timeline.read_again(processes), step)
 
     def find_module(self, name: str, start_ns: int, event: int, *, is_back: bool) -> Match:
         timeline = self.timeline
         if not timeline.processes:
-            return Match(0, 0, -1, -1)
+            return NO_MATCH
         with self._reading:
             if self._entrances is None:
                 ranks = map(timeline.read_again, timeline.ranks())
@@ -208,5 +214,5 @@ class Viewed:
                 self._sections_read = _Reading(self._paths)
             with self._sections_read.timed():
                 section = self._sections.section(name, Room(), self.snapshot.clock)
-            is_live = self._sections_read.stamp.is_live
-            return section | {"age_ms": self._sections_read.age_ms if is_live else None}
+            read = self._sections_read
+            return section | {"age_ms": read.age_ms} if read.stamp.is_live else section

@@ -11,6 +11,7 @@ from marey.report.web import endings
 from marey.report.web.kinds import kind_of
 from marey.report.web.plain import LONGEST_TEXT, Data, clipped, columns
 from marey.report.web.timeline import ABSENT, Label, Slices, Timeline, Track
+from marey.report.web.timeline.background import background_tracks
 from marey.report.web.timeline.counters import Counter
 from marey.trace import tracks
 from marey.trace.stream import SAMPLE_LANE, STEP_LANE, HealthEntry
@@ -69,7 +70,7 @@ def _kills(timeline: Timeline, health: list[HealthEntry]) -> list[Data]:
 
 
 def layout(timeline: Timeline, health: list[HealthEntry]) -> Data:
-    clock = timeline.clock
+    clock, background = timeline.clock, background_tracks(timeline)
     processes = [
         {
             "id": process_id,
@@ -78,7 +79,6 @@ def layout(timeline: Timeline, health: list[HealthEntry]) -> Data:
             "pid": each.pid,
             "host": clipped(each.host, _LONGEST_TITLE),
             "origin": str(clock.zero_ns + clock.offset_ns(each.rank, each.source, each.host)),
-            "start": each.start_ns - clock.zero_ns,
         }
         for each, process_id in zip(timeline.processes, timeline.process_ids, strict=True)
     ]
@@ -93,6 +93,7 @@ def layout(timeline: Timeline, health: list[HealthEntry]) -> Data:
                 "first_row": track.first_row,
                 "rows": track.rows,
                 "is_sampled": track.lane == SAMPLE_LANE,
+                "is_background": number in background,
             }
             for number, track in ordered
         ],

@@ -1,11 +1,11 @@
 // Operators, kernels and modules.
 
-import { link } from "../address.js";
+import { link, nameOnTimeline } from "../address.js";
 import { card, el, isolated, lack, note } from "../dom.js";
 import { count, duration, flopRate, percent } from "../format.js";
 import { table } from "../table.js";
 
-const LONGEST_SEARCH = 300;
+const NO_OPERATOR = /^\(no operator: (.*)\)$/s;
 const COUNT = { key: "count", title: "Count", format: count };
 
 /** @param {string} key @param {string} title @param {string} [hint] @returns {Column} */
@@ -49,23 +49,39 @@ const TABLES = {
   },
 };
 
-/** @param {string} title @param {List | undefined} list @param {Column[]} columns @param {string} unknown */
-function split(title, list, columns, unknown) {
+/** @param {string} id @param {string} title @param {List | undefined} list @param {Column[]} columns @param {string} unknown */
+function split(id, title, list, columns, unknown) {
   if (!list?.rows.some((row) => row.name !== null)) return note(`${title}: ${unknown}`);
-  return table(list, [{ key: "name", title }, ...columns], { first: 8 });
+  return table(list, [{ key: "name", title }, ...columns], { first: 8, id });
 }
+
+/** No event has the name of such a row. @param {string} launcher @returns {Child[]} */
+const unowned = (launcher) => [
+  note("This is GPU work that was launched outside any operator. The Kernels page names it."),
+  launcher !== "launch not in the trace" &&
+    link(nameOnTimeline(launcher), "Find ", isolated(launcher), " on the timeline"),
+];
 
 /** @param {string} name */
 export const breakdownPage = (name) => async (/** @type {Source} */ source) => {
   const { title, columns, callers } = TABLES[name];
   const section = await source.section(name);
   if (section.lack) return [card(title, lack(section.lack))];
-  const open = (/** @type {Fields} */ row) => [
-    el("p", { class: "name" }, isolated(row.name ?? "")),
-    link({ page: "timeline", q: row.name?.slice(0, LONGEST_SEARCH) }, "Find on the timeline"),
-    split("By shape", row.shape, columns, "none is known. `marey run --shapes` records them."),
-    split(callers, row.caller, columns, "the trace shows none."),
-  ];
+  const open = (/** @type {Fields} */ row) => {
+    const launcher = name === "operators" && row.name?.match(NO_OPERATOR)?.[1];
+    const noShape = "none is known. `marey run --shapes` records them.";
+    const byCaller = split("callers", callers, row.caller, columns, "the trace shows none.");
+    if (launcher) return [...unowned(launcher), byCaller];
+    return [
+      el("p", { class: "name" }, isolated(row.name ?? "")),
+      link(
+        nameOnTimeline(row.name, name === "modules" ? "module" : "name"),
+        "Find on the timeline",
+      ),
+      split("shapes", "By shape", row.shape, columns, noShape),
+      byCaller,
+    ];
+  };
   const list = { rows: section.rows, count: section.count };
   const options = { search: `Search ${name}`, open };
   return [

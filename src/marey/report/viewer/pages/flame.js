@@ -1,19 +1,9 @@
 // Call stacks as a flame graph, with callers above.
 
-import {
-  button,
-  card,
-  chooser,
-  el,
-  facts,
-  fill,
-  isolated,
-  lack,
-  note,
-  percentOf,
-  searchBox,
-} from "../dom.js";
-import { duration, percent, shortened } from "../format.js";
+import { address, amend, digestOf } from "../address.js";
+import { button, card, el, facts, fill, isolated, lack, note, percentOf } from "../dom.js";
+import { count, duration, percent, shortened } from "../format.js";
+import { keptChooser, keptSearch } from "../kept.js";
 import { colourOf } from "../palette.js";
 import { withTooltip } from "../tooltip.js";
 
@@ -27,6 +17,7 @@ const MEASURES = {
   measured: "Host time: spans, operators and calls",
   sampled: "Host time: Python samples",
   device: "GPU time, under what launched it",
+  start_up: "Start-up and shutdown",
 };
 
 /** @param {Fields} graph */
@@ -56,6 +47,10 @@ function framesOf(graph, focus) {
   return frames;
 }
 
+/** Unlike a node's number, this outlasts a new reading. @param {Fields} graph @param {number} node @returns {number} */
+const stackDigest = (graph, node) =>
+  node === ROOT ? 0 : digestOf(stackDigest(graph, graph.parent[node] ?? ROOT) + graph.name[node]);
+
 /** @param {Fields} graph @param {number} node */
 function describe(graph, node) {
   const total = graph.total_ns[node] ?? graph.whole_ns;
@@ -72,21 +67,27 @@ function describe(graph, node) {
 export async function flamePage(source) {
   const section = await source.section("flame");
   if (section.lack) return [card("Flame graph", lack(section.lack))];
-  const measures = Object.keys(section.graphs);
-  const area = el("div", { class: "flame" });
-  let [graph, focus, wanted] = [section.graphs[measures[0]], ROOT, ""];
+  const { graphs } = section;
+  const measures = Object.keys(graphs);
+  const [area, notes] = [el("div", { class: "flame" }), el("div")];
+  const search = keptSearch("search", "Highlight names", draw);
+  let [graph, focus] = [graphs[section.first], ROOT];
+
+  function zoom(/** @type {number} */ node) {
+    amend({ focus: stackDigest(graph, (focus = node)) || null });
+    draw();
+  }
 
   function draw() {
+    const wanted = search.value.toLowerCase();
     const frames = framesOf(graph, focus);
     area.style.height = `${(frames[frames.length - 1].depth + 1) * ROW_HEIGHT}px`;
     fill(
       area,
       frames.map(({ node, depth, left, width }) => {
         const name = graph.name[node] ?? `all, ${duration(graph.whole_ns)}`;
-        const frame = button(
-          width < LEAST_TITLED ? "" : shortened(name, 300),
-          "",
-          () => ((focus = node), draw()),
+        const frame = button(width < LEAST_TITLED ? "" : shortened(name, 300), "", () =>
+          zoom(node),
         );
         Object.assign(frame.style, {
           left: percentOf(left),
@@ -101,24 +102,29 @@ export async function flamePage(source) {
     );
   }
 
-  const choose = (/** @type {number} */ place) => {
-    [graph, focus] = [section.graphs[measures[place]], ROOT];
+  function choose(/** @type {number} */ place) {
+    graph = graphs[measures[place]];
+    const digest = Number(address().focus);
+    const nodes = digest ? [...graph.name.keys()] : [];
+    focus = nodes.find((node) => stackDigest(graph, node) === digest) ?? ROOT;
+    fill(notes, [
+      graphs.start_up &&
+        graph !== graphs.start_up &&
+        note(`This is the steady time. "${MEASURES.start_up}" in the menu has the rest.`),
+      graph.is_cut &&
+        note(`This holds the ${count(graph.name.length)} largest frames. The others leave gaps.`),
+    ]);
     draw();
-  };
-  draw();
+  }
+
+  const choices = measures.map((each) => [each, MEASURES[each]]);
   const tools = el(
     "div",
     { class: "tools" },
-    chooser(
-      "Measure",
-      measures.map((each) => MEASURES[each]),
-      0,
-      choose,
-    ),
-    searchBox("Highlight names", (text) => ((wanted = text.toLowerCase()), draw())),
+    keptChooser("measure", "Measure", choices, choose, section.first),
+    search,
     el("span", { class: "note" }, "Click a frame to zoom in, and one above it to zoom out."),
   );
-  const missing =
-    !section.graphs.sampled && "`marey run --python sample` adds Python's own stacks.";
-  return [card("Flame graph", tools, area, note(section.note), missing && note(missing))];
+  const missing = !section.has_samples && "`marey run --python sample` adds Python's own stacks.";
+  return [card("Flame graph", tools, notes, area, note(section.note), missing && note(missing))];
 }

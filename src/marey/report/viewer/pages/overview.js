@@ -1,6 +1,6 @@
 // What to fix, and then how the job ran and on what.
 
-import { link, placeOnTimeline } from "../address.js";
+import { link, nameOnTimeline, placeOnTimeline } from "../address.js";
 import { card, el, facts, fill, isolated, lack, messageOf, note, sentence } from "../dom.js";
 import { count, counted, duration, words } from "../format.js";
 import { table } from "../table.js";
@@ -26,12 +26,18 @@ const PROCESSES = [
 const GPUS = [
   RANK,
   { key: "span_ns", title: "First to last", format: duration },
-  { key: "idle_ns", title: "Idle", ...OF_THE_SPAN },
+  { key: "idle_ns", title: "Idle", ...OF_THE_SPAN, hint: "No stream of the rank's GPUs had work" },
   { key: "compute_ns", title: "Compute", ...OF_THE_SPAN },
   { key: "communication_ns", title: "Communication", ...OF_THE_SPAN },
   { key: "overlap_ns", title: "Overlap", format: duration, hint: "Of compute and communication" },
 ];
-const NAME = { key: "name", title: "Name" };
+/** @type {Column} */
+const NAME = {
+  key: "name",
+  title: "Name",
+  hint: "A name leads to its longest event",
+  cell: ({ name }) => link(nameOnTimeline(name), isolated(name)),
+};
 const COUNT = { key: "count", title: "Count", format: count };
 const SELF = {
   key: "self_ns",
@@ -83,6 +89,20 @@ function findings({ findings, unchecked, processes, events }) {
   );
 }
 
+/** @param {List} kills @returns {Child[]} */
+const killList = ({ rows, count: all }) => [
+  ...rows.map(({ rank, pid, program, end_ns }) =>
+    el(
+      "p",
+      {},
+      isolated(program),
+      ` (${rank === null ? "" : `rank ${rank}, `}pid ${pid}) was killed at ${duration(end_ns)}. `,
+      link({ page: "timeline", rank, pid, show: "kill" }, "Show that moment"),
+    ),
+  ),
+  all > rows.length && note(`So were ${count(all - rows.length)} more.`),
+];
+
 /** @param {Fields} known @param {About} about @returns {Child[]} */
 function machines(known, about) {
   /** @type {Fields[]} */
@@ -100,12 +120,17 @@ export async function overviewPage(source, about) {
   const { processes, gpus, host, device, sampled, ranks } = overview;
   const waiting = () => el("div", { "aria-busy": true }, el("p", { class: "waiting" }, "Reading…"));
   const [steps, machine] = [waiting(), waiting()];
+  const [killed, killedWorkers] = [el("div"), el("div")];
   // These need another reading of the trace, which the findings should not wait for.
   source
     .section("steps")
     .then((section) => {
       fill(steps, stepBars(section.steps));
       fill(machine, machines(section.facts, about));
+      // A pool ends its workers with a signal, so theirs is mostly no news.
+      const [first] = section.kills.rows;
+      if (first?.is_worker) fill(killedWorkers, killList(section.kills));
+      else if (first) fill(killed, [card("Killed", ...killList(section.kills))]);
     })
     .catch((error) => [steps, machine].forEach((each) => fill(each, [lack(messageOf(error))])))
     .finally(() => (steps.ariaBusy = machine.ariaBusy = "false"));
@@ -116,9 +141,10 @@ export async function overviewPage(source, about) {
     `${count(processes.count)} process${processes.count === 1 ? "" : "es"}`,
     duration(overview.duration_ns),
   ];
-  const short = { first: FIRST_ROWS };
+  const short = (/** @type {string} */ id) => ({ first: FIRST_ROWS, id });
   return [
     el("p", { class: "size" }, size.filter(Boolean).join(" · ")),
+    killed,
     findings(overview),
     el(
       "div",
@@ -127,16 +153,28 @@ export async function overviewPage(source, about) {
         "div",
         {},
         card("Step time", steps),
-        gpus.count > 0 && card("GPU", table(gpus, GPUS, short)),
-        device.count > 0 && card("Most time on the GPU", table(device, DEVICE, short)),
-        host.count > 0 && card("Most time on the host", table(host, HOST, short)),
-        sampled.count > 0 && card(`Sampled in pid ${sampled.pid}`, table(sampled, SAMPLED, short)),
-        processes.count > 0 && card("Processes", table(processes, PROCESSES, short)),
+        gpus.count > 0 && card("GPU", table(gpus, GPUS, short("gpus"))),
+        device.count > 0 && card("Most time on the GPU", table(device, DEVICE, short("device"))),
+        host.count > 0 && card("Most time on the host", table(host, HOST, short("host"))),
+        sampled.count > 0 &&
+          card(
+            `Sampled in pid ${sampled.pid}`,
+            table(sampled, SAMPLED, short("sampled")),
+            sampled.start_up_ns > 0 &&
+              el(
+                "p",
+                { class: "note" },
+                "This is the steady time. ",
+                link({ page: "flame", measure: "start_up" }, "Start-up and shutdown"),
+                ` took ${duration(sampled.start_up_ns)} more.`,
+              ),
+          ),
+        processes.count > 0 && card("Processes", table(processes, PROCESSES, short("processes"))),
       ),
       el(
         "div",
         {},
-        card("Health", ...healthList(overview.health)),
+        card("Health", ...healthList(overview.health), killedWorkers),
         card("Machine and libraries", machine),
       ),
     ),

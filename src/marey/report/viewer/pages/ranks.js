@@ -1,12 +1,13 @@
 // A heat map of ranks by steps, and the ranks that keep the others waiting.
 
 import { go, placeOnTimeline } from "../address.js";
-import { card, chooser, el, fill, lack, note, percentOf } from "../dom.js";
+import { card, el, fill, lack, note, percentOf } from "../dom.js";
 import { count, duration, words } from "../format.js";
+import { keptChooser } from "../kept.js";
 import { titleOfKind } from "../palette.js";
 import { table } from "../table.js";
 import { withTooltip } from "../tooltip.js";
-import { PARTS, partsOf, stepsOf } from "./steps.js";
+import { mergedSteps, PARTS, partsOf, stepsOf } from "./steps.js";
 
 // Lightness alone orders it, so it reads the same without colour.
 const RAMP = [
@@ -24,7 +25,12 @@ const MEASURES = [
 ];
 /** @type {Column[]} */
 const STRAGGLERS = [
-  { key: "rank", title: "Rank", format: String },
+  {
+    key: "rank",
+    title: "Rank",
+    format: String,
+    cell: (row) => row.is_straggler && el("b", { class: "straggler" }, `straggler: ${row.rank}`),
+  },
   {
     key: "late_ns",
     title: "Late by",
@@ -53,8 +59,8 @@ function heat(share) {
   return `rgb(${low.map((value, channel) => value + (high[channel] - value) * (place % 1))})`;
 }
 
-/** @param {Fields[]} cells @param {string} key @param {number | undefined} latest @returns {Child[]} */
-function heatMap(cells, key, latest) {
+/** @param {Fields[]} cells @param {string} key @param {number | undefined} straggler @returns {Child[]} */
+function heatMap(cells, key, straggler) {
   const ranks = [...new Set(cells.map((cell) => cell.rank))];
   const rowOf = new Map(ranks.map((rank, row) => [rank, row]));
   const steps = new Map(cells.map((cell) => [cell.column, cell.first_step]));
@@ -99,13 +105,13 @@ function heatMap(cells, key, latest) {
   });
 
   const [everyRank, everyStep] = [Math.ceil(14 / rowHeight), Math.ceil(columns / MOST_LABELS)];
-  const latestRow = rowOf.get(latest) ?? -Infinity;
+  const markedRow = rowOf.get(straggler) ?? -Infinity;
   const rankLabels = ranks.map((rank, row) => {
-    const isLatest = row === latestRow;
-    if (!isLatest && (row % everyRank || Math.abs(row - latestRow) < everyRank)) return null;
-    const text = rank === null ? "no rank" : `${isLatest ? "latest: " : ""}rank ${rank}`;
+    const isMarked = row === markedRow;
+    if (!isMarked && (row % everyRank || Math.abs(row - markedRow) < everyRank)) return null;
+    const text = rank === null ? "no rank" : `${isMarked ? "straggler: " : ""}rank ${rank}`;
     const style = { top: `${(row + 0.5) * rowHeight}px` };
-    return el("span", { class: isLatest ? "rank latest" : "rank", style }, text);
+    return el("span", { class: isMarked ? "rank straggler" : "rank", style }, text);
   });
   const stepLabels = [...steps]
     .filter(([column]) => column % everyStep === 0)
@@ -127,33 +133,24 @@ function heatMap(cells, key, latest) {
       "p",
       { class: "legend" },
       el("span", {}, duration(low), ramp, duration(high), isTopped && " or more"),
+      mergedSteps(cells),
       "Steps run from left to right. Click a cell to see it on the timeline.",
     ),
   ];
 }
 
-/** @param {Fields} grid @param {number | undefined} latest @returns {Child[]} */
-function gridView(grid, latest) {
+/** @param {Fields} grid @param {number | undefined} straggler @returns {Child[]} */
+function gridView(grid, straggler) {
   if (grid.lack) return [lack(grid.lack)];
   /** @type {Fields[]} */
   const cells = grid.cells;
   const measures = MEASURES.filter(([key], place) => !place || cells.some((cell) => cell[key]));
   const map = el("div");
   const show = (/** @type {number} */ place) =>
-    fill(map, heatMap(cells, measures[place][0], latest));
+    fill(map, heatMap(cells, measures[place][0], straggler));
   const shown = new Set(cells.map((cell) => cell.rank)).size;
-  show(0);
   return [
-    el(
-      "div",
-      { class: "tools" },
-      chooser(
-        "Measure",
-        measures.map(([, title]) => title),
-        0,
-        show,
-      ),
-    ),
+    el("div", { class: "tools" }, keptChooser("measure", "Measure", measures, show)),
     map,
     shown < grid.ranks &&
       note(`These are the ${shown} of ${count(grid.ranks)} ranks with most own time.`),
@@ -163,13 +160,16 @@ function gridView(grid, latest) {
 
 /** @param {Source} source */
 export async function ranksPage(source) {
-  const { grid, stragglers } = await source.section("ranks");
-  const latest = stragglers.rows?.[0]?.late_ns ? stragglers.rows[0].rank : undefined;
+  const { grid, stragglers, marked } = await source.section("ranks");
+  const isBalanced = !stragglers.lack && !marked.length;
   return [
-    card("Ranks by steps", ...gridView(grid, latest)),
+    card("Ranks by steps", ...gridView(grid, marked[0])),
     card(
       "Stragglers",
-      stragglers.lack ? lack(stragglers.lack) : table(stragglers, STRAGGLERS, { first: 16 }),
+      isBalanced && el("p", { class: "good" }, "No rank keeps the others waiting step after step."),
+      stragglers.lack
+        ? lack(stragglers.lack)
+        : table(stragglers, STRAGGLERS, { first: 16, id: "stragglers" }),
       note(stragglers.note),
     ),
   ];

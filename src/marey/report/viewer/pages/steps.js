@@ -15,6 +15,11 @@ const TALLEST_OVER_USUAL = 5;
 export const stepsOf = ({ first_step: first, last_step: last }) =>
   first === last ? `Step ${first}` : `Steps ${first} to ${last}, mean`;
 
+/** For a legend. @param {Fields[]} bars */
+export function mergedSteps([{ first_step: first, last_step: last } = {}]) {
+  return last > first && el("span", {}, `Means of ${last - first + 1} steps each`);
+}
+
 /** @param {Fields} bar */
 export const partsOf = (bar) =>
   facts([
@@ -68,6 +73,7 @@ export function stepBars(steps) {
       bars.some((bar) => bar.is_outlier) &&
         el("span", {}, el("b", { class: "outlier" }, "▼"), " outlier"),
       longest > tallest && el("span", {}, `The longest bar is ${duration(longest)}`),
+      mergedSteps(bars),
       steps.ranks > 1 && el("span", {}, `Mean of ${steps.ranks} ranks`),
     ]),
     note(steps.note),

@@ -24,11 +24,11 @@ function block(name) {
 
 /** @returns {Source} */
 export function embeddedSource() {
-  /** @type {Promise<TimelineSource> | undefined} */
-  let timeline;
+  /** @type {ReturnType<typeof excerptOf> | undefined} */
+  let excerpt;
   return {
     about: () => block("about"),
     section: block,
-    timeline: () => (timeline ??= excerptOf(block)),
+    timeline: async (choice) => (await (excerpt ??= excerptOf(block)))(choice),
   };
 }

@@ -1,55 +1,23 @@
-// A report's timeline. With no server to ask, it searches and totals the slices that it holds.
+// A report's timeline, which stands in for the server with what the report holds.
 
 import { firstAfter } from "../sorted.js";
+import { finderIn, totalsIn } from "./in_slices.js";
 import { eventAt, pictureOf } from "./unpack.js";
 
-/** @type {Label} */
-const MERGED = { name: "(events merged in this report)", category: "", kind: "idle" };
-
-/** @param {Picture} picture @returns {TimelineSource["totals"]} */
-const totalsIn = (picture) => async (tracks, from, to) => {
-  /** @type {Map<Label, Fields>} */
-  const sums = new Map();
-  for (const track of tracks) {
-    for (let row = track.first_row; row < track.first_row + track.rows; row++) {
-      for (const { start, end, label, count, idle } of picture.rows.get(row) ?? []) {
-        if ((start < from && end <= from) || start >= to) continue;
-        const key = count > 1 ? MERGED : label;
-        const sum = sums.get(key) ?? { ...key, time_ns: 0, count: 0 };
-        const inside = Math.min(end, to) - Math.max(start, from);
-        sum.time_ns += idle ? Math.round(inside * (1 - idle / (end - start))) : inside;
-        sum.count += count;
-        sums.set(key, sum);
-      }
-    }
-  }
-  return { rows: [...sums.values()].sort((a, b) => b.time_ns - a.time_ns), count: sums.size };
+/** @param {{paths: CriticalPath[], steps: Fields[]}} held @returns {TimelineSource["criticalPath"]} */
+const pathsIn = (held) => async (wish) => {
+  const { rank, time = NaN } = wish;
+  const paths = held.paths.filter((each) => each.rank === rank);
+  const steps = held.steps.filter((each) => each.rank === rank);
+  const step = wish.step ?? steps.find(({ start, end }) => start <= time && time < end)?.step;
+  const isMedian = step === undefined && (wish.time === undefined || !steps.length);
+  const path = isMedian ? paths[0] : paths.find((each) => each.step === step);
+  const lack = "this report lacks that step's critical path, which `marey view` can find.";
+  const others = steps.map((each) => each.step);
+  return path ?? { rank, step: step ?? null, runs: [], kinds: [], lack, others };
 };
 
-/** @param {Picture} picture @returns {TimelineSource["find"]} */
-function finderIn(picture) {
-  let searched = "";
-  /** @type {Slice[]} */
-  let matches = [];
-  return async (text, start, index, isBack) => {
-    if (text !== searched) {
-      const wanted = (searched = text).toLowerCase();
-      matches = [...picture.rows.values()]
-        .flat()
-        .filter((each) => each.count === 1 && each.label.name.toLowerCase().includes(wanted))
-        .sort((a, b) => a.start - b.start || a.index - b.index);
-    }
-    if (!matches.length) return { matches: 0, before: 0, event: 0 };
-    const order = (/** @type {Slice} */ each) => each.start - start || each.index - index;
-    const place = isBack
-      ? firstAfter(matches, (each) => order(each) < 0) - 1
-      : firstAfter(matches, (each) => order(each) <= 0);
-    const before = (place + matches.length) % matches.length;
-    return { matches: matches.length, before, event: matches[before].index };
-  };
-}
-
-/** @param {(name: string) => Promise<any>} block @returns {Promise<TimelineSource>} */
+/** @param {(name: string) => Promise<any>} block @returns {Promise<(choice: Choice) => TimelineSource>} */
 export async function excerptOf(block) {
   const held = await block("timeline");
   const picture = pictureOf({ rows: held.rows, counters: [...held.points.keys()] }, held);
@@ -62,12 +30,30 @@ export async function excerptOf(block) {
     return eventAt(columns, place);
   }
 
-  return {
-    layout: held.layout,
-    picture: async () => picture,
-    events: (indexes) => Promise.all(indexes.map(event)),
-    find: finderIn(picture),
-    totals: totalsIn(picture),
-    criticalPaths: async () => held.critical,
+  /** As on the server, launchers come with the lowest rank. @param {Choice} choice */
+  function layoutOf({ ranks: wanted = [], rank = -1 }) {
+    /** @type {Layout} */
+    const whole = held.layout;
+    const ranks = whole.ranks.filter((each) => wanted.includes(each));
+    if (!ranks.length || (whole.ranks.includes(rank) && !ranks.includes(rank))) return whole;
+    const processes = whole.processes.map((each) => ({
+      ...each,
+      isHidden: !ranks.includes(each.rank ?? whole.ranks[0]),
+    }));
+    const isShown = (/** @type {{process: number}} */ it) => !processes[it.process].isHidden;
+    const [tracks, kills] = [whole.tracks.filter(isShown), whole.kills.filter(isShown)];
+    return { ...whole, ranks, processes, tracks, kills };
+  }
+
+  return (choice) => {
+    const layout = layoutOf(choice);
+    return {
+      layout,
+      picture: async () => picture,
+      events: (indexes) => Promise.all(indexes.map(event)),
+      find: finderIn(picture, layout.tracks, () => block("entrances")),
+      totals: totalsIn(picture),
+      criticalPath: pathsIn(held),
+    };
   };
 }

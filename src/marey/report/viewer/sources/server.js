@@ -7,7 +7,7 @@ export class StaleError extends Error {}
 
 /** @param {string} route @param {Fields} values */
 async function ask(route, values = {}) {
-  const given = Object.entries(values).filter(([, value]) => value !== undefined);
+  const given = Object.entries(values).filter(([, value]) => (value ?? null) !== null);
   const response = await fetch(`${route}?${new URLSearchParams(given)}`).catch(() => {
     throw new Error("`marey view` no longer answers. Start it again, and open its new address.");
   });
@@ -25,6 +25,7 @@ const between = (from, to) => ({ from: Math.floor(from), to: Math.ceil(to) });
 /** @param {Layout} layout @returns {TimelineSource} */
 function timelineOf(layout) {
   const { version } = layout;
+  layout.read_at = Date.now() - (layout.age_ms ?? 0);
   return {
     layout,
     async picture(wish) {
@@ -35,18 +36,17 @@ function timelineOf(layout) {
       const columns = await json("events", { indexes, links: withLinks ? 1 : undefined, version });
       return indexes.map((_, place) => eventAt(columns, place));
     },
-    find: (text, start, index, isBack) =>
+    find: (search, start, index, isBack) =>
       json("find", {
-        text,
+        ...search,
         start: Math.floor(start),
         index,
         back: isBack ? 1 : undefined,
         version,
       }),
     totals: (tracks, from, to) =>
-      json("totals", { tracks: tracks.map((it) => it.number), ...between(from, to), version }),
-    criticalPaths: (step) =>
-      json("critical", { step: /^-?\d+$/.test(step) ? step : undefined, version }),
+      json("totals", { tracks: tracks.map((it) => it.id), ...between(from, to), version }),
+    criticalPath: (wish) => json("critical", { ...wish, version }),
     forPerfetto: async (from, to) =>
       (await ask("perfetto", { ...between(from, to), version })).arrayBuffer(),
   };

@@ -14,7 +14,7 @@ export class Bands {
   /** @type {Band[]} */
   all = [];
   height = 0;
-  /** By keys that outlast a new reading of the trace. @type {Map<string, boolean>} */
+  /** By id. @type {Map<number, boolean>} */
   #folds = new Map();
   /** The band that stands for each track, which for a folded process is its heading. @type {Map<number, Band>} */
   #ofTrack = new Map();
@@ -38,24 +38,18 @@ export class Bands {
     this.#isSmall = rows <= MOST_ROWS_OF_A_SMALL_TRACE;
     const tracks = Map.groupBy(layout.tracks, (track) => track.process);
     const counters = Map.groupBy(layout.counters.keys(), (it) => layout.counters[it].process);
-    for (const [process, { title }] of layout.processes.entries()) {
-      const key = this.#keyOf(process);
-      const isFolded = this.#folds.get(key) ?? false;
-      const heading = this.#add({ key, title, process, height: HEADING_HEIGHT, isFolded });
+    for (const [process, { id, title, isHidden }] of layout.processes.entries()) {
+      if (isHidden) continue;
+      const isFolded = this.#folds.get(id) ?? false;
+      const heading = this.#add({ id, title, process, height: HEADING_HEIGHT, isFolded });
       for (const track of tracks.get(process) ?? []) {
-        this.#ofTrack.set(track.number, isFolded ? heading : this.#addTrack(track));
+        this.#ofTrack.set(track.id, isFolded ? heading : this.#addTrack(track));
       }
       for (const counter of (!isFolded && counters.get(process)) || []) {
         const { title } = layout.counters[counter];
-        this.#add({ key: `${key}#${counter}`, title, process, height: COUNTER_HEIGHT, counter });
+        this.#add({ id, title, process, height: COUNTER_HEIGHT, counter });
       }
     }
-  }
-
-  /** @param {number} process @param {Track} [track] */
-  #keyOf(process, track) {
-    const { title, pid } = this.layout.processes[process];
-    return JSON.stringify([title, pid, track?.title]);
   }
 
   /** Samples are deep mostly for a moment, as during an import. @param {Track} track */
@@ -73,40 +67,37 @@ export class Bands {
 
   /** @param {Track} track */
   #addTrack(track) {
-    const { process, title, rows } = track;
-    const key = this.#keyOf(process, track);
+    const { id, process, title, rows } = track;
     const isFolded =
-      rows > MOST_ROWS_UNFOLDED ? (this.#folds.get(key) ?? this.#startsFolded(track)) : undefined;
+      rows > MOST_ROWS_UNFOLDED ? (this.#folds.get(id) ?? this.#startsFolded(track)) : undefined;
     const shownRows = isFolded ? ROWS_OF_A_FOLDED_TRACK : rows;
     const height = shownRows * ROW_HEIGHT + 2 * PADDING;
-    return this.#add({ key, title, process, height, track, shownRows, isFolded });
+    return this.#add({ id, title, process, height, track, shownRows, isFolded });
   }
 
   /** @param {Band} band */
   toggle(band) {
-    this.#folds.set(band.key, !band.isFolded);
+    this.#folds.set(band.id, !band.isFolded);
     this.arrange();
   }
 
-  /** The processes that are folded, and the tracks that are not as they start. */
+  /** The ids of the processes and tracks that are not folded as they start. */
   get folds() {
     const changed = this.all.filter(
       ({ track, isFolded }) => isFolded === (!track || !this.#startsFolded(track)),
     );
-    return {
-      processes: changed.flatMap(({ track, process }) => (track ? [] : process)),
-      tracks: changed.flatMap(({ track }) => track?.number ?? []),
-    };
+    return changed.map(({ id }) => id);
   }
 
-  set folds({ processes, tracks }) {
-    this.#folds.clear();
-    for (const process of this.layout.processes.keys()) {
-      if (processes.includes(process)) this.#folds.set(this.#keyOf(process), true);
-    }
-    for (const track of this.layout.tracks.filter((it) => tracks.includes(it.number))) {
-      this.#folds.set(this.#keyOf(track.process, track), !this.#startsFolded(track));
-    }
+  set folds(ids) {
+    const tracks = new Map(this.layout.tracks.map((each) => [each.id, this.#startsFolded(each)]));
+    this.#folds = new Map(ids.map((id) => [id, !tracks.get(id)]));
+    this.arrange();
+  }
+
+  /** Opens a process. @param {number} process */
+  unfold(process) {
+    this.#folds.set(this.layout.processes[process].id, false);
     this.arrange();
   }
 
@@ -114,11 +105,8 @@ export class Bands {
   unfoldTo(row) {
     const track = this.trackOfRow(row);
     if (!track) return;
-    this.#folds.set(this.#keyOf(track.process), false);
-    if (row - track.first_row >= ROWS_OF_A_FOLDED_TRACK) {
-      this.#folds.set(this.#keyOf(track.process, track), false);
-    }
-    this.arrange();
+    if (row - track.first_row >= ROWS_OF_A_FOLDED_TRACK) this.#folds.set(track.id, false);
+    this.unfold(track.process);
   }
 
   /** @param {number} top @param {number} bottom */
@@ -147,14 +135,14 @@ export class Bands {
     return track && row < track.first_row + track.rows ? track : undefined;
   }
 
-  /** @param {number | undefined} number */
-  ofTrack(number) {
-    return this.#ofTrack.get(number ?? -1);
+  /** @param {number | undefined} id */
+  ofTrack(id) {
+    return this.#ofTrack.get(id ?? -1);
   }
 
   /** For a hidden row, that of the nearest thing on show. @param {number} row */
   topOfRow(row) {
-    const band = this.ofTrack(this.trackOfRow(row)?.number);
+    const band = this.ofTrack(this.trackOfRow(row)?.id);
     if (!band?.track) return band && band.top + PADDING;
     const depth = Math.min(row - band.track.first_row, (band.shownRows ?? 1) - 1);
     return band.top + PADDING + depth * ROW_HEIGHT;
@@ -163,9 +151,8 @@ export class Bands {
   /** @param {Region} region */
   tracksIn({ first, last }) {
     const { tracks } = this.layout;
-    const [top, bottom] = [first, last].map((number) =>
-      tracks.findIndex((it) => it.number === number),
-    );
+    if (first === undefined) return tracks;
+    const [top, bottom] = [first, last].map((id) => tracks.findIndex((it) => it.id === id));
     return top < 0 ? [] : tracks.slice(top, bottom + 1);
   }
 }

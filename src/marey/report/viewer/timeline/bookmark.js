@@ -1,84 +1,90 @@
 // The timeline's state, to and from the page's address.
 
 import { address, remember } from "../address.js";
+import { checkRanks, chosenRanks, textOfRanks } from "./ranks.js";
 
 /** @param {string | undefined} text @returns {number[]} Empty unless all are whole numbers. */
-const numbersIn = (text) =>
+export const numbersIn = (text) =>
   /^-?\d{1,19}(_-?\d{1,19})*$/.test(text ?? "") ? `${text}`.split("_").map(Number) : [];
 
-/** @param {import("./selection.js").Selector} selector */
-export function save({ stage, pathStep }) {
-  const {
-    view,
-    marks: { search, chosen, region, place },
-    source,
-    bands: { folds },
-  } = stage;
+/** @param {(number | null | undefined)[]} numbers */
+const joined = (...numbers) => numbers.filter((each) => typeof each === "number").join("_");
+
+/** @param {Marks} marks */
+const picks = ({ chosen, region, critical, place }) => ({
+  event: chosen?.key.join("_"),
+  range: region && joined(region.from, region.to, region.first, region.last),
+  path: critical && joined(critical.rank, critical.step),
+  mark: place?.time,
+});
+
+/** A text that is empty if nothing is picked out. @param {Marks} marks */
+export const picksOf = (marks) => Object.values(picks(marks)).join("");
+
+/** @param {import("./stage.js").Stage} stage @param {boolean} isFollowing */
+export function save({ view, marks, source: { layout }, bands, heights }, isFollowing) {
   remember({
     page: "timeline",
-    group: source.layout.group || null,
+    ranks: textOfRanks(chosenRanks(layout)),
     view:
-      view.isWhole && !source.layout.crowded
-        ? null
-        : `${Math.round(view.from)}_${Math.round(view.to)}`,
-    y: Math.round(stage.heights[0]) || null,
-    processes: folds.processes.join("_"),
-    tracks: folds.tracks.join("_"),
-    q: search,
-    event: chosen?.event.index,
-    range: region && [region.from, region.to, region.first, region.last].join("_"),
-    path: pathStep,
-    mark: place?.time,
-    of: place?.process,
+      view.isWhole && !layout.crowded ? null : joined(Math.round(view.from), Math.round(view.to)),
+    y: Math.round(heights[0]) || null,
+    folds: joined(...bands.folds),
+    q: marks.search.text,
+    how: marks.search.how === "text" ? null : marks.search.how,
+    ...picks(marks),
+    of: marks.place?.process,
+    follow: isFollowing ? 1 : null,
   });
 }
 
-/** Goes to a moment on a rank's own clock, as other pages name it. @param {import("./stage.js").Stage} stage */
-function goToPlace(stage, { rank = "", at = "", span = "" }) {
-  const { processes, left_out } = stage.source.layout;
-  const process = processes.findIndex((each) => `${each.rank ?? ""}` === rank);
-  if (process < 0 && rank && processes.some((each) => each.rank !== null)) {
-    throw new Error(
-      left_out
-        ? `rank ${rank} is not on this report's timeline. \`marey view\` shows every rank.`
-        : `the trace has no rank ${rank}.`,
-    );
-  }
-  if (!processes.length) return;
-  const time = Number(BigInt(at) - BigInt(processes[Math.max(process, 0)].origin));
-  const other = time + (numbersIn(span)[0] ?? 0);
-  stage.marks.place = { time, process: Math.max(process, 0) };
-  stage.view.frame(Math.min(time, other), Math.max(time, other));
-  stage.scrollTo(stage.bands.all.find((band) => band.process === process)?.top ?? 0);
+/**
+ * Goes where another page points: to a moment on a rank's own clock, or to a process's kill.
+ * @param {import("./stage.js").Stage} stage
+ * @param {ReturnType<typeof address>} values
+ */
+function goToPlace(stage, { rank = "", pid, at = "0", span, show }) {
+  const { layout } = stage.source;
+  checkRanks(numbersIn(rank), layout);
+  const own = [...layout.processes.entries()].filter(([, each]) => `${each.rank ?? ""}` === rank);
+  const [process, { origin }] = own.find(([, each]) => `${each.pid}` === pid) ?? own[0] ?? [0, {}];
+  if (!origin) return;
+  const time = Number(BigInt(at) - BigInt(origin));
+  const kill = show === "kill" && layout.kills.find((each) => each.process === process);
+  stage.goTo(kill || { process, time, span: numbersIn(span)[0] ?? 0 });
+  if (show !== "memory") return;
+  const curves = stage.bands.all.filter((band) => layout.counters[band.counter ?? -1]?.is_bytes);
+  stage.scrollToShow(curves.findLast((band) => band.process === process));
 }
 
 /** @param {import("./selection.js").Selector} selector */
 export async function restore(selector) {
   const { stage } = selector;
   const values = address();
-  const [[from, to], [y], [event], range] = ["view", "y", "event", "range"].map((key) =>
+  const [[from, to], [y], event, range, path] = ["view", "y", "event", "range", "path"].map((key) =>
     numbersIn(values[key]),
   );
-  const [[time], [process = 0], processes, tracks] = ["mark", "of", "processes", "tracks"].map(
-    (key) => numbersIn(values[key]),
-  );
+  const [[time], [process], folds] = ["mark", "of", "folds"].map((key) => numbersIn(values[key]));
   const { crowded } = stage.source.layout;
+  const { q: text = "", how } = values;
+  const isExact = !!text && (how === "name" || how === "module");
   selector.clear();
-  stage.marks.search = values.q ?? "";
-  stage.marks.place = time === undefined ? undefined : { time, process };
-  stage.bands.folds = { processes, tracks };
+  stage.marks.search = { text, how: isExact ? how : "text" };
+  stage.marks.place = process === undefined ? undefined : { process, time };
+  stage.bands.folds = folds;
   if (from < to) stage.view.show(from, to);
-  else if (crowded && !values.q) stage.view.frame(...crowded, 0.01);
+  else if (crowded && !text) stage.view.frame(...crowded, 0.01);
   else stage.view.showWhole();
   stage.scrollTo(y ?? 0);
-  if (numbersIn(values.at).length === 1) goToPlace(stage, values);
-  await selector.showPath(values.path ?? "", false);
-  if (range.length === 4 && range[0] < range[1]) {
+  await selector.showPath(path.length ? { rank: path[0], step: path[1] } : undefined, false);
+  if (values.at ? numbersIn(values.at).length === 1 : values.show === "kill")
+    goToPlace(stage, values);
+  if (range[0] < range[1]) {
     await selector.total({ from: range[0], to: range[1], first: range[2], last: range[3] });
-  } else if (event !== undefined) {
-    await selector.choose(event, "stay");
-  } else if (!(from < to)) {
-    await selector.findNext();
+  } else if (event.length === 4) {
+    await selector.chooseAgain(/** @type {EventKey} */ (event));
+  } else if (!(from < to) && !values.follow) {
+    await (isExact ? selector.findLongest() : selector.findNext());
   }
   // With the panel open, there is further to scroll.
   if (y !== undefined) stage.scrollTo(y);

@@ -18,11 +18,11 @@ const MS_OF_A_TAP = 50;
 
 /** @param {Stage} stage @param {Point} one @param {Point} other @param {boolean} hasAllTracks */
 function regionBetween({ view, bands }, one, other, hasAllTracks) {
-  const crossed = bands.between(Math.min(one.y, other.y), Math.max(one.y, other.y));
-  const tracks = hasAllTracks ? bands.layout.tracks : crossed.flatMap(({ track }) => track ?? []);
-  if (!tracks.length) return undefined;
   const [from, to] = [one.x, other.x].sort((a, b) => a - b).map((x) => Math.round(view.time(x)));
-  return { from, to, first: tracks[0].number, last: tracks[tracks.length - 1].number };
+  if (hasAllTracks) return { from, to };
+  const crossed = bands.between(Math.min(one.y, other.y), Math.max(one.y, other.y));
+  const ids = crossed.flatMap(({ track }) => track?.id ?? []);
+  return ids.length ? { from, to, first: ids[0], last: ids.at(-1) } : undefined;
 }
 
 /** @param {Stage} stage @param {HTMLCanvasElement} canvas @param {Listeners} listeners */

@@ -1,11 +1,25 @@
 // What the timeline says about itself: what it lacks, and how it was cut down.
 
 import { link } from "../address.js";
-import { button, el, sentence } from "../dom.js";
-import { bytes, duration, words } from "../format.js";
+import { button, el, isolated, sentence } from "../dom.js";
+import { bytes, count, duration, words } from "../format.js";
+import { titleOfRanks } from "./ranks.js";
 
-/** @param {Layout} layout @param {About} about @param {import("./view.js").View} view @returns {Child[]} */
-export function noticesOf({ left_out = [], exact, health, notes }, about, view) {
+const HOW = { text: "", name: "with this exact name", module: "in this module" };
+
+/** What a search has covered, if not every name of the job. @param {Search} search @param {Layout} layout */
+export const scopeOf = ({ how }, { ranks, rank_count, is_partial }) =>
+  [
+    HOW[how],
+    ranks.length < rank_count && `in ${titleOfRanks(ranks)} only`,
+    is_partial && "without the events that this report has merged or left out",
+  ]
+    .filter(Boolean)
+    .join(", ");
+
+/** @param {Layout} layout @param {About} about @param {import("./stage.js").Stage} stage @returns {Child[]} */
+export function noticesOf({ left_out = [], exact, health, notes, kills, processes }, about, stage) {
+  const [kill] = kills;
   const budget = bytes(about.budget_bytes ?? 0);
   return [
     left_out.length > 0 &&
@@ -17,8 +31,17 @@ export function noticesOf({ left_out = [], exact, health, notes }, about, view) 
         ),
         exact &&
           button(`Go to the ${duration(exact[1] - exact[0])} with every event`, "", () =>
-            view.show(...exact),
+            stage.view.show(...exact),
           ),
+      ),
+    kill &&
+      el(
+        "p",
+        {},
+        isolated(processes[kill.process].title),
+        ` (pid ${processes[kill.process].pid}) was killed`,
+        kills.length > 1 ? `, as were ${count(kills.length - 1)} more. ` : ". ",
+        button("Go to that moment", "", () => stage.goTo(kill)),
       ),
     health.length > 0 &&
       el("p", {}, link({ page: "overview" }, "Health"), ` notes: ${health.map(words).join(", ")}.`),

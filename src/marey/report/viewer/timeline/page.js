@@ -1,27 +1,17 @@
 // The timeline's page: its tools, and its changes of source.
 
 import { address, remember } from "../address.js";
-import {
-  button,
-  chooser,
-  el,
-  fill,
-  isolated,
-  lack,
-  messageOf,
-  searchBox,
-  sentence,
-} from "../dom.js";
+import { button, el, fill, isolated, lack, messageOf, searchBox, sentence } from "../dom.js";
 import { counted } from "../format.js";
 import { StaleError } from "../sources/server.js";
-import { restore, save } from "./bookmark.js";
+import { numbersIn, restore, save } from "./bookmark.js";
+import { Follower } from "./follow.js";
 import { isCommand, watchGestures } from "./gestures.js";
 import { noticesOf } from "./notices.js";
 import { openInPerfetto } from "./perfetto.js";
+import { chosenRanks, ranksIn, rankTools } from "./ranks.js";
 import { Selector } from "./selection.js";
 import { Stage } from "./stage.js";
-
-const FOLLOW_MS = 1000;
 
 class TimelinePage {
   #notices = el("div", { class: "notices" });
@@ -29,11 +19,11 @@ class TimelinePage {
   #extras = el("span", { class: "extras" });
   #corner = el("span", { class: "corner" });
   #search = searchBox("Search names", (text) => this.#onSearch(text));
-  #path = button("Critical path", "Of the median step", () => this.#togglePath());
-  #follow = button("Follow", "Show new events as they are recorded", () =>
-    this.#setFollowing(!this.#isFollowing),
+  #ranks = el("span", { class: "extras" });
+  #path = button("Critical path", "Of the chosen rank and step, or else of the median step", () =>
+    this.#togglePath(),
   );
-  #isFollowing = true;
+  #describedRanks = "";
   // While the address is being applied, what shows is not yet worth saving.
   #isOpening = true;
   #pending = 0;
@@ -51,6 +41,7 @@ class TimelinePage {
       (error) => this.#fail(error),
     ));
     const selector = (this.selector = new Selector(stage, run));
+    this.follower = new Follower(stage, () => this.#readAgain());
     watchGestures(stage, {
       onClick: (slice) => run(selector.click(slice)),
       onRegion: (region) => run(selector.total(region)),
@@ -63,6 +54,8 @@ class TimelinePage {
       button("‹", "Previous match (Shift+Enter)", () => run(selector.findNext(true))),
       button("›", "Next match (Enter)", () => run(selector.findNext())),
       selector.matches,
+      selector.scope,
+      this.#ranks,
       this.#extras,
       this.#path,
       button("Show all", "Zoom out fully", () => stage.view.showWhole()),
@@ -72,6 +65,7 @@ class TimelinePage {
       "div",
       { class: "timeline" },
       tools,
+      this.follower.notice,
       this.#notices,
       this.#problem,
       top,
@@ -80,13 +74,15 @@ class TimelinePage {
     );
     this.element.addEventListener("shown", () => this.#open());
     this.#describe();
-    this.#keepFollowing();
   }
 
   async #open() {
     this.#isOpening = true;
+    const { follow, page, ...rest } = address();
     await this.#run(restore(this.selector));
-    this.#search.value = this.stage.marks.search;
+    this.#search.value = this.stage.marks.search.text;
+    if (follow || !Object.keys(rest).length) this.follower.resume();
+    else this.follower.pause();
     this.#isOpening = false;
     this.stage.redraw();
   }
@@ -101,78 +97,72 @@ class TimelinePage {
 
   /** @param {unknown} error */
   #fail(error) {
-    if (error instanceof StaleError) this.#run(this.#load({}));
+    if (error instanceof StaleError) this.#run(this.#load());
     else fill(this.#problem, [sentence(messageOf(error))]);
   }
 
-  /** @param {Parameters<Source["timeline"]>[0]} choice */
-  async #load(choice) {
-    await this.change(
-      await this.source.timeline({ group: `${this.stage.source.layout.group}`, ...choice }),
-    );
+  /** @param {Choice} [choice] @param {() => boolean} [isWanted] */
+  async #load(choice, isWanted) {
+    const ranks = chosenRanks(this.stage.source.layout);
+    if (await this.change(await this.source.timeline({ ranks, ...choice }), isWanted))
+      await this.selector.pickAgain();
   }
 
   /**
-   * A view of the end stays at the end.
+   * Says whether the source has changed. The view keeps its times, unless it follows.
    * @param {TimelineSource} timeline
    * @param {() => boolean} isWanted The reader may have done something since it was asked for.
    */
   async change(timeline, isWanted = () => true) {
-    const { stage, selector } = this;
-    const {
-      view,
-      source: { layout: old },
-    } = stage;
-    if (timeline.layout.version === old.version) {
+    const { stage } = this;
+    const [{ view }, old, fresh] = [stage, stage.source.layout, timeline.layout];
+    const hasOtherRanks = `${fresh.ranks}` !== `${old.ranks}`;
+    if (fresh.version === old.version && !hasOtherRanks) {
       // The events are the same, but more may be known about them.
-      const hasNews = `${timeline.layout.notes}` !== `${old.notes}`;
-      Object.assign(old, timeline.layout);
+      const hasNews = `${fresh.notes}` !== `${old.notes}`;
+      old.notes = fresh.notes;
       if (hasNews) this.#describe();
-      return;
+      return false;
     }
     const feed = await stage.prepare(timeline);
-    if (!isWanted()) return;
+    if (!isWanted()) return false;
+    const [wasWhole, wasOn] = [
+      view.from <= old.extent[0] && view.to >= old.extent[1],
+      this.follower.isOn,
+    ];
     stage.change(feed);
-    const [first, last] = old.extent;
-    if (timeline.layout.group !== old.group || (view.from <= first && view.to >= last))
-      view.showWhole();
-    else if (view.to >= last) view.show(view.bounds[1] - view.span, view.bounds[1]);
-    selector.clear();
-    await selector.showPath("", false);
+    if (wasWhole && (wasOn || hasOtherRanks)) view.showWhole();
+    else if (wasOn) view.showEnd();
     this.#describe();
+    return true;
   }
 
-  /** What the reader has picked out would not outlast a new reading, so that pauses it. */
-  async #keepFollowing() {
-    const { stage } = this;
-    while (stage.source.layout.version !== undefined) {
-      await new Promise((resolve) => setTimeout(resolve, FOLLOW_MS));
-      const { source } = stage;
-      const isWanted = () =>
-        this.#isFollowing &&
-        !(this.#hasPicked || this.#pending || document.hidden) &&
-        this.element.isConnected &&
-        stage.source === source;
-      if (!isWanted() || !source.layout.is_live) continue;
-      try {
-        const group = `${source.layout.group}`;
-        await this.change(await this.source.timeline({ group, follow: "1" }), isWanted);
-      } catch (error) {
-        if (error instanceof StaleError) continue;
-        this.#setFollowing(false);
-        this.#fail(error);
-      }
-    }
+  async #readAgain() {
+    const { stage, follower } = this;
+    const { source } = stage;
+    const isWanted = () =>
+      follower.isOn &&
+      !(this.#pending || document.hidden) &&
+      this.element.isConnected &&
+      stage.source === source;
+    if (!isWanted()) return;
+    await this.#load({ follow: true }, isWanted).catch((error) => {
+      if (error instanceof StaleError) return;
+      // Only a failure to read stops it. A chosen event that a ring has overwritten does not.
+      if (stage.source === source) follower.pause();
+      this.#fail(error);
+    });
   }
 
-  /** @param {boolean} isFollowing */
-  #setFollowing(isFollowing) {
-    this.#isFollowing = isFollowing;
-    if (isFollowing) {
-      this.selector.clear();
-      this.#run(this.selector.showPath("", false));
-    }
-    this.stage.redraw();
+  /** A moment that is marked and a critical path come along. @param {number} rank */
+  async #goToRank(rank) {
+    const { stage, selector } = this;
+    const { place, critical } = stage.marks;
+    if (!stage.source.layout.ranks.includes(rank)) await this.#load({ rank });
+    selector.clear();
+    const process = stage.source.layout.processes.findIndex((each) => each.rank === rank);
+    stage.goTo({ process, time: place?.time });
+    if (critical) await selector.showPath({ rank, step: critical.step ?? undefined }, false);
   }
 
   #describe() {
@@ -180,28 +170,30 @@ class TimelinePage {
       view,
       source: { layout, forPerfetto },
     } = this.stage;
-    const { groups = [], group = 0 } = layout;
-    const choose = (/** @type {number} */ number) => this.#run(this.#load({ group: `${number}` }));
+    const ranks = JSON.stringify([layout.ranks, layout.groups]);
+    // Making these anew in each round of following would lose what is being typed.
+    if (ranks !== this.#describedRanks) {
+      this.#describedRanks = ranks;
+      const show = (/** @type {number[]} */ ranks) => this.#load({ ranks });
+      const goTo = (/** @type {number} */ rank) => this.#goToRank(rank);
+      fill(
+        this.#ranks,
+        rankTools(layout, (work) => this.#run(work), { show, goTo }),
+      );
+    }
     const perfetto =
       forPerfetto &&
       (() => this.#run(openInPerfetto(() => forPerfetto(view.from, view.to), this.about.title)));
     fill(this.#extras, [
-      groups.length > 1 && chooser("Ranks on show", groups, group, choose),
-      layout.is_live && this.#follow,
+      layout.is_live && this.follower.button,
       perfetto &&
         button("Open in Perfetto", "The visible range. Its page comes from the internet", perfetto),
     ]);
-    if (!layout.left_out) this.#path.title = "Of the chosen event's step, or of the median step";
     const isEmpty = !layout.events && !layout.counters.length;
     fill(this.#notices, [
-      ...noticesOf(layout, this.about, view),
+      ...noticesOf(layout, this.about, this.stage),
       isEmpty && lack("the trace has no events."),
     ]);
-  }
-
-  get #hasPicked() {
-    const { chosen, region, critical, place } = this.stage.marks;
-    return !!(chosen || region || critical) || place !== undefined;
   }
 
   #onDrawn() {
@@ -210,24 +202,21 @@ class TimelinePage {
     // Once a process's heading has scrolled away, nothing else says whose tracks these are.
     const process = top && top.top > 0 && bands.layout.processes[top.process];
     fill(this.#corner, [process ? isolated(process.title) : counted(bands.layout.events, "event")]);
-    this.#isFollowing &&= !this.#hasPicked;
-    this.#follow.ariaPressed = String(this.#isFollowing);
     this.#path.ariaPressed = String(!!this.stage.marks.critical);
     if (this.#isOpening) return;
-    save(this.selector);
+    this.follower.check();
+    save(this.stage, this.follower.isOn);
     this.lastAddress = address();
   }
 
   #togglePath() {
-    const { chosen } = this.stage.marks;
-    const launch = chosen?.links.find(({ role }) => role === "launch");
-    const step = chosen?.event.step ?? launch?.event.step ?? "median";
-    this.#run(this.selector.showPath(this.selector.pathStep ? "" : `${step}`, true));
+    const { selector } = this;
+    this.#run(selector.showPath(this.stage.marks.critical ? undefined : selector.pathWish, true));
   }
 
   /** @param {string} text */
   #onSearch(text) {
-    this.stage.marks.search = text;
+    this.stage.marks.search = { text, how: "text" };
     this.selector.clear();
   }
 
@@ -251,9 +240,13 @@ let page;
 
 /** @param {Source} source @param {About} about */
 export async function timelinePage(source, about) {
-  if (page && Object.keys(address()).length <= 1) remember(page.lastAddress);
-  const [rank, group] = [address().rank, address().group].map((it) => it?.match(/^\d{1,9}$/)?.[0]);
-  const timeline = await source.timeline({ rank, group: group ?? "0", follow: "1" });
+  const isBack = !!page && Object.keys(address()).length <= 1;
+  if (page && isBack) remember(page.lastAddress);
+  const { ranks = "", rank } = address();
+  // Coming back to a paused view reads nothing, since a ring may have overwritten what it shows.
+  const follow = !(isBack && page?.stage.source.layout.is_live && !page.follower.isOn);
+  const choice = { ranks: ranksIn(ranks), rank: numbersIn(rank)[0], follow: follow || undefined };
+  const timeline = await source.timeline(choice);
   page ??= new TimelinePage(source, about, timeline);
   await page.change(timeline);
   return [page.element];

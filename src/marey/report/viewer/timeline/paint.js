@@ -91,23 +91,21 @@ function paintCounter(pen, { view, bands, picture }, band, number) {
   pen.fill();
 }
 
-/** Veils what is off the path, and joins what is on it. @param {CanvasRenderingContext2D} pen @param {Scene} scene @param {CriticalPaths} critical */
-function paintCriticalPaths(pen, { view, bands, heights, colours }, critical) {
+/** Veils what is off the path, and joins what is on it. @param {CanvasRenderingContext2D} pen @param {Scene} scene @param {CriticalPath} critical */
+function paintCriticalPath(pen, { view, bands, heights, colours }, { runs }) {
   const [veil, line, stretches] = [new Path2D(), new Path2D(), new Path2D()];
   veil.rect(0, heights[0], view.width, heights[1] - heights[0]);
-  for (const { runs } of critical.paths) {
-    const first = Math.max(firstAfter(runs, ([, , end]) => end < view.from) - 1, 0);
-    const stop = firstAfter(runs, ([, start]) => start <= view.to) + 1;
-    for (const [place, [track, start, end]] of runs.slice(first, stop).entries()) {
-      const band = bands.ofTrack(track);
-      if (!band) continue;
-      const [left, right] = [nearX(view, start), nearX(view, end)];
-      // Drawn against the veil's direction, which cuts a hole.
-      veil.rect(right, band.top, left - right, band.height);
-      line[place ? "lineTo" : "moveTo"](left, band.top + 1);
-      line.lineTo(right, band.top + 1);
-      stretches.rect(left, band.top - 1, right - left, 3);
-    }
+  const first = Math.max(firstAfter(runs, ([, , end]) => end < view.from) - 1, 0);
+  const stop = firstAfter(runs, ([, start]) => start <= view.to) + 1;
+  for (const [place, [track, start, end]] of runs.slice(first, stop).entries()) {
+    const band = bands.ofTrack(track);
+    if (!band) continue;
+    const [left, right] = [nearX(view, start), nearX(view, end)];
+    // Drawn against the veil's direction, which cuts a hole.
+    veil.rect(right, band.top, left - right, band.height);
+    line[place ? "lineTo" : "moveTo"](left, band.top + 1);
+    line.lineTo(right, band.top + 1);
+    stretches.rect(left, band.top - 1, right - left, 3);
   }
   Object.assign(pen, { globalAlpha: 0.72, fillStyle: colours.surface });
   pen.fill(veil);
@@ -140,8 +138,9 @@ function paintArrow(pen, { view, bands }, from, to) {
 /** @param {CanvasRenderingContext2D} pen @param {Scene} scene */
 function paintMarks(pen, scene) {
   const { view, bands, heights, colours, marks } = scene;
-  if (marks.critical?.paths.length) paintCriticalPaths(pen, scene, marks.critical);
-  const [top, bottom] = [bands.ofTrack(marks.region?.first), bands.ofTrack(marks.region?.last)];
+  if (marks.critical?.runs.length) paintCriticalPath(pen, scene, marks.critical);
+  const tracks = marks.region ? bands.tracksIn(marks.region) : [];
+  const [top, bottom] = [bands.ofTrack(tracks[0]?.id), bands.ofTrack(tracks.at(-1)?.id)];
   if (marks.region && top && bottom) {
     const [left, right] = [nearX(view, marks.region.from), nearX(view, marks.region.to)];
     pen.beginPath();
@@ -151,13 +150,14 @@ function paintMarks(pen, scene) {
     Object.assign(pen, { globalAlpha: 1, strokeStyle: colours.accent, lineWidth: 1 });
     pen.stroke();
   }
-  if (marks.place) {
+  if (marks.place?.time !== undefined) {
     const x = Math.round(nearX(view, marks.place.time));
     Object.assign(pen, { globalAlpha: 0.4, fillStyle: colours.critical });
     pen.fillRect(x, heights[0], 1, heights[1] - heights[0]);
     pen.globalAlpha = 1;
     for (const { process, top, height } of bands.between(...heights)) {
-      if (process === marks.place.process) pen.fillRect(x - 1, top, 3, height);
+      if (bands.layout.processes[process].id === marks.place.process)
+        pen.fillRect(x - 1, top, 3, height);
     }
   }
   Object.assign(pen, { fillStyle: colours.text, strokeStyle: colours.text, lineWidth: 1.25 });

@@ -12,6 +12,7 @@ const NARROWEST_TITLE = 26;
 const WIDEST_LINE = 3;
 const TORN_WIDTH = 7;
 const DIMMED = 0.25;
+const LONGEST_LABEL = 400; // The server clips longer ones.
 
 /** @type {WeakMap<Label, {colour: string, channels: number[], lowered: string}>} */
 const looks = new WeakMap();
@@ -29,6 +30,13 @@ function lookOf(label) {
     looks.set(label, look);
   }
   return look;
+}
+
+/** A label does not tell its module, so that search dims nothing. @param {Search} search @returns {(name: string, lowered: string) => boolean} */
+function testOf({ text, how }) {
+  const [part, start] = [text.toLowerCase(), text.slice(0, LONGEST_LABEL)];
+  if (how === "name") return (name) => name.slice(0, LONGEST_LABEL) === start;
+  return (_, lowered) => how === "module" || lowered.includes(part);
 }
 
 /** Stripes and a torn end. @param {CanvasRenderingContext2D} pen @param {number} left @param {number} right @param {number} top */
@@ -87,7 +95,7 @@ function titleOf({ label, count: events, isUnfinished }, room) {
  * @param {number} top
  */
 export function paintRow(pen, { view, marks, colours }, slices, top) {
-  const wanted = marks.search.toLowerCase();
+  const isWanted = testOf(marks.search);
   const strip = new Strip(view.width);
   let place = firstAfter(slices, (slice) => slice.end < view.from);
   while (place < slices.length && slices[place].start <= view.to) {
@@ -97,7 +105,7 @@ export function paintRow(pen, { view, marks, colours }, slices, top) {
     const end = Math.round(Math.min(view.x(slice.end), view.width + 2 * TORN_WIDTH));
     const right = Math.max(end, left + 1);
     const width = right - left;
-    const isDimmed = !lowered.includes(wanted);
+    const isDimmed = !isWanted(slice.label.name, lowered);
     const sparse = slice.idle && slice.idle / (slice.end - slice.start);
     const alpha = isDimmed ? DIMMED : 1 - 0.4 * sparse;
     const isInstant = isLoneInstant(view, slices, place);

@@ -1,6 +1,6 @@
 // What the panel under the timeline says about each kind of selection.
 
-import { button, el, facts, isolated, lack, note } from "../dom.js";
+import { button, el, facts, isolated, note } from "../dom.js";
 import { count, counted, duration, moment, percent, shortened, words } from "../format.js";
 import { colourOf, titleOfKind } from "../palette.js";
 import { legend, swatch } from "../pages/chart.js";
@@ -28,7 +28,6 @@ const ROLES = {
 };
 /** @type {Column[]} */
 const TOTALS = [
-  { key: "name", title: "Name" },
   { key: "category", title: "Category" },
   { key: "count", title: "Count", format: count },
   {
@@ -36,7 +35,7 @@ const TOTALS = [
     title: "Time",
     format: duration,
     hasBar: true,
-    hint: "Within the range, with its children",
+    hint: "Within the range, with its children. A name inside itself counts once",
   },
 ];
 /** @type {Column[]} */
@@ -79,13 +78,19 @@ export function eventPanel({ event, links }, bands, onFollow) {
   const [length, self] = [event.duration_ns, event.self_ns].map(
     (ns) => ns !== null && duration(ns),
   );
-  const related = [...Map.groupBy(links, ({ role }) => role)].map(([role, own]) => {
-    const buttons = own.map(({ event: { name, index } }) =>
+  const byRole = Map.groupBy(links, ({ role }) => role);
+  const cut = new Map(event.cut?.map((each) => [each.role, each.count]));
+  const related = [...new Set([...byRole.keys(), ...cut.keys()])].map((role) => {
+    const buttons = (byRole.get(role) ?? []).map(({ event: { name, index } }) =>
       button(shortened(name, 120), "", () => onFollow(index)),
     );
+    const all = cut.get(role);
+    const listed =
+      !!all &&
+      note(`Only ${count(buttons.length)} of ${count(all)} are listed and drawn as links.`);
     return /** @type {[string, Child]} */ ([
       ROLES[role],
-      el("div", { class: "links", "data-role": role }, ...buttons),
+      el("div", { "data-role": role }, listed, el("div", { class: "links" }, ...buttons)),
     ]);
   });
   const given = argumentsOf(event.args ?? "{}");
@@ -116,27 +121,40 @@ export const mergedPanel = (slice) => [
   note("They are merged to keep this report small. `marey view` shows each."),
 ];
 
-/** @param {Region} region @param {number} tracks @param {List} totals @returns {Child[]} */
-export const totalsPanel = ({ from, to }, tracks, totals) => [
+/** @param {Totals} totals @param {(index: number) => void} onFollow @returns {Child[]} */
+function totalsTable(totals, onFollow) {
+  const cell = (/** @type {Fields} */ { name, longest }) =>
+    longest !== null &&
+    el("button", { class: "link", onclick: () => onFollow(longest) }, isolated(name));
+  const names = { key: "name", title: "Name", hint: "A name leads to its longest event", cell };
+  return [
+    !!totals.merged &&
+      note(
+        `This report has merged ${count(totals.merged)} of these events, so the names' counts and times are too low. \`marey view\` totals all.`,
+      ),
+    totals.count > 0 && table(totals, [names, ...TOTALS]),
+  ];
+}
+
+/** @param {Region} region @param {number} tracks @param {Totals[]} totals @param {(index: number) => void} onFollow @returns {Child[]} */
+export const totalsPanel = ({ from, to }, tracks, [own, background], onFollow) => [
   el("h2", {}, `${duration(to - from)} of ${counted(tracks, "track")}`),
-  totals.count ? table(totals, TOTALS) : note("No event is in this range."),
+  !own.count && !background.count && note("No event is in this range."),
+  ...totalsTable(own, onFollow),
+  background.count > 0 && el("h2", {}, "Threads that mostly wait in the background"),
+  ...totalsTable(background, onFollow),
 ];
 
-/** @param {CriticalPaths} critical @param {Layout} layout @returns {Child[]} */
-export function criticalPanel({ paths, lack: reason }, layout) {
-  if (reason) return [lack(reason)];
-  const sides = paths.map(({ process, step, kinds }) =>
-    el(
-      "div",
-      {},
-      el(
-        "h2",
-        {},
-        `Critical path of ${step === null ? "" : `step ${step} of `}`,
-        isolated(layout.processes[process].title),
-      ),
-      table({ rows: kinds, count: kinds.length }, PATH),
-    ),
-  );
-  return [el("div", { class: "sides" }, ...sides)];
+/** @param {CriticalPath} path @param {(step: number) => void} onStep @returns {Child[]} */
+export function criticalPanel({ rank, step, kinds, lack: reason, is_cut, others = [] }, onStep) {
+  const owner = [step !== null && `step ${step}`, rank !== null && `rank ${rank}`].filter(Boolean);
+  const steps = others.map((each) => button(`Step ${each}`, "", () => onStep(each)));
+  return [
+    el("h2", {}, ["Critical path", ...owner].join(" of ")),
+    reason
+      ? note(reason)
+      : el("div", { class: "sides" }, table({ rows: kinds, count: kinds.length }, PATH)),
+    steps.length > 0 && el("div", { class: "tools" }, "It holds those of", ...steps),
+    is_cut && note("This report draws only the start of the path. The table covers all of it."),
+  ];
 }

@@ -2,15 +2,17 @@
 
 import { el, fill } from "../dom.js";
 import { count } from "../format.js";
+import { indexOf, keyOf } from "./event_key.js";
+import { scopeOf } from "./notices.js";
 import { criticalPanel, eventPanel, help, mergedPanel, totalsPanel } from "./panel.js";
 
 export class Selector {
   panel = el("div", { class: "panel", "aria-live": "polite" });
   matches = el("output", { class: "matches" });
-  /** The step whose critical path shows, or "median". */
-  pathStep = "";
+  scope = el("span", { class: "scope" });
   // An answer that comes after a newer request is dropped.
   #turn = 0;
+  #pathTurn = 0;
 
   /** @param {import("./stage.js").Stage} stage @param {(work: Promise<unknown>) => void} run */
   constructor(stage, run) {
@@ -24,29 +26,41 @@ export class Selector {
     const { stage } = this;
     Object.assign(stage.marks, { chosen: undefined, region: undefined, ...marks });
     const { critical } = stage.marks;
-    content ??= critical && criticalPanel(critical, stage.source.layout);
+    const showStep = (/** @type {number} */ step) =>
+      this.run(this.showPath({ rank: critical?.rank ?? null, step }, true));
+    content ??= critical && criticalPanel(critical, showStep);
     this.panel.classList.toggle("open", !!content);
     fill(this.panel, content ?? help());
     stage.redraw();
   }
 
+  /** @param {Match} [match] */
+  #tell(match) {
+    const { marks, source } = this.stage;
+    const text = match?.matches
+      ? `${count(match.before + 1)} of ${count(match.matches)}`
+      : "no match";
+    this.matches.value = match ? text : "";
+    this.scope.textContent = match ? scopeOf(marks.search, source.layout) : "";
+  }
+
+  /** The critical path stays. */
   clear() {
     this.#turn++;
-    this.matches.value = "";
+    this.#tell();
     this.#show({ place: undefined });
   }
 
-  /** @param {number} index @param {"stay" | "reveal" | "zoom"} moves */
-  async choose(index, moves) {
+  /** @param {number} index @param {"stay" | "reveal" | "zoom"} moves @param {EventKey} [key] */
+  async choose(index, moves, key) {
     const turn = ++this.#turn;
     const { source, bands } = this.stage;
     const [event] = await source.events([index], true);
     const targets = event.targets?.length ? await source.events(event.targets, false) : [];
     if (turn !== this.#turn) return;
     const links = (event.roles ?? []).map((role, place) => ({ role, event: targets[place] }));
-    const follow = (/** @type {number} */ next) => this.run(this.choose(next, "zoom"));
-    const chosen = { event, links };
-    this.#show({ chosen }, eventPanel(chosen, bands, follow));
+    const chosen = { key: key ?? keyOf(event, bands), event, links };
+    this.#show({ chosen }, eventPanel(chosen, bands, this.#goToEvent));
     if (moves === "stay") return;
     this.stage.reveal(event, moves === "zoom");
     // An arrow from a hidden row would seem to come from the last one on show.
@@ -54,9 +68,35 @@ export class Selector {
     this.stage.unfoldAround(launches, event.row);
   }
 
+  #goToEvent = (/** @type {number} */ index) => this.run(this.choose(index, "zoom"));
+
+  /** @param {EventKey} key */
+  async chooseAgain(key) {
+    const turn = ++this.#turn;
+    const index = await indexOf(key, this.stage.source);
+    if (turn !== this.#turn) return;
+    if (index !== undefined) return this.choose(index, "stay", key);
+    this.#show({});
+    if (this.stage.bands.ofTrack(key[0]))
+      throw new Error(
+        "the chosen event is no longer in the trace. A ring may have overwritten it.",
+      );
+  }
+
+  /** After a change of source. What belongs to a rank that is no longer on show is let go. */
+  async pickAgain() {
+    const { marks, source } = this.stage;
+    const { chosen, region, critical } = marks;
+    if (critical && !source.layout.ranks.includes(critical.rank ?? -1)) marks.critical = undefined;
+    this.#tell();
+    if (chosen) await this.chooseAgain(chosen.key);
+    else if (region) await this.total(region);
+    else this.#show({});
+  }
+
   /** @param {Slice} [slice] */
   async click(slice) {
-    this.matches.value = "";
+    this.#tell();
     if (!slice) return this.clear();
     if (slice.count === 1) return this.choose(slice.index, "reveal");
     if (!this.stage.source.layout.left_out) return this.stage.view.frame(slice.start, slice.end, 2);
@@ -67,34 +107,81 @@ export class Selector {
   /** @param {Region} region */
   async total(region) {
     const turn = ++this.#turn;
-    const tracks = this.stage.bands.tracksIn(region);
-    const totals = await this.stage.source.totals(tracks, region.from, region.to);
-    if (turn === this.#turn) this.#show({ region }, totalsPanel(region, tracks.length, totals));
+    const { source, bands } = this.stage;
+    const tracks = bands.tracksIn(region);
+    if (!tracks.length) return this.#show({});
+    const totalsOf = (/** @type {boolean} */ isBackground) =>
+      source.totals(
+        tracks.filter((it) => it.is_background === isBackground),
+        region.from,
+        region.to,
+      );
+    const totals = await Promise.all([totalsOf(false), totalsOf(true)]);
+    if (turn !== this.#turn) return;
+    this.#show({ region }, totalsPanel(region, tracks.length, totals, this.#goToEvent));
   }
 
   /** Goes to the match after the chosen event, or else to the first in view. */
   async findNext(isBack = false) {
-    const turn = ++this.#turn;
-    const { source, view, marks } = this.stage;
-    if (!marks.search) return;
+    const { view, marks } = this.stage;
     const { start = view.from, index = -1 } = marks.chosen?.event ?? {};
+    await this.#find(start, index, isBack);
+  }
+
+  async findLongest() {
+    const turn = ++this.#turn;
+    const { source, marks } = this.stage;
+    const match = await source.find(marks.search, 0, -1, false);
+    const [event] = match.matches ? await source.events([match.longest], false) : [];
+    if (turn !== this.#turn) return;
+    if (event) await this.#find(event.start, event.index - 1, false);
+    else this.#tell(match);
+  }
+
+  /** @param {number} start @param {number} index @param {boolean} isBack */
+  async #find(start, index, isBack) {
+    const turn = ++this.#turn;
+    const { source, marks } = this.stage;
+    if (!marks.search.text) return;
     const match = await source.find(marks.search, start, index, isBack);
     if (turn !== this.#turn) return;
     if (match.matches) await this.choose(match.event, "zoom");
-    this.matches.value = match.matches
-      ? `${count(match.before + 1)} of ${count(match.matches)}`
-      : "no match";
+    this.#tell(match);
   }
 
-  /** @param {string} step Empty hides the path. @param {boolean} moves */
-  async showPath(step, moves) {
+  /** The rank and step of what is picked out. Otherwise the first rank's median step. @returns {PathWish} */
+  get pathWish() {
+    const { bands, marks, source } = this.stage;
+    const { chosen, region, place } = marks;
+    const { processes, tracks, ranks } = source.layout;
+    const track = chosen
+      ? bands.trackOfRow(chosen.event.row)
+      : tracks.find((it) => it.id === region?.first);
+    const process = track
+      ? processes[track.process]
+      : processes.find((it) => it.id === place?.process);
+    const rank = process?.rank ?? ranks[0] ?? null;
+    if (!chosen)
+      return { rank, time: region ? Math.round((region.from + region.to) / 2) : place?.time };
+    const launch = chosen.links.find(({ role }) => role === "launch");
+    return { rank, step: chosen.event.step ?? launch?.event.step ?? undefined };
+  }
+
+  /** @param {PathWish | undefined} wish None hides the path. @param {boolean} moves */
+  async showPath(wish, moves) {
+    const turn = ++this.#pathTurn;
     const { stage } = this;
-    this.pathStep = step;
-    const critical = step ? await stage.source.criticalPaths(step) : undefined;
-    if (step !== this.pathStep) return;
+    const critical = wish && (await stage.source.criticalPath(wish));
+    if (turn !== this.#pathTurn) return;
     this.#show({ critical });
-    const runs = critical?.paths[0]?.runs ?? [];
-    if (moves && runs.length) stage.view.frame(runs[0][1], runs[runs.length - 1][2], 0.03);
+    const runs = critical?.runs ?? [];
+    if (!moves || !runs.length) return;
+    stage.view.frame(runs[0][1], runs[runs.length - 1][2], 0.03);
+    const bands = [...new Set(runs.map(([track]) => track))].flatMap(
+      (id) => stage.bands.ofTrack(id) ?? [],
+    );
+    // The last call wins, so the top of the path is sure to show.
+    for (const band of bands.sort((a, b) => b.top - a.top)) stage.scrollToShow(band);
   }
 
   frame() {

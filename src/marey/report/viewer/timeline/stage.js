@@ -13,7 +13,7 @@ const REACH = 3;
 
 export class Stage {
   /** @type {Marks} */
-  marks = { search: "" };
+  marks = { search: { text: "", how: "text" } };
   view = new View(() => this.redraw());
   ruler = el("canvas", { class: "ruler" });
   canvas = el("canvas", {
@@ -121,7 +121,7 @@ export class Stage {
       );
     }
     for (const [place, title] of [...this.#gutter.children].entries()) {
-      title.classList.toggle("marked", shown[place].process === this.marks.place?.process);
+      title.classList.toggle("marked", shown[place].id === this.marks.place?.process);
     }
   }
 
@@ -150,6 +150,22 @@ export class Stage {
     this.#measure();
     this.scroller.scrollTop = top;
     this.redraw();
+  }
+
+  /** Marks a process at a moment, and shows a `span` after or before that. @param {{process: number, time?: number, span?: number}} place */
+  goTo({ process, time, span }) {
+    this.marks.place = { process: this.source.layout.processes[process].id, time };
+    if (time !== undefined && span !== undefined)
+      this.view.frame(Math.min(time, time + span), Math.max(time, time + span));
+    this.bands.unfold(process);
+    this.scrollTo(this.bands.all.find((band) => band.process === process)?.top ?? 0);
+  }
+
+  /** Scrolls no more than it takes. @param {Band} [band] */
+  scrollToShow(band) {
+    if (!band) return;
+    const [first, last] = this.heights;
+    this.scrollTo(Math.min(Math.max(first, band.top + band.height - (last - first)), band.top));
   }
 
   /** Moves no more than it takes to see the event well. @param {TraceEvent} event */

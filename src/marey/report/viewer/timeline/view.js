@@ -60,6 +60,10 @@ export class View {
     this.show(...this.bounds);
   }
 
+  showEnd() {
+    this.pan(this.x(this.bounds[1]));
+  }
+
   /** With `margin` times its length on each side. @param {number} from @param {number} to */
   frame(from, to, margin = 0.1) {
     const room = to > from ? (to - from) * margin : 1000;

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import hashlib
 from concurrent.futures import Future
+from functools import cached_property
 from typing import NamedTuple
 
 import polars as pl
@@ -78,10 +79,23 @@ class Match(NamedTuple):
     longest: int
 
 
-def _lasting_id(process: Process, *place: int) -> int:
+NO_MATCH = Match(0, 0, -1, -1)
+
+
+def _lasting_id(*key: object) -> int:
     """The same whichever ranks are on show, and in each reading of a live job."""
-    key = repr((process.source, process.host, process.pid, process.rank, place))
-    return int.from_bytes(hashlib.blake2b(key.encode(), digest_size=5).digest())
+    return int.from_bytes(hashlib.blake2b(repr(key).encode(), digest_size=5).digest())
+
+
+def _process_ids(processes: list[Process]) -> dict[Process, int]:
+    namesakes: dict[object, list[Process]] = {}
+    for each in processes:
+        namesakes.setdefault((each.source, each.host, each.pid), []).append(each)
+    return {
+        each: _lasting_id(key, place)
+        for key, own in namesakes.items()
+        for place, each in enumerate(own)
+    }
 
 
 class Timeline:
@@ -91,15 +105,15 @@ class Timeline:
         self._index = Index()
         self.details = Details(self._index)
         self.counters: list[Counter] = []
-        self.event_count = 0  # As a summary counts: with counters' values, and no implied steps.
+        self.event_count = 0  # As a summary counts: with counters' values, and no inferred steps.
         self.steps = Steps()
         self.open_events = [OpenEvents() for _ in processes]
         self._probes = [pl.Series("start_ns", dtype=pl.Int64)]
         self._read()
         found, first_ns, last_ns = self._index.stack()
         self.tracks = [Track(*each) for each in found]
-        self.process_ids = [_lasting_id(each) for each in self.processes]
-        self.track_ids = [_lasting_id(self.processes[it.process], *it[1:5]) for it in self.tracks]
+        self.process_ids = list(map(_process_ids(whole.processes).__getitem__, processes))
+        self.track_ids = [_lasting_id(self.process_ids[it.process], *it[1:5]) for it in self.tracks]
         times = [time for counter in self.counters for time in counter.extent_ns]
         times += [first_ns, last_ns] * bool(found)
         # A memory curve holds its last value to the end, and a kill comes after the last event.
@@ -107,7 +121,10 @@ class Timeline:
         self.extent_ns = tuple(
             pick(times, default=self.origin_ns) - self.origin_ns for pick in (min, max)
         )
-        self._names: pl.Series | None = None
+
+    @cached_property
+    def names(self) -> pl.Series:
+        return pl.Series(self._index.names(), dtype=pl.String)
 
     def _read(self) -> None:
         """One batch is indexed while the next is decoded."""
@@ -127,7 +144,7 @@ class Timeline:
 
     def _add(self, process: int, batch: pl.DataFrame, points: list[pl.DataFrame]) -> None:
         self.event_count += batch.height
-        batch = self.open_events[process].note(self.steps.note(self.processes[process], batch))
+        batch = self.steps.note(self.processes[process], self.open_events[process].note(batch))
         if (batch["category"] == "counter").any() or (batch["name"] == "[memory]").any():
             batch = batch.with_columns(is_counter=tracks.is_drawable_counter())
             points.append(tracks.counter_points(batch))
@@ -156,17 +173,19 @@ class Timeline:
         length_ns = (last_ns + self.origin_ns - starts[starts.len() // 100]) * 21 // 20
         return (last_ns - length_ns, last_ns) if 0 < 4 * length_ns < last_ns - first_ns else None
 
-    def with_steps(self, events: pl.DataFrame) -> pl.DataFrame:
-        """Gives events from `Details.of` their implied steps. GPU work's is that of its launch."""
+    def owners_of(self, events: pl.DataFrame) -> pl.Series:
+        """The numbers of the processes of events from `Details.of`."""
         first_rows = pl.Series([track.first_row for track in self.tracks], dtype=pl.Int64)
         owners = pl.Series([track.process for track in self.tracks], dtype=pl.Int64)
-        owners = owners.gather(first_rows.search_sorted(events["row"], "right") - 1)
+        return owners.gather(first_rows.search_sorted(events["row"], "right") - 1)
+
+    def with_steps(self, events: pl.DataFrame) -> pl.DataFrame:
+        """Gives events from `Details.of` the steps that the model puts them in."""
+        owners, steps = self.owners_of(events), events["step"]
         for number in owners.unique():
-            steps = self.steps.implied_at(self.processes[number], events["start_ns"])
-            if steps is not None:
-                is_own = (owners == number) & ~events["is_on_device"]
-                events = events.with_columns(step=steps.zip_with(is_own, events["step"]))
-        return events
+            own = self.steps.of_events(self.processes[number], events)
+            steps = own.zip_with(owners == number, steps)
+        return events.with_columns(step=steps)
 
     def slices(
         self,
@@ -195,12 +214,10 @@ class Timeline:
 
     def find(self, text: str, start_ns: int, event: int, *, is_exact: bool, is_back: bool) -> Match:
         """The next event whose name is the text, or has it in any case, by start and index."""
-        if self._names is None:
-            self._names = pl.Series(self._index.names(), dtype=pl.String)
         if is_exact:
-            is_wanted = [clipped(name) == text for name in self._names]
+            is_wanted = [clipped(name) == text for name in self.names]
         else:
-            lowered = self._names.str.to_lowercase()
+            lowered = self.names.str.to_lowercase()
             is_wanted = lowered.str.contains(text.lower(), literal=True).to_list()
         after_ns, _ = self.absolute((start_ns, 0))
         return Match(*self._index.find(bytes(is_wanted), after_ns, event, is_back))

@@ -17,7 +17,7 @@ _PLACE = ("tid", "device", "stream")
 
 def path_of(timeline: Timeline, rank: Rank, step: int | None) -> Data:
     """Of the median step, if none is given. It has a `lack` if there is no such path."""
-    asked = {"rank": rank.processes[0].rank, "step": step, "runs": [], "kinds": []}
+    asked: Data = {"rank": rank.processes[0].rank, "step": step, "runs": [], "kinds": []}
     try:
         pieces = critical_path.path(rank, step)
     except NoDataError as error:

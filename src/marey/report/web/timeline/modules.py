@@ -2,30 +2,43 @@
 
 from __future__ import annotations
 
+import itertools
+
 import polars as pl
 
 from marey.analysis.model.rank import Rank
 from marey.analysis.questions.modules import place_in_modules
-from marey.report.web.timeline import Match, Timeline
+from marey.report.web.timeline import NO_MATCH, Match, Timeline
+
+
+def _entered(path: str, outer: str) -> list[str]:
+    """By name and by whole path, since the table of modules calls TorchScript's by the latter."""
+    names = path.split("/")
+    paths = itertools.accumulate(names, "{}/{}".format)
+    new = (
+        pair for pair in zip(names, paths, strict=True) if not f"{outer}/".startswith(f"{pair[1]}/")
+    )
+    return list(dict.fromkeys(itertools.chain.from_iterable(new)))
 
 
 def entrances(timeline: Timeline, rank: Rank) -> pl.DataFrame:
-    """The outermost events of modules: `index`, `start`, `duration_ns`, and the `modules` entered."""
+    """The outermost events of modules: `index`, `start`, `duration_ns`, and `modules` entered."""
     placed = place_in_modules(rank.tree)
-    module, outer = pl.col("module"), pl.col("outer")
     entering = (
         placed.select("name", "start_ns", "module", "device")
-        .with_columns(outer=placed["module"].gather(rank.tree.parents))
-        .filter(module.is_not_null(), module.ne_missing(outer), pl.col("device").is_null())
-        .select("name", "start_ns", modules=module.str.strip_prefix(outer.fill_null("") + "/"))
+        .with_columns(outer=placed["module"].gather(rank.tree.parents).fill_null(""))
+        .filter(pl.col("module") != pl.col("outer"), pl.col("device").is_null())
+        .unique()
     )
-    # A second reading gives its events other ids.
+    moves = entering.select("module", "outer").unique()
+    entered = pl.Series(itertools.starmap(_entered, moves.rows()), dtype=pl.List(pl.String))
+    entering = entering.join(moves.with_columns(modules=entered), ["module", "outer"])
+    # A second reading gives its events other ids, and ranks in lockstep share starts.
     drawn = timeline.details.starting_at(entering["start_ns"])
-    return drawn.join(entering.unique(), ["name", "start_ns"]).select(
-        "index",
-        "duration_ns",
-        start=pl.col("start_ns") - timeline.origin_ns,
-        modules=pl.col("modules").str.split("/"),
+    numbers = [timeline.processes.index(each) for each in rank.processes]
+    drawn = drawn.filter(timeline.owners_of(drawn).is_in(numbers))
+    return drawn.join(entering, ["name", "start_ns"]).select(
+        "index", "duration_ns", "modules", start=pl.col("start_ns") - timeline.origin_ns
     )
 
 
@@ -33,7 +46,7 @@ def find(found: pl.DataFrame, module: str, start_ns: int, event: int, *, is_back
     """As `Timeline.find`, among `entrances`."""
     own = found.filter(pl.col("modules").list.contains(module)).unique("index")
     if own.is_empty():
-        return Match(0, 0, -1, -1)
+        return NO_MATCH
     start, index = pl.col("start"), pl.col("index")
     is_passed = (start < start_ns) | ((start == start_ns) & (index < event + (not is_back)))
     before = (own.filter(is_passed).height - is_back) % own.height
