@@ -250,7 +250,7 @@ def test_a_straggler_is_found_among_files_that_name_no_rank(tab, show, command):
     Path("job/notes.txt").write_text("no trace")
     tab.open(show(command, "job"), page="overview")
     tab.click(".findings li:has-text('straggler') a")
-    assert tab.text(".process.marked bdi") == "worker17.json"
+    assert tab.text(".process.marked bdi") == "rank 17: worker17.json"
     mark, (start, end) = int(tab.address()["mark"]), tab.view()
     assert mark % (10_000 * US) == 5000 * US
     assert start <= mark - 5000 * US < mark < end

@@ -64,7 +64,13 @@ def test_128_ranks_share_one_time_zero(tab, show):
         tab.click("text=Show all")
         assert tab.search("ProfilerStep#2") == "1 of 1"
         assert tab.text(".scope") == f"in rank {rank} only"
-        starts.add(tab.facts()["start"])
+        starts.add(start := tab.facts()["start"])
+        middle = tab.middle_of(".outline")
+        tab.page.get_by_label("Search names").fill("")
+        tab.settle()
+        tab.page.mouse.click(*middle)
+        tab.settle()
+        assert tab.facts()["start"] == start
     assert len(starts) == 1
     assert re.fullmatch(r"90\d\.\d+ ms", starts.pop())
     tab.enter("Go to rank", "100")

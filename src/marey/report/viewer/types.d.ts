@@ -105,6 +105,8 @@ interface Layout {
 }
 
 interface PackedSlices {
+  /** What each row's first start counts from. */
+  base: number;
   rows: [firstIndex: number, base64: string][];
   labels: [name: string, category: string, kind: string][];
 }

@@ -118,6 +118,7 @@ def layout(timeline: Timeline, health: list[HealthEntry]) -> Data:
 
 def slices(found: Slices, longest: int = LONGEST_TEXT) -> Data:
     return {
+        "base": found.base_ns,
         "rows": [(first, base64.b64encode(packed).decode()) for first, packed in found.rows],
         "labels": [_label(label, longest) for label in found.labels],
     }

@@ -13,8 +13,9 @@ function slicesOf(
   /** @type {number} */ index,
   /** @type {Uint8Array} */ bytes,
   /** @type {Label[]} */ labels,
+  /** @type {number} */ start,
 ) {
-  let [place, start] = [0, 0];
+  let place = 0;
   // Shifts would overflow at 32 bits.
   const next = () => {
     for (let [value, scale] = [0, 1]; ; scale *= 128) {
@@ -49,7 +50,7 @@ export function pictureOf(numbers, { slices, points }) {
     rows: new Map(
       slices.rows.map(([first, text], place) => [
         numbers.rows[place],
-        slicesOf(first, bytesOf(text), labels),
+        slicesOf(first, bytesOf(text), labels, slices.base),
       ]),
     ),
     points: new Map(points.map((each, place) => [numbers.counters[place], each])),

@@ -55,6 +55,7 @@ class Track(NamedTuple):
 
 
 class Slices(NamedTuple):
+    base_ns: int  # What each row's first start counts from.
     rows: list[tuple[int, bytes]]  # As `Index.slices` describes.
     labels: list[Label]
     packed_singles: bytes
@@ -201,7 +202,7 @@ class Timeline:
         exact = self.absolute(exact_ns)
         first_ns = self.origin_ns + self.extent_ns[0]
         found = self._index.slices(rows, from_ns, to_ns, grain_ns, exact, first_ns, limit)
-        return None if found is None else Slices(*found)
+        return None if found is None else Slices(self.extent_ns[0], *found)
 
     def absolute(self, window_ns: tuple[int, int]) -> tuple[int, int]:
         from_ns, to_ns = (min(max(ns + self.origin_ns, -(2**62)), 2**62) for ns in window_ns)
