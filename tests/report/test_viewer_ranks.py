@@ -161,3 +161,6 @@ def test_a_rank_that_only_starts_late_is_no_straggler(tab, show):
     run_marey("run", "-o", OUTPUT, write_script(LATE_START))
     for command in ("report", "view"):
         assert marked_ranks(tab, show(command, OUTPUT)) == [[1]] * 3
+        tab.go("flame")
+        assert "slow_prep" in tab.text(".flame")
+        assert "ProcessContext.join" not in tab.text(".flame")

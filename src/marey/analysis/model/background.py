@@ -5,6 +5,7 @@ from __future__ import annotations
 import polars as pl
 
 from marey.analysis.model import kinds
+from marey.analysis.model.rank import Rank
 from marey.analysis.model.steps import busiest
 
 # Where threads of the standard library sit when they have nothing to do.
@@ -34,3 +35,15 @@ def is_background_wait(events: pl.DataFrame, steps: pl.DataFrame) -> pl.Expr:
     threads = {pid: foreground_thread(pid, steps) for pid in steps["pid"].unique()}
     foreground = pl.col("pid").replace(threads) if threads else pl.col("pid")
     return kinds.is_named(events, WAITING_FRAME) & (pl.col("tid") != foreground).fill_null(False)
+
+
+def is_wait_of_a_helper(events: pl.DataFrame, rank: Rank) -> pl.Expr:
+    """Of a launcher, or a worker that takes no steps. It would swamp a sum over processes."""
+    helpers = {
+        each.pid
+        for each in rank.processes
+        # Another tool's file may get its rank only once the whole job is read.
+        if each.is_worker or (each.rank is None and "marey_version" in each.metadata)
+    }
+    pids = list(helpers.difference(rank.steps["pid"]))
+    return kinds.is_named(events, WAITING_FRAME) & pl.col("pid").is_in(pids)

@@ -11,7 +11,7 @@ import polars as pl
 
 from marey.analysis.engine import intervals
 from marey.analysis.engine.tree import Tree
-from marey.analysis.model.background import is_background_wait
+from marey.analysis.model.background import is_background_wait, is_wait_of_a_helper
 from marey.analysis.model.host import Host
 from marey.analysis.model.rank import Rank
 from marey.analysis.model.steady_time import start_up_and_shutdown
@@ -58,7 +58,8 @@ def _reduce(rank: Rank) -> pl.DataFrame:
         *("id", "parent_id", "external_id", "name", "category", "lane", "tid", "pid", "device"),
         *("start_ns", "launch_ns", "duration_ns", "self_ns"),
     ).filter(pl.col("lane") != STEP_LANE, is_on_host | pl.col("category").is_in(DEVICE_WORK))
-    events = events.with_columns(pl.col("self_ns") * ~is_background_wait(events, rank.steps))
+    is_wait = is_background_wait(events, rank.steps) | is_wait_of_a_helper(events, rank)
+    events = events.with_columns(pl.col("self_ns") * ~is_wait)
     events = _with_steady_times(events, rank)
     tree = Tree(events)
     keys, is_sample = _stack_keys(tree), pl.col("lane") == SAMPLE_LANE

@@ -20,8 +20,9 @@ from marey.report.web.timeline import ALWAYS, NEVER, Slices, Timeline, critical,
 _EVENTS_OF_A_PAGE = 4_096
 _SLICES_FOR_A_ROW = 4  # At the least, or else whole tracks are left out.
 _SEARCH_ROUNDS = 7
-# Beside each rank's median step. A path takes longer to find in a larger trace.
-_MOST_SLOW_PATHS, _EVENTS_FOR_SLOW_PATHS = 32, 1_000_000
+# Critical paths take time to find, and more in a larger trace. Beside each rank's median step, a
+# report has those of all steps if they are few, and otherwise those of the slowest.
+_FEW_STEPS, _SLOWEST_STEPS, _EVENTS_FOR_PATHS = 32, 8, 1_000_000
 
 
 class Prepared(NamedTuple):
@@ -35,13 +36,17 @@ class Prepared(NamedTuple):
 def prepare(timeline: Timeline, *, has_modules: bool) -> Prepared:
     prepared, ranks = Prepared([], [], []), timeline.ranks()
     ranks = [each for each in ranks if each[0].rank is not None] or ranks
-    most = min(_MOST_SLOW_PATHS, _EVENTS_FOR_SLOW_PATHS // max(timeline.event_count, 1))
+    count = sum(timeline.steps.whole[each[0]].height for each in ranks)
+    most = min(
+        (_FEW_STEPS if count <= _FEW_STEPS else _SLOWEST_STEPS) // max(len(ranks), 1),
+        _EVENTS_FOR_PATHS // max(timeline.event_count, 1),
+    )
     for processes in ranks:
         rank, steps = timeline.read_again(processes), timeline.steps.whole[processes[0]]
         paths = [critical.path_of(timeline, rank, None)]
         slowest = steps.sort("duration_ns", descending=True)["step"].unique(maintain_order=True)
         others = [step for step in slowest.head(most + 1) if step != paths[0]["step"]]
-        paths += [critical.path_of(timeline, rank, step) for step in others[: most // len(ranks)]]
+        paths += [critical.path_of(timeline, rank, step) for step in others[:most]]
         prepared.paths.extend(paths)
         held = steps.filter(pl.col("step").is_in([each["step"] for each in paths]))
         start = pl.col("start_ns") - timeline.origin_ns
