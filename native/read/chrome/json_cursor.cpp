@@ -28,17 +28,6 @@ bool is_json_number(std::string_view word) {
   return at == word.size();
 }
 
-bool read_hex(const char* at, const char* end, uint32_t& unit) {
-  return end - at >= 4 && std::from_chars(at, at + 4, unit, 16).ptr == at + 4;
-}
-
-void append_point(std::string& out, uint32_t point) {
-  if (point >= 0xd800 && point < 0xe000) point = 0xfffd;
-  const int extra = point < 0x80 ? 0 : point < 0x800 ? 1 : point < 0x10000 ? 2 : 3;
-  out += static_cast<char>("\0\xc0\xe0\xf0"[extra] | point >> 6 * extra);
-  for (int rest = extra; rest-- > 0;) out += static_cast<char>(0x80 | (point >> 6 * rest & 63));
-}
-
 // Digits and a point, few enough to need neither rounding nor more than 64 bits.
 bool parse_short(std::string_view text, int shift, int64_t& value) {
   constexpr size_t kMostDigits = 19;
@@ -57,8 +46,8 @@ bool parse_short(std::string_view text, int shift, int64_t& value) {
 
 }  // namespace
 
-bool Cursor::read_escaped(const char* start, std::string& room) {
-  room.clear();
+bool Cursor::read_escaped(const char* start, std::string& buffer) {
+  buffer.clear();
   bool has_controls = false;
   for (const char* at = start; at < end_;) {
     const char byte = *at++;
@@ -69,22 +58,11 @@ bool Cursor::read_escaped(const char* start, std::string& room) {
     }
     if (byte != '\\') {
       has_controls |= static_cast<uint8_t>(byte) < ' ';
-      room += byte;
+      buffer += byte;
       continue;
     }
     if (at == end_) break;
-    const size_t known = std::string_view("\"\\/bfnrt").find(*at);
-    uint32_t unit = 0, low = 0;
-    if (known != std::string_view::npos) {
-      room += "\"\\/\b\f\n\r\t"[known];
-      ++at;
-    } else if (*at == 'u' && read_hex(at + 1, end_, unit)) {
-      at += 5;
-      const bool is_pair = unit >> 10 == 0x36 && end_ - at >= 6 && at[0] == '\\' && at[1] == 'u' &&
-                           read_hex(at + 2, end_, low) && low >> 10 == 0x37;
-      append_point(room, is_pair ? 0x10000 + ((unit & 1023) << 10 | (low & 1023)) : unit);
-      at += is_pair ? 6 : 0;
-    } else {
+    if (!append_unescaped(buffer, at, end_)) {
       ran_out_ |= end_ - at < 5;
       return false;
     }
@@ -119,11 +97,11 @@ bool Cursor::can_end_string(const char* after_quote, Place place) {
   return can_end;
 }
 
-bool Cursor::read_unescaped(const char* start, Place place, std::string& room) {
+bool Cursor::read_unescaped(const char* start, Place place, std::string& buffer) {
   const char* limit = start + std::min<size_t>(end_ - start, kLongestUnescaped);
   for (const char* at = start; (at = std::find(at, limit, '"')) != limit; ++at) {
     if (!can_end_string(at + 1, place)) continue;
-    room.assign(start, at);
+    buffer.assign(start, at);
     at_ = at + 1;
     return has_repaired_ = true;
   }
@@ -131,23 +109,23 @@ bool Cursor::read_unescaped(const char* start, Place place, std::string& room) {
   return false;
 }
 
-bool Cursor::read_odd_string(Place place, std::string_view& text, std::string& room) {
+bool Cursor::read_odd_string(Place place, std::string_view& text, std::string& buffer) {
   const char* start = at_;
   const bool is_doubted = is_lenient_ && place != kKey;
-  if (!read_escaped(start, room) || (is_doubted && !can_end_string(at_, place))) {
-    if (!is_doubted || !read_unescaped(start, place, room)) return false;
+  if (!read_escaped(start, buffer) || (is_doubted && !can_end_string(at_, place))) {
+    if (!is_doubted || !read_unescaped(start, place, buffer)) return false;
   }
-  if (std::any_of(room.begin(), room.end(), [](char byte) { return byte & 0x80; })) {
-    std::string valid = valid_utf8(room);
-    has_repaired_ |= valid != room;
-    room.swap(valid);
+  if (std::any_of(buffer.begin(), buffer.end(), [](char byte) { return byte & 0x80; })) {
+    std::string valid = valid_utf8(buffer);
+    has_repaired_ |= valid != buffer;
+    buffer.swap(valid);
   }
-  text = room;
+  text = buffer;
   return true;
 }
 
 bool Cursor::copy_value(std::string& out, Place place, int depth) {
-  if (depth > kDeepest) throw Refusal("its JSON is nested more than 256 deep");
+  if (depth > kDeepest) throw LimitExceeded("its JSON is nested more than 256 deep");
   const int next = peek();
   if (next == '[') {
     ++at_;
@@ -172,8 +150,8 @@ bool Cursor::copy_value(std::string& out, Place place, int depth) {
   }
   std::string_view text;
   if (next == '"') {
-    std::string room;
-    if (!read_string(place, text, room)) return false;
+    std::string buffer;
+    if (!read_string(place, text, buffer)) return false;
     append_json_string(out, text);
     return true;
   }

@@ -103,6 +103,17 @@ int64_t Replay::advance(ReplayedThread& thread, int64_t time_ns, bool is_carried
   return thread.now_ns;
 }
 
+// A name mostly stays on one track for long, so that track's count lies in the name itself.
+uint32_t& Replay::open_count(const Track& track, EventName& name) {
+  if (name.counted_track != &track) {
+    if (name.open_count != 0) other_open_counts_[{name.counted_track, &name}] = name.open_count;
+    const auto other = other_open_counts_.extract({&track, &name});
+    name.open_count = other ? other.mapped() : 0;
+    name.counted_track = &track;
+  }
+  return name.open_count;
+}
+
 void Replay::add_details(Event& event, const EventFields& fields) {
   if (!fields.args.empty()) event.edit_details().args = fields.args;
   event.is_nvtx = fields.is_nvtx;
@@ -193,7 +204,7 @@ void Replay::begin(ReplayedThread& thread, uint32_t serial, const Record& record
   }
   if (is_interval(kind)) {
     event.self_ns = std::max<int64_t>(timeline_.of(kind, third_word(bytes)) - time_ns, 0);
-    return emit_apart(thread, event, -1, time_ns + event.self_ns);
+    return emit_on_extra_lane(thread, event, -1, time_ns + event.self_ns);
   }
   if (event.details && event.details->call) devices_.note_call(event, track->open);
   if (!survey_.detached_ends.empty()) {
@@ -202,32 +213,28 @@ void Replay::begin(ReplayedThread& thread, uint32_t serial, const Record& record
       const Survey::DetachedEnd& end = found->second;
       if (end.ticks == 0) {
         event.self_ns = -time_ns;  // Its end time is added when that is known.
-        thread.adrift.emplace(record.number,
-                              std::pair(std::move(event), Placement{parent, thread.tid, 0}));
+        thread.moved_aside.emplace(record.number,
+                                   std::pair(std::move(event), Placement{parent, thread.tid, 0}));
         return;
       }
       const int64_t end_ns = std::max(time_ns, timeline_(end.ticks));
       event.edit_details().late_args = end.args;
       if (end.tid != thread.tid) event.details->end_tid = end.tid;
       event.self_ns = end_ns - time_ns;
-      return emit_apart(thread, event, parent, end_ns);
+      return emit_on_extra_lane(thread, event, parent, end_ns);
     }
   }
   if (track != &thread.own) {
     if (track->open.empty()) occupy_lane(thread, *track, time_ns);
     thread.task_of_event[record.number] = track;
   }
-  if (name->category == Category::kFunction || name->category == Category::kSample) {
-    event.is_recursive = std::any_of(
-        track->open.rbegin(), track->open.rbegin() + std::min(track->open.size(), kLongestSearch),
-        [name](const Event& outer) { return outer.name == name; });
-  }
+  ++open_count(*track, *name);
   account(*track, time_ns);
   track->open.push_back(std::move(event));
 }
 
-void Replay::emit_apart(ReplayedThread& thread, Event& event, int64_t parent, int64_t end_ns,
-                        bool finished) {
+void Replay::emit_on_extra_lane(ReplayedThread& thread, Event& event, int64_t parent,
+                                int64_t end_ns, bool finished) {
   const int32_t lane = thread.lanes.take(event.start_ns, false);
   thread.lanes.give_back(lane, end_ns);
   batch_.add(event, {parent, thread.tid, lane}, end_ns, finished);
@@ -237,11 +244,11 @@ void Replay::end(ReplayedThread& thread, uint32_t number, std::string_view args,
   Track* track = &thread.own;
   if (track->open.empty() || track->open.back().number != number) {
     if (!thread.hidden.empty() && thread.hidden.back() == number) return thread.hidden.pop_back();
-    if (auto adrift = thread.adrift.extract(number)) {
-      auto& [event, placement] = adrift.mapped();
+    if (auto moved_aside = thread.moved_aside.extract(number)) {
+      auto& [event, placement] = moved_aside.mapped();
       if (!args.empty()) event.edit_details().late_args = args;
       event.self_ns += time_ns;
-      return emit_apart(thread, event, placement.parent, time_ns);
+      return emit_on_extra_lane(thread, event, placement.parent, time_ns);
     }
     if (const auto task = thread.task_of_event.extract(number)) track = task.mapped();
   }
@@ -277,17 +284,24 @@ void Replay::end_on_track(ReplayedThread& thread, Track& track, size_t index, in
     const Placement placement{parent_at(track, below, loose), thread.tid, 0};
     loose.self_ns -= time_ns;  // Its end time is added when that is known.
     thread.task_of_event.erase(number);
-    thread.adrift.emplace(number, std::pair(std::move(loose), placement));
+    --open_count(track, *loose.name);
+    thread.moved_aside.emplace(number, std::pair(std::move(loose), placement));
     track.open.pop_back();
   }
   Event& event = track.open[index];
   const int64_t parent = parent_at(track, index, event);
+  // Only now is it known what holds the event whole. What began inside it and is still open does
+  // not.
+  const auto inner_namesakes =
+      std::count_if(track.open.begin() + index + 1, track.open.end(),
+                    [&](const Event& inner) { return inner.name == event.name; });
+  event.is_recursive = --open_count(track, *event.name) > inner_namesakes;
   pass_memory_up(event, track, index);
   const bool is_innermost = leaves_only_spans || index + 1 == track.open.size();
   if (is_innermost && !event.is_crossing) {
     batch_.add(event, {parent, thread.tid, track.lane}, time_ns, finished);
   } else {
-    emit_apart(thread, event, parent, time_ns, finished);
+    emit_on_extra_lane(thread, event, parent, time_ns, finished);
   }
   track.open.erase(track.open.begin() + index);
   if (&track != &thread.own && track.open.empty()) {
@@ -307,8 +321,8 @@ void Replay::finish(int64_t end_ns) {
     };
     close(thread.own);
     for (auto& [task, track] : thread.tasks) close(track);
-    for (auto& [number, adrift] : thread.adrift) {
-      auto& [event, placement] = adrift;
+    for (auto& [number, moved_aside] : thread.moved_aside) {
+      auto& [event, placement] = moved_aside;
       event.self_ns += time_ns;
       placement.lane = thread.lanes.take(event.start_ns, false);
       batch_.add(event, placement, time_ns, false);

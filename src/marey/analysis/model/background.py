@@ -7,6 +7,7 @@ import polars as pl
 from marey.analysis.model import kinds
 from marey.analysis.model.rank import Rank
 from marey.analysis.model.steps import busiest
+from marey.trace.tracks import is_recorded
 
 # Where threads of the standard library sit when they have nothing to do.
 WAITING_FRAME = "|".join(
@@ -43,7 +44,7 @@ def is_wait_of_a_helper(events: pl.DataFrame, rank: Rank) -> pl.Expr:
         each.pid
         for each in rank.processes
         # Another tool's file may get its rank only once the whole job is read.
-        if each.is_worker or (each.rank is None and "marey_version" in each.metadata)
+        if each.is_worker or (each.rank is None and is_recorded(each))
     }
     pids = list(helpers.difference(rank.steps["pid"]))
     return kinds.is_named(events, WAITING_FRAME) & pl.col("pid").is_in(pids)
