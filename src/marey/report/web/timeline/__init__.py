@@ -1,23 +1,29 @@
 """A trace as rows of events, of which any view costs only as much as it has pixels.
 
-Times here count from `origin_ns`, on the clock of the lowest rank. An event is known by its index,
+Times here count from the job's time zero, which is `origin_ns`. An event is known by its index,
 which counts through the rows, and within a row by time.
 """
 
 from __future__ import annotations
 
+import hashlib
 from concurrent.futures import Future
+from functools import cached_property
 from typing import NamedTuple
 
 import polars as pl
 
 from marey._timeline import Index
-from marey.analysis.model.clock_offsets import align
+from marey.analysis.model.rank import Rank
+from marey.analysis.model.time_zero import JobClock
+from marey.analysis.questions.in_progress import OpenEvents
+from marey.formats.opening import by_rank
+from marey.report.web.plain import clipped
 from marey.report.web.timeline.counters import Counter, counters_of
 from marey.report.web.timeline.details import Details
-from marey.report.web.timeline.steps import ImpliedSteps
+from marey.report.web.timeline.steps import Steps
 from marey.trace import tracks
-from marey.trace.stream import EventStream
+from marey.trace.stream import EventStream, Process
 from marey.trace.workers import Workers
 
 ABSENT = -(2**63)  # For a track's null thread, device or stream.
@@ -49,6 +55,7 @@ class Track(NamedTuple):
 
 
 class Slices(NamedTuple):
+    base_ns: int  # What each row's first start counts from.
     rows: list[tuple[int, bytes]]  # As `Index.slices` describes.
     labels: list[Label]
     packed_singles: bytes
@@ -59,36 +66,66 @@ class Slices(NamedTuple):
         return memoryview(self.packed_singles).cast("I").tolist()
 
 
+class Total(NamedTuple):
+    time_ns: int
+    events: int
+    longest: int
+    label: Label
+
+
 class Match(NamedTuple):
     matches: int
     before: int
     event: int
+    longest: int
+
+
+NO_MATCH = Match(0, 0, -1, -1)
+
+
+def _lasting_id(*key: object) -> int:
+    """The same whichever ranks are on show, and in each reading of a live job."""
+    return int.from_bytes(hashlib.blake2b(repr(key).encode(), digest_size=5).digest())
+
+
+def _process_ids(processes: list[Process]) -> dict[Process, int]:
+    namesakes: dict[object, list[Process]] = {}
+    for each in processes:
+        namesakes.setdefault((each.source, each.host, each.pid), []).append(each)
+    return {
+        each: _lasting_id(key, place)
+        for key, own in namesakes.items()
+        for place, each in enumerate(own)
+    }
 
 
 class Timeline:
-    def __init__(self, whole: EventStream) -> None:
-        self.stream, self.notes = align(whole, whole.processes)
-        self.processes = self.stream.processes
-        self.offsets_ns = [
-            original.start_ns - aligned.start_ns
-            for original, aligned in zip(whole.processes, self.processes, strict=True)
-        ]
+    def __init__(self, whole: EventStream, processes: list[Process], clock: JobClock) -> None:
+        self.stream, self.clock = clock.aligned(whole, processes), clock
+        self.processes, self.origin_ns = self.stream.processes, clock.zero_ns
         self._index = Index()
         self.details = Details(self._index)
         self.counters: list[Counter] = []
-        self.event_count = 0  # As a summary counts: with counters' values, and no implied steps.
-        self._implied = ImpliedSteps()
+        self.event_count = 0  # As a summary counts: with counters' values, and no inferred steps.
+        self.steps = Steps()
+        self.open_events = [OpenEvents() for _ in processes]
         self._probes = [pl.Series("start_ns", dtype=pl.Int64)]
         self._read()
         found, first_ns, last_ns = self._index.stack()
         self.tracks = [Track(*each) for each in found]
+        self.process_ids = list(map(_process_ids(whole.processes).__getitem__, processes))
+        self.track_ids = [_lasting_id(self.process_ids[it.process], *it[1:5]) for it in self.tracks]
         times = [time for counter in self.counters for time in counter.extent_ns]
         times += [first_ns, last_ns] * bool(found)
-        self.origin_ns = min([*times, *(each.start_ns for each in self.processes)], default=0)
+        # A memory curve holds its last value to the end, and a kill comes after the last event.
+        times += [each.end_ns for each in self.processes if times and each.end_ns]
         self.extent_ns = tuple(
             pick(times, default=self.origin_ns) - self.origin_ns for pick in (min, max)
         )
-        self._names: pl.Series | None = None
+
+    @cached_property
+    def names(self) -> pl.Series:
+        return pl.Series(self._index.names(), dtype=pl.String)
 
     def _read(self) -> None:
         """One batch is indexed while the next is decoded."""
@@ -103,12 +140,12 @@ class Timeline:
                 if adding is not None:
                     adding.result()
                 self.counters += counters_of(number, points)
-        for process, steps in self._implied.settle(self.processes).items():
+        for process, steps in self.steps.settle(self.processes).items():
             self._draw(self.processes.index(process), steps)
 
     def _add(self, process: int, batch: pl.DataFrame, points: list[pl.DataFrame]) -> None:
         self.event_count += batch.height
-        self._implied.note(self.processes[process], batch)
+        batch = self.steps.note(self.processes[process], self.open_events[process].note(batch))
         if (batch["category"] == "counter").any() or (batch["name"] == "[memory]").any():
             batch = batch.with_columns(is_counter=tracks.is_drawable_counter())
             points.append(tracks.counter_points(batch))
@@ -122,6 +159,13 @@ class Timeline:
         starts = events["start_ns"].gather_every(_EVENTS_FOR_A_PROBE, _EVENTS_FOR_A_PROBE // 2)
         self._probes.append(starts.drop_nulls())
 
+    def ranks(self) -> list[list[Process]]:
+        return by_rank(self.processes)
+
+    def read_again(self, rank: list[Process]) -> Rank:
+        """For a question that needs more of a rank than the timeline keeps."""
+        return Rank(rank, (batch for each in rank for batch in self.stream.batches(each)))
+
     def crowded_end(self) -> tuple[int, int] | None:
         """The end of the trace, if that is short and has nearly all events, as a ring's does."""
         starts, (first_ns, last_ns) = pl.concat(self._probes).sort(), self.extent_ns
@@ -130,17 +174,19 @@ class Timeline:
         length_ns = (last_ns + self.origin_ns - starts[starts.len() // 100]) * 21 // 20
         return (last_ns - length_ns, last_ns) if 0 < 4 * length_ns < last_ns - first_ns else None
 
-    def with_steps(self, events: pl.DataFrame) -> pl.DataFrame:
-        """Gives events from `Details.of` their implied steps. GPU work's is that of its launch."""
+    def owners_of(self, events: pl.DataFrame) -> pl.Series:
+        """The numbers of the processes of events from `Details.of`."""
         first_rows = pl.Series([track.first_row for track in self.tracks], dtype=pl.Int64)
         owners = pl.Series([track.process for track in self.tracks], dtype=pl.Int64)
-        owners = owners.gather(first_rows.search_sorted(events["row"], "right") - 1)
+        return owners.gather(first_rows.search_sorted(events["row"], "right") - 1)
+
+    def with_steps(self, events: pl.DataFrame) -> pl.DataFrame:
+        """Gives events from `Details.of` the steps that the model puts them in."""
+        owners, steps = self.owners_of(events), events["step"]
         for number in owners.unique():
-            steps = self._implied.step_at(self.processes[number], events["start_ns"])
-            if steps is not None:
-                is_own = (owners == number) & ~events["is_on_device"]
-                events = events.with_columns(step=steps.zip_with(is_own, events["step"]))
-        return events
+            own = self.steps.of_events(self.processes[number], events)
+            steps = own.zip_with(owners == number, steps)
+        return events.with_columns(step=steps)
 
     def slices(
         self,
@@ -154,22 +200,25 @@ class Timeline:
         """Short events that begin in the same grain are merged. None if there are too many."""
         from_ns, to_ns = self.absolute(window_ns)
         exact = self.absolute(exact_ns)
-        found = self._index.slices(rows, from_ns, to_ns, grain_ns, exact, self.origin_ns, limit)
-        return None if found is None else Slices(*found)
+        first_ns = self.origin_ns + self.extent_ns[0]
+        found = self._index.slices(rows, from_ns, to_ns, grain_ns, exact, first_ns, limit)
+        return None if found is None else Slices(self.extent_ns[0], *found)
 
     def absolute(self, window_ns: tuple[int, int]) -> tuple[int, int]:
         from_ns, to_ns = (min(max(ns + self.origin_ns, -(2**62)), 2**62) for ns in window_ns)
         return from_ns, to_ns
 
-    def totals(self, rows: list[int], window_ns: tuple[int, int]) -> list[tuple[int, int, Label]]:
-        """Each name's time within the window and its count, the longest first."""
-        found = self._index.totals(rows, *self.absolute(window_ns))
-        return sorted(found, key=lambda each: (-each[0], each[2]))
+    def totals(self, tracks: list[int], window_ns: tuple[int, int]) -> list[Total]:
+        """Within the window, the longest first. A name nested in itself counts once."""
+        found = map(Total._make, self._index.totals(sorted(tracks), *self.absolute(window_ns)))
+        return sorted(found, key=lambda each: (-each.time_ns, each.longest))
 
-    def find(self, text: str, start_ns: int, event: int, *, is_back: bool) -> Match:
-        """The next event whose name has the text in any case, in order of start and index."""
-        if self._names is None:
-            self._names = pl.Series(self._index.names(), dtype=pl.String).str.to_lowercase()
-        is_wanted = bytes(self._names.str.contains(text.lower(), literal=True).to_list())
+    def find(self, text: str, start_ns: int, event: int, *, is_exact: bool, is_back: bool) -> Match:
+        """The next event whose name is the text, or has it in any case, by start and index."""
+        if is_exact:
+            is_wanted = [clipped(name) == text for name in self.names]
+        else:
+            lowered = self.names.str.to_lowercase()
+            is_wanted = lowered.str.contains(text.lower(), literal=True).to_list()
         after_ns, _ = self.absolute((start_ns, 0))
-        return Match(*self._index.find(is_wanted, after_ns, event, is_back))
+        return Match(*self._index.find(bytes(is_wanted), after_ns, event, is_back))
