@@ -4,7 +4,7 @@ import re
 
 import pytest
 from support import run_marey, write_script
-from support.browser import both_ways, reported
+from support.browser import both_ways, marked_ranks, reported
 from support.processes import OUTPUT
 from support.ranks import Job
 
@@ -137,15 +137,6 @@ def test_a_report_says_which_critical_paths_it_holds(tab):
     tab.click(".panel button")
     assert tab.text(".panel h2") == f"Critical path of step {step} of rank 0"
     assert tab.rows(".panel")
-
-
-def marked_ranks(tab, url):
-    """On the Overview, on the heat map, and in the table of stragglers."""
-    tab.open(url, page="overview")
-    findings = tab.page.locator(".findings li:has-text('straggler') p").all_inner_texts()
-    tab.go("ranks")
-    marks = [tab.page.locator(f"{it} .straggler").all_inner_texts() for it in (".heat", "table")]
-    return [[int(re.search(r"\d+", each)[0]) for each in texts] for texts in (findings, *marks)]
 
 
 @both_ways

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import re
 import shutil
 import urllib.parse
 from pathlib import Path
@@ -188,3 +189,12 @@ class Tab:
         return self.page.evaluate(
             "[...document.querySelectorAll('body, main')].some(it => it.scrollWidth > innerWidth)"
         )
+
+
+def marked_ranks(tab, url):
+    """On the Overview, on the heat map, and in the table of stragglers."""
+    tab.open(url, page="overview")
+    findings = tab.page.locator(".findings li:has-text('straggler') p").all_inner_texts()
+    tab.go("ranks")
+    marks = [tab.page.locator(f"{it} .straggler").all_inner_texts() for it in (".heat", "table")]
+    return [[int(re.search(r"\d+", each)[0]) for each in texts] for texts in (findings, *marks)]

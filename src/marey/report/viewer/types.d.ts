@@ -52,6 +52,7 @@ interface Track {
   is_sampled: boolean;
   /** Its thread mostly waits in the background. */
   is_background: boolean;
+  kept_from: number;
 }
 
 interface Counter {

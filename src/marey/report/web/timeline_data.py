@@ -94,6 +94,7 @@ def layout(timeline: Timeline, health: list[HealthEntry]) -> Data:
                 "rows": track.rows,
                 "is_sampled": track.lane == SAMPLE_LANE,
                 "is_background": number in background,
+                "kept_from": timeline.kept_from_ns(track),
             }
             for number, track in ordered
         ],

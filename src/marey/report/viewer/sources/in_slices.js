@@ -13,10 +13,12 @@ const slicesOn = (picture, { first_row, rows }) =>
   Array.from({ length: rows }, (_, depth) => picture.rows.get(first_row + depth) ?? []).flat();
 
 /** @param {Picture} picture @returns {TimelineSource["totals"]} */
-export const totalsIn = (picture) => async (tracks, from, to) => {
+export const totalsIn = (picture) => async (tracks, wantedFrom, to) => {
   /** @type {Map<Label, Fields>} */
   const sums = new Map();
   for (const track of tracks.toSorted((a, b) => a.first_row - b.first_row)) {
+    const from = Math.max(wantedFrom, track.kept_from);
+    if (from >= to) continue;
     /** How far each label's time is counted, so that a name inside itself counts once. */
     const counted = new Map();
     const inside = slicesOn(picture, track).filter(

@@ -208,9 +208,21 @@ class Timeline:
         from_ns, to_ns = (min(max(ns + self.origin_ns, -(2**62)), 2**62) for ns in window_ns)
         return from_ns, to_ns
 
+    def kept_from_ns(self, track: Track) -> int:
+        """Totals leave out what a ring has overwritten, though some events reach back into it."""
+        process = self.processes[track.process]
+        return (
+            process.windows[0][0] - self.origin_ns if process.overwritten_ns else self.extent_ns[0]
+        )
+
     def totals(self, tracks: list[int], window_ns: tuple[int, int]) -> list[Total]:
         """Within the window, the longest first. A name nested in itself counts once."""
-        found = map(Total._make, self._index.totals(sorted(tracks), *self.absolute(window_ns)))
+        (from_ns, _), (_, to_ns) = window_ns, self.absolute(window_ns)
+        starts = [
+            (track, self.origin_ns + max(from_ns, self.kept_from_ns(self.tracks[track])))
+            for track in sorted(tracks)
+        ]
+        found = map(Total._make, self._index.totals(starts, to_ns))
         return sorted(found, key=lambda each: (-each.time_ns, each.longest))
 
     def find(self, text: str, start_ns: int, event: int, *, is_exact: bool, is_back: bool) -> Match:

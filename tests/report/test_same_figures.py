@@ -4,9 +4,12 @@ from collections import Counter, defaultdict
 
 import pytest
 from support.analysis import cli_json
+from support.browser import marked_ranks
 from support.random_jobs import OPERATORS, SPANS, foreign_job, recorded_job
 
-pytestmark = pytest.mark.one_python
+from marey.base.units import format_duration
+
+pytestmark = pytest.mark.browser
 
 NAMES = (*OPERATORS, *SPANS)
 
@@ -73,12 +76,42 @@ def check_commands(path, windows):
     return totals, steps
 
 
-@pytest.mark.quick
-@pytest.mark.parametrize("seed", range(6))
-def test_other_tools_traces(seed):
+def check_pages(tab, url, path, totals, steps):
+    expected = {name: format_duration(total) for name, total in of_all_ranks(totals).items()}
+
+    def shown(within, key):
+        while tab.page.get_by_text("Show more").count():
+            tab.click("text=Show more")
+        return {row["name"]: row[key] for row in tab.rows(within)}
+
+    tab.open(url, page="overview")
+    assert shown("[aria-label='Most time on the host']", "total_ns").items() >= expected.items()
+    assert [
+        (row["duration_ns"], row["steps"], row["median_ns"])
+        for row in tab.rows("[aria-label=Processes]")
+    ] == [
+        (
+            format_duration(each["duration_ns"]),
+            str(each["steps"]["count"]),
+            format_duration(each["steps"]["median_ns"]),
+        )
+        for each in cli_json("summary", path)["processes"]
+    ]
+    if operators := {name: expected[name] for name in expected if name in OPERATORS}:
+        tab.open(url, page="operators")
+        assert shown("main", "total_ns").items() >= operators.items()
+    tab.open(url, page="timeline", range=f"{-(10**12)}_{10**12}")
+    in_range = shown(".panel", "time_ns")
+    assert {name: in_range[name] for name in expected} == expected
+    drawn = {int(name.partition("#")[2]) for name in in_range if name.startswith("ProfilerStep#")}
+    assert drawn == {number for _, number, _ in steps}
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_other_tools_traces(tab, show, seed):
     path, late = foreign_job(seed)
 
-    totals, _ = check_commands(path, defaultdict(int))
+    totals, steps = check_commands(path, defaultdict(int))
 
     operators = {
         (row["rank"], row["name"]): row["total_ns"]
@@ -91,17 +124,20 @@ def test_other_tools_traces(seed):
     assert [row["rank"] for row in stragglers if row["is_straggler"]] == expected
     findings = cli_json("summary", path)["findings"]
     assert [each["rank"] for each in findings if each["code"] == "straggler"] == expected
+    for command in ("report", "view"):
+        url = show(command, path)
+        check_pages(tab, url, path, totals, steps)
+        assert marked_ranks(tab, url) == [expected] * 3
 
 
-@pytest.mark.quick
-@pytest.mark.parametrize("seed", range(4))
-def test_recordings_with_wrapped_rings(seed):
+@pytest.mark.parametrize("seed", range(3))
+def test_recordings_with_wrapped_rings(tab, show, seed):
     path, step_count = recorded_job(seed)
     sql = "SELECT rank, MAX(start_ns + duration_ns) AS end_ns FROM events GROUP BY rank"
     ends = {row["rank"]: row["end_ns"] for row in cli_json("query", path, sql)}
     processes = cli_json("summary", path)["processes"]
 
-    _, steps = check_commands(
+    totals, steps = check_commands(
         path, {each["rank"]: ends[each["rank"]] - each["duration_ns"] for each in processes}
     )
 
@@ -109,3 +145,5 @@ def test_recordings_with_wrapped_rings(seed):
         numbers = [number for own, number, _ in steps if own == rank]
         assert numbers == list(range(step_count - len(numbers), step_count))
         assert rank != 0 or 1 < len(numbers) < step_count
+    for command in ("report", "view"):
+        check_pages(tab, show(command, path), path, totals, steps)
