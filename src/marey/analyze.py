@@ -35,11 +35,14 @@ __all__ = [
     "idle",
     "kernels",
     "launches",
+    "lines",
     "memory",
     "modules",
     "operators",
+    "spans",
     "steps",
     "stragglers",
+    "threads",
 ]
 
 _Path = str | os.PathLike[str]
@@ -72,6 +75,21 @@ def _ask(name: str, job: Job, cluster: str | None, step: int | None = None) -> p
 def steps(trace: _Source, *more: _Path, cluster: str | None = None) -> pl.DataFrame:
     """What each step's time went to, and which steps are outliers."""
     return _ask("steps", _job(trace, *more), cluster)
+
+
+def threads(trace: _Source, *more: _Path, cluster: str | None = None) -> pl.DataFrame:
+    """Each thread's time running and waiting, and what it waited for."""
+    return _ask("threads", _job(trace, *more), cluster)
+
+
+def lines(trace: _Source, *more: _Path, cluster: str | None = None) -> pl.DataFrame:
+    """The lines that were executing, with the time of libraries rolled up to your own."""
+    return _ask("lines", _job(trace, *more), cluster)
+
+
+def spans(trace: _Source, *more: _Path, cluster: str | None = None) -> pl.DataFrame:
+    """Spans by name, with percentiles of their length and their CPU time."""
+    return _ask("spans", _job(trace, *more), cluster)
 
 
 def gpu(trace: _Source, *more: _Path, cluster: str | None = None) -> pl.DataFrame:
@@ -132,7 +150,11 @@ def critical_path(
 
 
 def diff(a: _Source, b: _Source, *, cluster: str | None = None) -> pl.DataFrame:
-    """What changed in a step from `a` to `b`, by operator, kernel and module."""
+    """What changed in a step from `a` to `b`, by operator, kernel and module.
+
+    Each may be a folder or a list of repeated runs. The rows of kind `step` come first, and have
+    the mean, median, tail and spread of the steady steps, and the noise of the change.
+    """
     job_a, job_b = _job(a), _job(b)
     table = compare(job_a, job_b, Running(cluster)).table
     _warn(job_a, job_b, stacklevel=2)

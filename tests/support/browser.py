@@ -2,16 +2,19 @@
 
 import contextlib
 import math
+import re
 import shutil
 import urllib.parse
 from pathlib import Path
 
+import pytest
 from playwright.sync_api import sync_playwright
 
 from support import MAREY, need, run_marey
 from support.processes import hear, started
 
 PAGES = ("overview", "timeline", "operators", "kernels", "modules", "flame", "memory", "ranks")
+both_ways = pytest.mark.parametrize("command", ["report", "view"])
 
 _PATIENCE_MS = 120_000
 # Two frames let a resize that is under way ask for its own picture.
@@ -136,6 +139,19 @@ class Tab:
         self.press("Enter")
         return self.text(".matches")
 
+    def enter(self, label, text):
+        self.page.get_by_label(label, exact=True).fill(text)
+        self.press("Enter")
+
+    def reload(self):
+        self.address()
+        self.page.reload()
+        self.settle()
+
+    def back(self):
+        self.page.go_back()
+        self.settle()
+
     def middle_of(self, selector):
         box = self.page.locator(selector).first.bounding_box()
         return box["x"] + box["width"] / 2, box["y"] + box["height"] / 2
@@ -173,3 +189,12 @@ class Tab:
         return self.page.evaluate(
             "[...document.querySelectorAll('body, main')].some(it => it.scrollWidth > innerWidth)"
         )
+
+
+def marked_ranks(tab, url):
+    """On the Overview, on the heat map, and in the table of stragglers."""
+    tab.open(url, page="overview")
+    findings = tab.page.locator(".findings li:has-text('straggler') p").all_inner_texts()
+    tab.go("ranks")
+    marks = [tab.page.locator(f"{it} .straggler").all_inner_texts() for it in (".heat", "table")]
+    return [[int(re.search(r"\d+", each)[0]) for each in texts] for texts in (findings, *marks)]

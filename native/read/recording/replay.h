@@ -35,7 +35,7 @@ struct ReplayedThread {
   std::unordered_map<uint64_t, Track*> task_of_context;
   std::unordered_map<uint32_t, Track*> task_of_event;
   // Events that left their track for a lane of their own before they ended.
-  std::unordered_map<uint32_t, std::pair<Event, Placement>> adrift;
+  std::unordered_map<uint32_t, std::pair<Event, Placement>> moved_aside;
   std::vector<uint32_t> hidden;
 };
 
@@ -62,11 +62,12 @@ class Replay {
   int64_t advance(ReplayedThread& thread, int64_t time_ns, bool is_carried);
   void begin(ReplayedThread& thread, uint32_t serial, const Record& record, std::string_view bytes,
              int64_t time_ns);
+  uint32_t& open_count(const Track& track, EventName& name);
   void add_details(Event& event, const EventFields& fields);
   Track& choose_track(ReplayedThread& thread, const EventFields& fields);
   void occupy_lane(ReplayedThread& thread, Track& track, int64_t time_ns);
-  void emit_apart(ReplayedThread& thread, Event& event, int64_t parent, int64_t end_ns,
-                  bool finished = true);
+  void emit_on_extra_lane(ReplayedThread& thread, Event& event, int64_t parent, int64_t end_ns,
+                          bool finished = true);
   void end(ReplayedThread& thread, uint32_t number, std::string_view args, int64_t time_ns);
   void end_on_track(ReplayedThread& thread, Track& track, size_t index, int64_t time_ns,
                     bool finished);
@@ -78,6 +79,7 @@ class Replay {
   Window window_;
   int64_t next_id_;
   NameTable names_;
+  std::map<std::pair<const void*, const EventName*>, uint32_t> other_open_counts_;
   std::unordered_map<std::string, SharedText> inputs_;
 };
 

@@ -3,6 +3,7 @@
 #include "record/interpreter/names.h"
 
 #include <fcntl.h>
+#include <sys/syscall.h>
 #include <sys/uio.h>
 #include <unistd.h>
 
@@ -22,7 +23,7 @@ std::atomic<bool> needs_memory_file{false};
 void check_memory_access() {
   int original = 0, copy;
   const iovec local{&copy, sizeof copy}, remote{&original, sizeof original};
-  if (process_vm_readv(getpid(), &local, 1, &remote, 1, 0) > 0) return;
+  if (process_vm_readv(syscall(SYS_gettid), &local, 1, &remote, 1, 0) > 0) return;
   File("/proc/self/mem", O_RDONLY);
   needs_memory_file = true;
 }
@@ -36,8 +37,10 @@ bool read_memory(uintptr_t address, void* into, size_t size) {
       return false;
     }
   }
+  // The process's own id reads nothing once its first thread has ended.
   const iovec local{into, size}, remote{reinterpret_cast<void*>(address), size};
-  return process_vm_readv(getpid(), &local, 1, &remote, 1, 0) == static_cast<ssize_t>(size);
+  return process_vm_readv(syscall(SYS_gettid), &local, 1, &remote, 1, 0) ==
+         static_cast<ssize_t>(size);
 }
 
 bool read_python_text(const void* pointer, std::string& text) {

@@ -20,11 +20,13 @@ constexpr size_t kLongestTarget = 256;
 
 thread_local bool has_private_descriptors = false;
 
+std::string task_folder(uint32_t tid) { return "/proc/self/task/" + std::to_string(tid) + "/"; }
+
 // The text is empty if the file cannot be read.
 template <size_t size>
 void read_task_file(uint32_t tid, const char* name, char (&text)[size]) {
   thread_local std::unordered_map<std::string, int> open_files;
-  const std::string path = "/proc/self/task/" + std::to_string(tid) + "/" + name;
+  const std::string path = task_folder(tid) + name;
   if (open_files.size() == kMostOpenFiles) {
     for (const auto& [path, descriptor] : open_files) close(descriptor);
     open_files.clear();
@@ -38,9 +40,8 @@ void read_task_file(uint32_t tid, const char* name, char (&text)[size]) {
   open_files.erase(file);
 }
 
-// "self" is the process, so this is the program's descriptor even on a thread that has its own.
-std::string describe_descriptor(int descriptor) {
-  const std::string link = "/proc/self/fd/" + std::to_string(descriptor);
+std::string describe_descriptor(uint32_t tid, int descriptor) {
+  const std::string link = task_folder(tid) + "fd/" + std::to_string(descriptor);
   char text[kLongestTarget];
   const ssize_t length = readlink(link.c_str(), text, sizeof text);
   const std::string target(text, std::max<ssize_t>(length, 0));
@@ -60,17 +61,17 @@ std::string path_at(uintptr_t address) {
   return std::string(text, strnlen(text, sizeof text));
 }
 
-Activity poll_of(uintptr_t entries, uintptr_t count) {
+Activity poll_of(uint32_t tid, uintptr_t entries, uintptr_t count) {
   int descriptor;
   if (count == 0) return {State::kSleep};
   if (count > 1 || !read_memory(entries, &descriptor, sizeof descriptor)) {
     return {State::kIo, "poll"};
   }
-  return {State::kIo, describe_descriptor(descriptor)};
+  return {State::kIo, describe_descriptor(tid, descriptor)};
 }
 
 // clang-format off
-Activity blocked_in(long call, uintptr_t first, uintptr_t second, const Gil& gil) {
+Activity blocked_in(uint32_t tid, long call, uintptr_t first, uintptr_t second, const Gil& gil) {
   switch (call) {
     case -1: return {State::kIo, "page fault"};
     case SYS_futex: case kFutexWait: return {gil.contains(first) ? State::kGil : State::kLock};
@@ -78,11 +79,11 @@ Activity blocked_in(long call, uintptr_t first, uintptr_t second, const Gil& gil
     case SYS_mmap: case SYS_munmap: case SYS_mremap: case SYS_mprotect: case SYS_brk:
     case SYS_madvise:
       return {State::kLock};
-    case SYS_flock: case SYS_fcntl: return {State::kLock, describe_descriptor(first)};
+    case SYS_flock: case SYS_fcntl: return {State::kLock, describe_descriptor(tid, first)};
     case SYS_nanosleep: case SYS_clock_nanosleep: case SYS_rt_sigsuspend: case SYS_rt_sigtimedwait:
       return {State::kSleep};
     case SYS_wait4: case SYS_waitid: case SYS_clone: return {State::kSleep, "child process"};
-    case SYS_ppoll: return poll_of(first, second);
+    case SYS_ppoll: return poll_of(tid, first, second);
     case SYS_pselect6: return first == 0 ? Activity{State::kSleep} : Activity{State::kIo, "select"};
     case SYS_epoll_pwait: case kEpollPwait2: return {State::kIo, "epoll"};
     case SYS_read: case SYS_readv: case SYS_pread64: case SYS_preadv: case SYS_preadv2:
@@ -92,15 +93,15 @@ Activity blocked_in(long call, uintptr_t first, uintptr_t second, const Gil& gil
     case SYS_fsync: case SYS_fdatasync: case SYS_sync_file_range: case SYS_syncfs:
     case SYS_fstat: case SYS_ftruncate: case SYS_fallocate: case SYS_getdents64: case SYS_ioctl:
     case SYS_splice: case SYS_copy_file_range: case kIoUringEnter:
-      return {State::kIo, describe_descriptor(first)};
+      return {State::kIo, describe_descriptor(tid, first)};
     case SYS_openat: case kOpenat2: case SYS_newfstatat: case SYS_statx: case SYS_unlinkat:
     case SYS_mkdirat: case SYS_renameat2: case SYS_faccessat: case SYS_readlinkat:
       return {State::kIo, path_at(second)};
 #ifdef __x86_64__
     case SYS_pause: return {State::kSleep};
     case SYS_vfork: return {State::kSleep, "child process"};
-    case SYS_poll: return poll_of(first, second);
-    case SYS_select: return blocked_in(SYS_pselect6, first, second, gil);
+    case SYS_poll: return poll_of(tid, first, second);
+    case SYS_select: return blocked_in(tid, SYS_pselect6, first, second, gil);
     case SYS_epoll_wait: return {State::kIo, "epoll"};
     case SYS_open: case SYS_stat: case SYS_lstat: case SYS_unlink: case SYS_mkdir: case SYS_rename:
     case SYS_access: case SYS_readlink:
@@ -139,7 +140,7 @@ Activity activity_of(uint32_t tid, const Gil& gil) {
   char* rest;
   const long call = std::strtol(text, &rest, 10);
   const uintptr_t first = std::strtoull(rest, &rest, 16);
-  return blocked_in(call, first, std::strtoull(rest, &rest, 16), gil);
+  return blocked_in(tid, call, first, std::strtoull(rest, &rest, 16), gil);
 }
 
 int64_t core_wait_of(uint32_t tid) {

@@ -11,24 +11,26 @@ import polars as pl
 
 from marey.analysis.engine import intervals
 from marey.analysis.engine.scale import HERE, Reduced, Running, each_rank
+from marey.analysis.engine.tree import Tree
 from marey.analysis.findings.evidence import Evidence
 from marey.analysis.findings.ranking import Clues, clues_of, findings_of
 from marey.analysis.model import steps
 from marey.analysis.model.background import WAITING_FRAME, is_background_wait
-from marey.analysis.model.host import Host
 from marey.analysis.model.kinds import named
 from marey.analysis.model.rank import Rank
-from marey.analysis.model.steady_time import start_up_and_shutdown
+from marey.analysis.model.redispatch import HANDLERS, first_dispatches
+from marey.analysis.model.steady_time import unsteady_time
 from marey.analysis.model.window import TOTAL_NS, within, without_overwritten_time
 from marey.analysis.questions.gpu import totals
 from marey.analysis.questions.in_progress import OpenEvents
+from marey.analysis.questions.lines import hot_lines
 from marey.formats.opening import Job, by_rank, job_of_stream
 from marey.trace.stream import (
     BATCH_COLUMNS,
     DEVICE_WORK,
+    IS_BESIDE_THREAD,
     IS_OWN_WORK,
     SAMPLE_LANE,
-    STEP_LANE,
     EventStream,
     Process,
 )
@@ -41,6 +43,7 @@ _SUMS = ("count", "total_ns", "self_ns", "background_wait_ns", "device_ns")
 _EMPTY = pl.DataFrame(schema={**dict.fromkeys(_KEYS, pl.String), **dict.fromkeys(_SUMS, pl.Int64)})
 _MANY_RANKS, _LIMIT_AMONG_MANY = 64, 20
 _MOST_TABLES_PENDING = 32
+_MOST_LINES = 20
 
 
 @dataclass
@@ -48,6 +51,7 @@ class _RankSummary:
     processes: list[dict[str, Any]]
     names: pl.DataFrame
     gpu: dict[str, int] | None
+    lines: list[dict[str, Any]]
     clues: Clues
 
 
@@ -73,7 +77,7 @@ def _summarise(job: Job, rank_count: int, limit: int, running: Running) -> dict[
     return {
         "ranks": [
             {"rank": each.rank, **({"source": each.source} if is_repeated else {})}
-            | {"gpu": each.value.gpu}
+            | {"gpu": each.value.gpu, "lines": each.value.lines}
             for each in ranks
         ],
         "top": _top(_add_up(tables), limit),
@@ -89,10 +93,12 @@ def _reduce_rank(stream: EventStream, processes: list[Process], limit: int) -> _
     evidence, read = Evidence(), []
     for process in processes:
         open_events = OpenEvents()
-        tables = _reduce(process, map(open_events.note, stream.batches(process)), evidence)
-        read.append((process, *tables, open_events.by_thread(process)))
+        timed, waits = _reduce(process, map(open_events.note, stream.batches(process)), evidence)
+        if timed["name"].is_in(HANDLERS).any():  # Few traces do, and only those are read again.
+            timed = _add_up([timed, _less_repeated_dispatches(stream, process)])
+        read.append((process, timed, waits, open_events.by_thread(process)))
     rank = evidence.rank(processes)
-    gpu, described, whole = totals(rank.work), [], []
+    gpu, described, whole = totals(rank.work, rank), [], []
     for process, timed, waits, in_progress in read:
         samples = rank.events.filter(pid=process.pid, lane=SAMPLE_LANE)
         names = _add_up([timed, _background_waits(waits, rank), _sampled(samples, rank)])
@@ -100,12 +106,15 @@ def _reduce_rank(stream: EventStream, processes: list[Process], limit: int) -> _
         described.append(
             _describe(process, names, rank, limit)
             | {
-                "gpu": gpu if len(processes) == 1 else totals(rank.work.filter(pid=process.pid)),
+                "gpu": gpu
+                if len(processes) == 1
+                else totals(rank.work.filter(pid=process.pid), rank),
                 "start_up": _start_up(samples, rank, limit),
                 "in_progress": in_progress,
             }
         )
-    return _RankSummary(described, pl.concat(whole), gpu, clues_of(rank, evidence))
+    hot = hot_lines(rank, min(limit, _MOST_LINES)).to_dicts() if rank.has_lines else []
+    return _RankSummary(described, pl.concat(whole), gpu, hot, clues_of(rank, evidence))
 
 
 def _add_up(tables: list[pl.DataFrame]) -> pl.DataFrame:
@@ -134,8 +143,8 @@ def _reduce(
     tables, waits = [_EMPTY], [pl.DataFrame(schema=BATCH_COLUMNS).select(*_WAITS, "self_ns")]
     for batch in batches:
         kept = without_overwritten_time(batch, process)
-        if ((lanes := kept["lane"]) < 0).any():
-            kept = kept.filter(~lanes.is_in([STEP_LANE, SAMPLE_LANE]))
+        if (kept["lane"] < 0).any():
+            kept = kept.filter(~IS_BESIDE_THREAD)
         names = _timed(kept).filter(~IS_OWN_WORK)
         evidence.note(process, batch, names)
         tables.append(names)
@@ -146,10 +155,17 @@ def _reduce(
     return _add_up(tables), pl.concat(waits)
 
 
+def _less_repeated_dispatches(stream: EventStream, process: Process) -> pl.DataFrame:
+    kept = (without_overwritten_time(batch, process) for batch in stream.batches(process))
+    tree = Tree(pl.concat(batch.select("id", "parent_id", *_KEYS) for batch in kept))
+    repeats = tree.events.filter(first_dispatches(tree) != tree.rows)
+    return _by_name(repeats, count=-pl.len().cast(pl.Int64))
+
+
 def _background_waits(events: pl.DataFrame, rank: Rank) -> pl.DataFrame:
     if events.is_empty():
         return _EMPTY
-    waits = events.filter(is_background_wait(events, rank.steps))
+    waits = events.filter(is_background_wait(events, rank))
     return _by_name(waits, background_wait_ns=pl.sum("self_ns"))
 
 
@@ -163,7 +179,7 @@ def _start_up(samples: pl.DataFrame, rank: Rank, limit: int) -> dict[str, Any] |
     """The part of one process's samples that lies outside its steady time."""
     if samples.is_empty():
         return None
-    cover = start_up_and_shutdown(Host(rank, samples["pid"][0]))
+    cover = unsteady_time(rank, samples["pid"][0])
     early = within(samples, cover).filter(pl.col("duration_ns") > 0)
     if early.is_empty():
         return None
@@ -200,7 +216,8 @@ def _describe(process: Process, names: pl.DataFrame, rank: Rank, limit: int) -> 
         "program": process.program,
         "is_worker": process.is_worker,
         "duration_ns": process.recorded_ns,
-        "events": int(names["count"].sum()) + ranges.height,
+        "windows": len(process.windows),
+        "events": int(names["count"].sum()) + ranges.height + rank.count_lines_and_states(process),
         "names": names.height,
         "steps": {"count": own.height, "median_ns": typical[len(typical) // 2]}
         if typical

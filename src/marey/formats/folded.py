@@ -11,6 +11,7 @@ import polars as pl
 from marey._writer import write_rows
 from marey.trace.stream import (
     BATCH_COLUMNS,
+    IS_LINE_OR_STATE,
     IS_OWN_WORK,
     SAMPLE_LANE,
     STEP_LANE,
@@ -47,7 +48,7 @@ def _frames(batch: pl.DataFrame) -> pl.DataFrame:
     """Samples and a GPU's work run beside the measured events, so each has a root of its own."""
     is_on_device = pl.col("device").is_not_null()
     is_left_out = (pl.col("lane") == STEP_LANE) | is_on_device & pl.col("category").is_in(_NOT_WORK)
-    is_left_out |= IS_OWN_WORK
+    is_left_out |= IS_OWN_WORK | IS_LINE_OR_STATE
     samples = pl.when(pl.col("lane") == SAMPLE_LANE).then(pl.lit("[samples];"))
     return batch.filter(~is_left_out).select(
         "id",

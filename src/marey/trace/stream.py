@@ -2,18 +2,25 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any, Protocol, TypedDict
+from typing import Any, NamedTuple, Protocol, TypedDict
 
 import polars as pl
 
 SAMPLE_LANE = -1
 STEP_LANE = -2
+LINE_LANE, STATE_LANE = -3, -4  # On a thread.
 WAIT_LANE = -3  # And below, on a GPU's stream.
 
 DEVICE_WORK = ("kernel", "gpu_memcpy", "gpu_memset")
 GPU_CALLS = ("cuda_runtime", "cuda_driver", "xpu_runtime", "xpu_driver")
+# The sampler gives each frame's executing line, and each thread's state, beside the frames.
+USER_LINE, LIBRARY_LINE, THREAD_STATE = "python_line", "library_line", "thread_state"
+IS_LINE_OR_STATE = pl.col("category").is_in([USER_LINE, LIBRARY_LINE, THREAD_STATE])
+# Steps and samples describe the time of a thread's own events once more.
+IS_BESIDE_THREAD = (pl.col("lane") < 0) & pl.col("device").is_null()
 # What marey had to do on one of the program's threads. It is on the timeline, and in no table.
 IS_OWN_WORK = (pl.col("category") == "overhead") & pl.col("name").str.starts_with("marey: ")
 # The `args` of the range on the steps' lane that runs from the last step to the stop.
@@ -45,7 +52,7 @@ BATCH_COLUMNS: dict[str, type[pl.DataType]] = {
     **EVENT_COLUMNS,
     "end_tid": pl.Int64,  # Where a span ended, if not on its own thread.
     "flow_id": pl.Int64,  # On a forward operator and its backward node: the forward one's id.
-    "recursive": pl.Boolean,  # A Python function inside a call of itself.
+    "recursive": pl.Boolean,  # Inside an event of its own name and category.
 }
 
 # Only the batches that have a value for one of these have the column.
@@ -63,11 +70,49 @@ DETAIL_COLUMNS: dict[str, type[pl.DataType]] = {
     "self_device_memory_bytes": pl.Int64,
 }
 
+# The arguments that analyses use. A reader gives those that it has as values, and
+# `with_arguments` takes the others from `args` when they are asked for.
+ARGUMENT_COLUMNS: dict[str, type[pl.DataType]] = {
+    "bytes": pl.Int64,  # Of a copy, a set or an allocation. Negative if it is freed.
+    "occupancy_percent": pl.Float64,
+    "grid": pl.String,
+    "block": pl.String,
+    "shapes": pl.String,
+    "types": pl.String,
+    "concrete_inputs": pl.String,
+    "module_hierarchy": pl.String,
+    "sequence_number": pl.Int64,  # Autograd's.
+    "forward_thread": pl.Int64,  # Above 0 on a backward node.
+    "cpu_ns": pl.Int64,  # Of a thread state, as the kernel counted it.
+    "core_ns": pl.Int64,
+    "holder": pl.Int64,  # The thread that had the GIL.
+    "target": pl.String,  # The file or the kind of socket that was waited for.
+    "earlier_calls": pl.Int64,  # Of an optimizer's step, in the whole capture.
+    "allocator_type": pl.Int64,  # torch's number for the kind of device.
+    "allocator_index": pl.Int64,
+    "address": pl.Int64,
+    "total_allocated": pl.Int64,
+    "total_reserved": pl.Int64,
+    "collective": pl.String,
+    "collective_sequence": pl.Int64,
+    "group": pl.String,
+    "group_ranks": pl.String,
+    "elements_in": pl.Int64,
+    "elements_out": pl.Int64,
+    "element_type": pl.String,
+}
+
 
 class HealthEntry(TypedDict):
-    code: str
+    code: str  # A HealthCode, or one that a plug-in or a later release wrote.
     message: str
     count: int
+
+
+class SourceFile(NamedTuple):
+    path: str
+    size: int
+    changed_ns: int
 
 
 @dataclass(eq=False)
@@ -85,7 +130,28 @@ class Process:
     has_stopped: bool = True  # Not so if it was killed, or is still being recorded.
     recorded_ns: int = 0  # Its time in the trace, without pauses and what was overwritten.
     overwritten_ns: int = 0  # How much of its beginning a ring has overwritten.
+    # From and until when, counted from `start_ns`, the profiler was off between two of its cycles.
+    gaps: list[tuple[int, int]] = field(default_factory=list)
+    has_unknown_device: bool = False  # It used one whose work marey cannot read.
     thread_names: dict[int, str] = field(default_factory=dict)
+    # By their names in frames. Only a recording has these, so no other file leads to opening one.
+    source_files: dict[str, SourceFile] = field(default_factory=dict)
+
+    @property
+    def windows(self) -> list[tuple[int, int]]:
+        """The start and the end of each period whose events were kept, in order."""
+        first_ns = self.start_ns + self.overwritten_ns
+        starts = [first_ns, *(self.start_ns + until_ns for _, until_ns in self.gaps)]
+        ends = [*(self.start_ns + from_ns for from_ns, _ in self.gaps), max(self.end_ns, first_ns)]
+        return list(zip(starts, ends, strict=True))
+
+    def set_windows(self, windows: list[tuple[int, int]]) -> None:
+        """They must be in order, apart, and not before `start_ns`."""
+        self.overwritten_ns, self.end_ns = windows[0][0] - self.start_ns, windows[-1][1]
+        self.gaps = [
+            (end_ns - self.start_ns, next_ns - self.start_ns)
+            for (_, end_ns), (next_ns, _) in itertools.pairwise(windows)
+        ]
 
     @property
     def is_worker(self) -> bool:
@@ -127,9 +193,13 @@ class _Exported:
         return self._capsules
 
 
-def frame_of(columns: NativeColumns) -> pl.DataFrame:
+def series_of(columns: NativeColumns) -> list[pl.Series]:
     """Polars takes them without a copy."""
-    return pl.DataFrame([pl.Series(_Exported(capsules)) for capsules in columns])
+    return [pl.Series(_Exported(capsules)) for capsules in columns]
+
+
+def frame_of(columns: NativeColumns) -> pl.DataFrame:
+    return pl.DataFrame(series_of(columns))
 
 
 def complete_batch(batch: pl.DataFrame, **constants: object) -> pl.DataFrame:
@@ -138,7 +208,10 @@ def complete_batch(batch: pl.DataFrame, **constants: object) -> pl.DataFrame:
         pl.col(name) if name in batch.columns else pl.lit(constants.get(name), dtype).alias(name)
         for name, dtype in BATCH_COLUMNS.items()
     ]
-    return batch.select(*columns, *(name for name in DETAIL_COLUMNS if name in batch.columns))
+    present, optional = set(batch.columns), (DETAIL_COLUMNS | ARGUMENT_COLUMNS).items()
+    return batch.select(
+        *columns, *(pl.col(it).cast(kind) for it, kind in optional if it in present)
+    )
 
 
 def merge_metadata(processes: list[Process]) -> dict[str, Any]:

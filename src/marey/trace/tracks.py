@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import polars as pl
 
-from marey.trace.stream import SAMPLE_LANE, STEP_LANE, WAIT_LANE, Process
+from marey.trace.arguments import with_arguments
+from marey.trace.stream import LINE_LANE, SAMPLE_LANE, STATE_LANE, STEP_LANE, WAIT_LANE, Process
 
 # Above any id that Linux gives out.
 FIRST_INVENTED_ID = 5_000_000
 # For a file's processes and threads that have a name in place of a number.
 IDS_FOR_NAMES = range(6_000_000, 7_000_000)
 ASYNC_LANES = 100_000  # A file's async events go on this lane and above.
+
+_LANE_TITLES = {SAMPLE_LANE: "samples", STEP_LANE: "steps", LINE_LANE: "lines", STATE_LANE: "state"}
 
 NUMBER = r"-?\d{1,300}(?:\.\d+)?(?:[eE](?:-\d+|\+?[12]?\d?\d))?"
 COUNTER_SERIES = rf'"((?:[^"\\]|\\.)*)": ?"?({NUMBER})"?'
@@ -41,17 +44,15 @@ def counter_title(name: str, key: str) -> str:
 
 
 def _memory_curve(events: pl.DataFrame) -> pl.DataFrame:
-    def argument(key: str) -> pl.Expr:
-        return pl.col("args").str.extract(rf'"{key}": ?(-?\d+)')
-
-    on_device = pl.format("GPU {} memory", argument("Device Id"))
-    points = events.filter(pl.col("name") == "[memory]").select(
-        name=pl.when(argument("Device Type") == "0")
+    changes = events.filter(pl.col("name") == "[memory]")
+    changes = with_arguments(changes, "allocator_type", "allocator_index", "total_allocated")
+    points = changes.select(
+        name=pl.when(pl.col("allocator_type") == 0)
         .then(pl.lit("CPU memory"))
-        .otherwise(on_device),
+        .otherwise(pl.format("GPU {} memory", "allocator_index")),
         time="start_ns",
         key=pl.lit("allocated"),
-        args=argument("Total Allocated"),
+        args=pl.col("total_allocated").cast(pl.String),
     )
     return points.drop_nulls()
 
@@ -92,7 +93,7 @@ def device_title(device: int) -> str:
 
 def thread_title(process: Process, tid: int, lane: int) -> str:
     name = process.thread_names.get(tid)
-    kind = {0: "", SAMPLE_LANE: " samples", STEP_LANE: " steps"}.get(lane, f" lane {lane}")
+    kind = f" {_LANE_TITLES.get(lane, f'lane {lane}')}" if lane else ""
     return f"thread {tid}{f' ({name})' if name else ''}{kind}"
 
 

@@ -10,7 +10,14 @@ from marey.analysis.model.background import WAITING_FRAME
 from marey.analysis.model.device_work import COMMUNICATION_KERNEL
 from marey.analysis.model.rank import Rank
 from marey.trace.missing_work import LAUNCH_CALL
-from marey.trace.stream import DEVICE_WORK, GPU_CALLS, SAMPLE_LANE, STEP_LANE, Process
+from marey.trace.stream import (
+    DEVICE_WORK,
+    GPU_CALLS,
+    IS_BESIDE_THREAD,
+    STATE_LANE,
+    STEP_LANE,
+    Process,
+)
 
 _NAMES = "|".join(
     (
@@ -25,7 +32,9 @@ _NAMES = "|".join(
         r"^(cuda|cu|hip)Memcpy|^record_param_comms$",
     )
 )
-_WITH_ARGUMENTS = f"{COMMUNICATION_KERNEL}|{kinds.HOST_COLLECTIVE}|^record_param_comms$"
+_WITH_ARGUMENTS = "|".join(
+    (COMMUNICATION_KERNEL, kinds.HOST_COLLECTIVE, kinds.OPTIMIZER_STEP, "^record_param_comms$")
+)
 _COLUMNS = (
     *("id", "parent_id", "name", "category", "host", "pid", "tid", "lane", "step", "device"),
     *("start_ns", "duration_ns", "self_ns", "recursive", "finished"),
@@ -53,7 +62,7 @@ class Evidence:
             found = names["name"].filter(names["name"].str.contains(pattern))
             return pl.col("name").is_in(found.implode()) if found.len() else pl.lit(False)
 
-        is_kept = is_named(_NAMES) | pl.col("lane").is_in([STEP_LANE, SAMPLE_LANE])
+        is_kept = is_named(_NAMES) | IS_BESIDE_THREAD
         categories = set(names["category"].unique())
         if categories & {"gc", *DEVICE_WORK}:
             is_kept |= pl.col("category").is_in(["gc", *DEVICE_WORK])
@@ -67,7 +76,9 @@ class Evidence:
             own_start = pl.when(pl.col("category").is_in(kinds.OWN_WORK)).then("start_ns")
             is_kept |= own_start == own_start.min()
         columns = [name for name in _COLUMNS if name in batch.columns]
-        arguments = pl.when(is_named(_WITH_ARGUMENTS) | (pl.col("lane") == STEP_LANE)).then("args")
+        arguments = pl.when(
+            is_named(_WITH_ARGUMENTS) | pl.col("lane").is_in([STEP_LANE, STATE_LANE])
+        ).then("args")
         rows = batch.lazy().filter(is_kept).select(*columns, arguments)
         self._rows.append(rows.collect(engine="in-memory"))
         self._has_work |= not categories.isdisjoint(DEVICE_WORK)

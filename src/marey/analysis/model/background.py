@@ -5,7 +5,9 @@ from __future__ import annotations
 import polars as pl
 
 from marey.analysis.model import kinds
-from marey.analysis.model.steps import busiest
+from marey.analysis.model.idle_threads import is_in_background
+from marey.analysis.model.rank import Rank
+from marey.trace.tracks import is_recorded
 
 # Where threads of the standard library sit when they have nothing to do.
 WAITING_FRAME = "|".join(
@@ -24,13 +26,22 @@ WAITING_FRAME = "|".join(
 )
 
 
-def foreground_thread(pid: int, steps: pl.DataFrame) -> int:
-    """The one whose waiting holds the process up: that of its steps, or else its first."""
-    own = steps.filter(pid=pid)
-    return busiest(own, "tid") if own["tid"].count() else pid
+def is_background_wait(events: pl.DataFrame, rank: Rank) -> pl.Expr:
+    """A wait in the standard library, or any sampled frame or line of an idle thread."""
+    is_wait = kinds.is_named(events, WAITING_FRAME) & is_in_background(rank.steps)
+    if not rank.has_lines or "lane" not in events.columns or rank.idle_threads.is_empty():
+        return is_wait
+    is_idle = pl.struct("pid", "tid").is_in(rank.idle_threads.to_struct().implode())
+    return is_wait | (is_idle & (pl.col("lane") < 0))
 
 
-def is_background_wait(events: pl.DataFrame, steps: pl.DataFrame) -> pl.Expr:
-    threads = {pid: foreground_thread(pid, steps) for pid in steps["pid"].unique()}
-    foreground = pl.col("pid").replace(threads) if threads else pl.col("pid")
-    return kinds.is_named(events, WAITING_FRAME) & (pl.col("tid") != foreground).fill_null(False)
+def is_wait_of_a_helper(events: pl.DataFrame, rank: Rank) -> pl.Expr:
+    """Of a launcher, or a worker that takes no steps. It would swamp a sum over processes."""
+    helpers = {
+        each.pid
+        for each in rank.processes
+        # Another tool's file may get its rank only once the whole job is read.
+        if each.is_worker or (each.rank is None and is_recorded(each))
+    }
+    pids = list(helpers.difference(rank.steps["pid"]))
+    return kinds.is_named(events, WAITING_FRAME) & pl.col("pid").is_in(pids)

@@ -9,8 +9,19 @@ import polars as pl
 
 from marey.analysis.engine.tree import Tree
 from marey.analysis.model import steps
+from marey.analysis.model.idle_threads import idle_threads
+from marey.analysis.model.moments import moments_of
 from marey.analysis.model.window import without_overwritten_time
-from marey.trace.stream import BATCH_COLUMNS, DETAIL_COLUMNS, DEVICE_WORK, Process
+from marey.trace.arguments import with_arguments
+from marey.trace.stream import (
+    BATCH_COLUMNS,
+    DETAIL_COLUMNS,
+    DEVICE_WORK,
+    IS_LINE_OR_STATE,
+    LINE_LANE,
+    THREAD_STATE,
+    Process,
+)
 
 _COLUMNS = {**BATCH_COLUMNS, **DETAIL_COLUMNS}
 
@@ -19,22 +30,57 @@ class Rank:
     """`events` are those of the window, with every batch and detail column and `end_ns`.
 
     `steps` has the whole steps' ranges, in order of start. Inferred ones are not among the events,
-    but give the events their `step`.
+    but give the events their `step`. The sampler's `lines` and `states` are kept apart too.
     """
 
     def __init__(self, processes: Sequence[Process], batches: Iterable[pl.DataFrame]) -> None:
         self.processes = list(processes)
-        whole = pl.concat([pl.DataFrame(schema=_COLUMNS), *batches], how="diagonal", rechunk=False)
-        if any(each.overwritten_ns for each in processes):
-            whole = pl.concat(
-                without_overwritten_time(whole.filter(pid=each.pid), each) for each in processes
-            )
-        self.events = whole.with_columns(end_ns=pl.col("start_ns") + pl.col("duration_ns"))
+        self.unsteady_times: dict[int, pl.DataFrame] = {}  # By pid, as they are first asked for.
+        parts, sampled = [], []
+        for batch in batches:
+            if batch["lane"].le(LINE_LANE).any():
+                sampled.append(batch.filter(IS_LINE_OR_STATE))
+                batch = batch.filter(~IS_LINE_OR_STATE)
+            parts.append(batch)
+        self.events, self._sampled = self._in_window(parts), sampled
         if (ranges := self.events.filter(steps.IS_STEP_RANGE)).height:
             self.steps = steps.marked(ranges, processes)
         else:
             self.steps = steps.inferred(self.events, processes)
             self.events = steps.label_steps(self.events, self.steps)
+
+    def _in_window(self, batches: list[pl.DataFrame]) -> pl.DataFrame:
+        whole = pl.concat([pl.DataFrame(schema=_COLUMNS), *batches], how="diagonal", rechunk=False)
+        if any(each.overwritten_ns for each in self.processes):
+            whole = pl.concat(
+                without_overwritten_time(whole.filter(pid=it.pid), it) for it in self.processes
+            )
+        return whole.with_columns(end_ns=pl.col("start_ns") + pl.col("duration_ns"))
+
+    @cached_property
+    def lines(self) -> pl.DataFrame:
+        return self._in_window(self._sampled).filter(pl.col("category") != THREAD_STATE)
+
+    @cached_property
+    def states(self) -> pl.DataFrame:
+        """With the `target` of a wait, the GIL's `holder`, and the kernel's own counts."""
+        states = self._in_window(self._sampled).filter(category=THREAD_STATE)
+        return with_arguments(states, "cpu_ns", "core_ns", "holder", "target")
+
+    @cached_property
+    def moments(self) -> pl.DataFrame:
+        return moments_of(self.lines, self.states)
+
+    @cached_property
+    def idle_threads(self) -> pl.DataFrame:
+        return idle_threads(self.moments, self.steps)
+
+    def count_lines_and_states(self, process: Process) -> int:
+        return sum(int((each["pid"] == process.pid).sum()) for each in self._sampled)
+
+    @property
+    def has_lines(self) -> bool:
+        return any(each.height for each in self._sampled)
 
     @cached_property
     def work(self) -> pl.DataFrame:

@@ -7,7 +7,8 @@ import polars as pl
 from marey.analysis.engine import intervals
 from marey.analysis.model import kinds, steps
 from marey.analysis.model.host import Host
-from marey.analysis.model.window import window_of
+from marey.analysis.model.rank import Rank
+from marey.analysis.model.window import between_windows, window_of
 
 
 def steady_time(host: Host) -> pl.DataFrame:
@@ -19,7 +20,8 @@ def steady_time(host: Host) -> pl.DataFrame:
     may_miss_imports = imports.is_empty() and not (categories == "python_sample").any()
     if host.work.height:
         first_ns = host.work.select(pl.min_horizontal("launch_ns", "start_ns").min()).item()
-        period = intervals.between(first_ns, host.work["end_ns"].sort()[-1])
+        working = intervals.between(first_ns, host.work["end_ns"].sort()[-1])
+        period = intervals.outside(working, between_windows([host.process]))
     elif (
         may_miss_imports and (timed := host.events.filter(categories.is_in(kinds.OWN_WORK))).height
     ):
@@ -29,10 +31,28 @@ def steady_time(host: Host) -> pl.DataFrame:
     return intervals.outside(period, imports).with_columns(step=pl.lit(None, pl.Int64))
 
 
-def start_up_and_shutdown(host: Host) -> pl.DataFrame:
-    """A cover. A process that was killed or still runs has no shutdown: it is in a step."""
+def _start_up_and_shutdown(host: Host) -> pl.DataFrame:
+    """A process that was killed or still runs has no shutdown: it is in a step."""
     steady = steady_time(host)
     rest = intervals.outside(window_of(host.process), steady)
     if host.process.has_stopped or not steady["step"].count():
         return rest
     return rest.filter(pl.col("start_ns") < steady["end_ns"][-1])
+
+
+def unsteady_time(rank: Rank, pid: int) -> pl.DataFrame:
+    """A cover of a process's start-up and shutdown."""
+    if pid not in rank.unsteady_times:
+        rank.unsteady_times[pid] = _start_up_and_shutdown(Host(rank, pid))
+    return rank.unsteady_times[pid]
+
+
+def with_steady_part(pieces: pl.DataFrame, rank: Rank) -> pl.DataFrame:
+    """Adds `steady_ns`, the part of each that is in its process's steady time."""
+    parts = [pieces.clear().with_columns(steady_ns=intervals.LENGTH)]
+    for own in pieces.partition_by("pid"):
+        rest = unsteady_time(rank, own["pid"][0])
+        parts.append(own.with_columns(steady_ns=intervals.LENGTH - intervals.overlap_ns(own, rest)))
+    whole = pl.concat(parts)
+    # A script that only imports has nothing else to show.
+    return whole if whole["steady_ns"].sum() else whole.with_columns(steady_ns=intervals.LENGTH)

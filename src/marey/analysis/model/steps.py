@@ -7,7 +7,9 @@ from collections.abc import Sequence
 import polars as pl
 
 from marey.analysis.engine import intervals
+from marey.trace.arguments import with_arguments
 from marey.trace.stream import AFTER_LAST_STEP, STEP_LANE, Process
+from marey.trace.tracks import is_recorded
 
 IS_STEP_RANGE = pl.col("lane") == STEP_LANE
 IS_AFTER_LAST_STEP = pl.col("args").fill_null("").str.contains(AFTER_LAST_STEP[1:-1], literal=True)
@@ -23,7 +25,7 @@ def marked(ranges: pl.DataFrame, processes: Sequence[Process]) -> pl.DataFrame:
     """Those of the ranges on the steps' lane that are whole steps, in order of start."""
     steps = ranges.filter("finished", ~IS_AFTER_LAST_STEP).sort("start_ns")
     # torch.profiler opens a range after the last step too, and only its brevity tells.
-    foreign = [each.pid for each in processes if "marey_version" not in each.metadata]
+    foreign = [each.pid for each in processes if not is_recorded(each)]
     duration = pl.col("duration_ns")
     is_stub = pl.col("pid").is_in(foreign) & pl.col("pid").is_last_distinct()
     is_stub &= _STUB_TIMES * duration < duration.shift().quantile(0.5, "lower").over("pid")
@@ -64,7 +66,7 @@ def _ranges(calls: pl.DataFrame, process: Process) -> pl.DataFrame:
 
 def _steps_overwritten(calls: pl.DataFrame, process: Process) -> int:
     """The recorder counts each name's calls. A step has several if optimizers share a class."""
-    earlier = calls["args"].str.json_path_match("$['Earlier calls']").cast(pl.Int64, strict=False)
+    earlier = with_arguments(calls, "earlier_calls")["earlier_calls"]
     if not process.overwritten_ns or earlier.has_nulls():
         return 0
     calls_a_step = earlier.diff().drop_nulls().mode().min() or 1

@@ -8,12 +8,16 @@ import sys
 
 import polars as pl
 
+from marey.analysis.model.rank import Rank
 from marey.capture.metadata import FRAMEWORKS
+from marey.trace.stream import USER_LINE
 
-# A frame's path has lost the folder that it was imported from, so a package is known by its name.
+# The sampler says which lines are the user's. In a trace without lines, a frame's path has lost the
+# folder that it was imported from, so a package is known by its name.
 _LIBRARIES = {*sys.stdlib_module_names, *FRAMEWORKS, "marey", "pandas", "PIL", "scipy", "tqdm"}
 _INSTALLED = re.compile(r"-packages/|/lib/python3[.\d]*/")
 _FRAME = re.compile(r"(?P<path>(?P<package>[^/.]*).*)\(\d+\): ")
+_FILE = r"^(.*?)\(\d+\): "
 
 
 @functools.lru_cache(maxsize=1 << 14)
@@ -23,5 +27,11 @@ def is_user_frame(name: str) -> bool:
     return frame["package"] not in _LIBRARIES and not _INSTALLED.search(frame["path"])
 
 
-def is_user_code(events: pl.DataFrame) -> pl.Expr:
-    return pl.col("name").is_in([name for name in events["name"].unique() if is_user_frame(name)])
+def is_user_code(events: pl.DataFrame, rank: Rank) -> pl.Expr:
+    names = events["name"].unique()
+    if not rank.has_lines:
+        return pl.col("name").is_in([name for name in names if is_user_frame(name)])
+    files = rank.lines.filter(category=USER_LINE)["name"].unique().str.extract(_FILE)
+    return pl.col("name").is_in(
+        names.filter(names.str.extract(_FILE).is_in(files.implode())).implode()
+    )

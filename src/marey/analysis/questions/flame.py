@@ -11,10 +11,9 @@ import polars as pl
 
 from marey.analysis.engine import intervals
 from marey.analysis.engine.tree import Tree
-from marey.analysis.model.background import is_background_wait
-from marey.analysis.model.host import Host
+from marey.analysis.model.background import is_background_wait, is_wait_of_a_helper
 from marey.analysis.model.rank import Rank
-from marey.analysis.model.steady_time import start_up_and_shutdown
+from marey.analysis.model.steady_time import unsteady_time
 from marey.analysis.model.window import within
 from marey.analysis.questions.operators import DEVICE_NS
 from marey.analysis.questions.question import Question
@@ -45,7 +44,7 @@ def _with_steady_times(events: pl.DataFrame, rank: Rank) -> pl.DataFrame:
     parts = [events.clear().with_columns(steady_ns="self_ns", began_steady=False)]
     for own in [events] if len(rank.processes) == 1 else events.partition_by("pid"):
         if own.height:
-            rest = start_up_and_shutdown(Host(rank, own["pid"][0]))
+            rest = unsteady_time(rank, own["pid"][0])
             steady_ns = own["self_ns"] - within(own, rest)["self_ns"]
             began_steady = ~intervals.holds(rest, own["launch_ns"].fill_null(own["start_ns"]))
             parts.append(own.with_columns(steady_ns=steady_ns, began_steady=began_steady))
@@ -58,7 +57,8 @@ def _reduce(rank: Rank) -> pl.DataFrame:
         *("id", "parent_id", "external_id", "name", "category", "lane", "tid", "pid", "device"),
         *("start_ns", "launch_ns", "duration_ns", "self_ns"),
     ).filter(pl.col("lane") != STEP_LANE, is_on_host | pl.col("category").is_in(DEVICE_WORK))
-    events = events.with_columns(pl.col("self_ns") * ~is_background_wait(events, rank.steps))
+    is_wait = is_background_wait(events, rank) | is_wait_of_a_helper(events, rank)
+    events = events.with_columns(pl.col("self_ns") * ~is_wait)
     events = _with_steady_times(events, rank)
     tree = Tree(events)
     keys, is_sample = _stack_keys(tree), pl.col("lane") == SAMPLE_LANE

@@ -6,10 +6,31 @@ from typing import Any
 
 import polars as pl
 
-from marey.trace.stream import SAMPLE_LANE, STEP_LANE, Process
+from marey.analysis.model.moments import location_of
+from marey.analysis.model.user_code import is_user_frame
+from marey.trace.arguments import with_arguments
+from marey.trace.stream import LINE_LANE, SAMPLE_LANE, STATE_LANE, STEP_LANE, USER_LINE, Process
 
-_COLUMNS = ("tid", "lane", "id", "name", "category", "start_ns", "duration_ns")
+_COLUMNS = ("tid", "lane", "id", "name", "category", "start_ns", "duration_ns", "args")
+_SHOWN = ("name", "category", "duration_ns")
 _MOST_FOR_A_THREAD = 200
+
+
+def _frames(events: pl.DataFrame) -> pl.DataFrame:
+    """Each has the line at the same depth, where the trace has lines."""
+    frames, lines = events.filter(lane=SAMPLE_LANE), events.filter(lane=LINE_LANE)
+    if lines.height != frames.height:
+        is_users = pl.Series(map(is_user_frame, frames["name"]), dtype=pl.Boolean)
+        return frames.select(*_SHOWN, location=pl.lit(None, pl.String), is_user_code=is_users)
+    placed = lines.select(
+        location=location_of(pl.col("name")), is_user_code=pl.col("category") == USER_LINE
+    )
+    return frames.select(_SHOWN).hstack(placed)
+
+
+def _state(events: pl.DataFrame) -> pl.DataFrame:
+    state = with_arguments(events.filter(lane=STATE_LANE), "target")
+    return state.select("name", "target", "duration_ns")
 
 
 class OpenEvents:
@@ -30,17 +51,15 @@ class OpenEvents:
         threads = []
         for (tid,), own in events.partition_by("tid", as_dict=True).items():
             assert isinstance(tid, int)
-            is_sample, shown = pl.col("lane") == SAMPLE_LANE, ("name", "category", "duration_ns")
-            timed = own.filter(~is_sample).sort(pl.col("lane") != STEP_LANE, maintain_order=True)
+            timed = own.filter((pl.col("lane") >= 0) | (pl.col("lane") == STEP_LANE))
+            timed = timed.sort(pl.col("lane") != STEP_LANE, maintain_order=True)
             threads.append(
                 {
                     "tid": tid,
                     "name": process.thread_names.get(tid),
-                    "events": timed.select(shown).tail(_MOST_FOR_A_THREAD).to_dicts(),
-                    "frames": own.filter(is_sample)
-                    .select(shown)
-                    .tail(_MOST_FOR_A_THREAD)
-                    .to_dicts(),
+                    "events": timed.select(_SHOWN).tail(_MOST_FOR_A_THREAD).to_dicts(),
+                    "frames": _frames(own).tail(_MOST_FOR_A_THREAD).to_dicts(),
+                    "state": next(iter(_state(own).to_dicts()), None),
                 }
             )
         return sorted(threads, key=lambda each: (each["tid"] != process.pid, not each["events"]))

@@ -18,6 +18,7 @@ import polars as pl
 
 from marey.analysis.engine import intervals
 from marey.analysis.model import kinds
+from marey.analysis.model.cpu_time import cpu_within
 from marey.analysis.model.host import Host
 from marey.analysis.model.rank import Rank
 from marey.analysis.questions.question import Question
@@ -55,7 +56,7 @@ def _host_parts(host: Host) -> dict[str, pl.DataFrame]:
     }
 
 
-def _split(host: Host) -> pl.DataFrame:
+def _split(host: Host, states: pl.DataFrame) -> pl.DataFrame:
     parts = _device_parts(host) if host.work.height else _host_parts(host)
     own = intervals.union(host.events.filter(tid=host.main_thread))
     parts["host_ns"] = intervals.union(
@@ -78,13 +79,16 @@ def _split(host: Host) -> pl.DataFrame:
         is_outlier=(excess > _SLOWER_BY * pl.col("duration_ns").median())
         & (excess > _DEVIATIONS * excess.abs().median())
         & (pl.len() >= _FEWEST_COMPARED),
+        cpu_ns=cpu_within(host.steps, states.filter(pid=host.process.pid, tid=host.main_thread)),
     )
 
 
 def _reduce(rank: Rank) -> pl.DataFrame:
     if rank.steps.is_empty():
         raise NoDataError(NO_STEPS)
-    return pl.concat(_split(Host(rank, pid)) for pid in rank.steps["pid"].unique().sort())
+    return pl.concat(
+        _split(Host(rank, pid), rank.states) for pid in rank.steps["pid"].unique().sort()
+    )
 
 
 def _combine(table: pl.DataFrame) -> pl.DataFrame:

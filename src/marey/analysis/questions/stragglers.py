@@ -59,7 +59,7 @@ def _with_causes(rank: Rank) -> pl.DataFrame:
         .otherwise(pl.lit("host"))
     )
     columns = ("id", "parent_id", "name", "pid", "tid", "lane", "launch_ns", *intervals.TIMES)
-    times = ("duration_ns", pl.col("self_ns") * ~is_background_wait(events, rank.steps))
+    times = ("duration_ns", pl.col("self_ns") * ~is_background_wait(events, rank))
     return events.select(*columns, *times, cause=cause).drop_nulls("cause")
 
 
@@ -74,7 +74,7 @@ def _covered_until(events: pl.DataFrame, moments: pl.DataFrame) -> pl.Series:
 
 
 def _time_by_name(
-    events: pl.DataFrame, period: pl.DataFrame, self_times: pl.DataFrame | None
+    rank: Rank, events: pl.DataFrame, period: pl.DataFrame, self_times: pl.DataFrame | None
 ) -> pl.DataFrame:
     is_sample, is_on_host = pl.col("lane") == SAMPLE_LANE, pl.col("cause") == "host"
     timed = events.filter(~is_sample)
@@ -84,7 +84,7 @@ def _time_by_name(
         self_times = timed.filter(is_on_host)
     samples = within(events.filter(is_sample), period)
     tree = Tree(samples)
-    callers = tree.nearest(tree.mask(is_user_code(samples)))
+    callers = tree.nearest(tree.mask(is_user_code(samples, rank)))
     # A library's time also counts for the user's function that called it.
     credited = samples.with_columns(name=samples["name"].gather(callers))
     on_host = (self_times, samples, credited.filter(callers != tree.rows))
@@ -97,7 +97,8 @@ def _time_by_name(
         ),
     ]
     in_order = pl.concat(parts).group_by("cause", "name").sum().sort(-pl.col("total_ns"), "name")
-    return in_order.filter(pl.int_range(pl.len()).over("cause") < _NAMES_KEPT)
+    kept = in_order.filter(pl.int_range(pl.len()).over("cause") < _NAMES_KEPT)
+    return kept.with_columns(is_users=is_user_code(kept, rank))
 
 
 def reduce(rank: Rank, self_times: pl.DataFrame | None = None) -> pl.DataFrame:
@@ -124,13 +125,13 @@ def reduce(rank: Rank, self_times: pl.DataFrame | None = None) -> pl.DataFrame:
     if calls.is_empty():
         raise NoDataError("its steady steps have no collectives. Record more steps.")
     calls = choose_calls(calls.sort("index").drop("index"), period)
-    return pl.concat([calls, _time_by_name(events, period, self_times)], how="diagonal")
+    return pl.concat([calls, _time_by_name(rank, events, period, self_times)], how="diagonal")
 
 
 def _culprits(totals: pl.DataFrame, members: int) -> pl.DataFrame:
     total = pl.col("total_ns")
     of_others = (total.sum().over("cause", "name") - total) / max(members - 1, 1)
-    weight = pl.when(is_user_code(totals)).then(_USER_CODE_WEIGHT).otherwise(1)
+    weight = pl.when("is_users").then(_USER_CODE_WEIGHT).otherwise(1)
     return (
         totals.with_columns(excess=total - of_others)
         .sort(-pl.col("excess") * weight, "name")

@@ -28,7 +28,7 @@ from marey.monitor.rules import check_rules
 from marey.operate.bridge_prebuild import build_bridge_if_needed
 from marey.operate.supervisor import exit_like, original_environment, supervise
 from marey.sources import find_sources
-from marey.storage import folder, places, roster, runs, staging
+from marey.storage import folder, roster, runs, runtime_folder, staging
 
 USAGE = "[OPTIONS] (SCRIPT | -m MODULE | -- COMMAND) [ARGUMENTS]..."
 
@@ -108,14 +108,16 @@ def run(
     if window_ns is not None:
         now_ns = time.monotonic_ns()
         window_ns = (now_ns + window_ns[0], min(now_ns + window_ns[1], _NEVER_NS))
-    invitations = [
-        *children.read_invitations(),
-        children.Invitation(path, chosen, ranks=rank_ranges, steps=step_range, window_ns=window_ns),
+    specs = [
+        *children.inherited_specs(),
+        children.CaptureSpec(
+            path, chosen, ranks=rank_ranges, steps=step_range, window_ns=window_ns
+        ),
     ]
     environment["MAREY_LISTEN"] = environment.get("MAREY_LISTEN") or "1"
     status = supervise(
         program.command,
-        environment | children.environment_for(invitations, environment),
+        environment | children.environment_for(specs, environment),
         watch=lambda pid: child_watch.watch_tree(pid, path),
     )
     try:
@@ -197,7 +199,7 @@ def _has_module(module: str) -> bool:
 def _report(path: str, status: int) -> None:
     if status < 0:
         tell(f"the program was ended by signal {-status} ({signal.strsignal(-status)}).")
-    places.remove_stale_sockets()
+    runtime_folder.remove_stale_sockets()
     # A second Ctrl-C or SIGTERM skips the summary. One that was meant for the program does not.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.sigtimedwait({number}, 0)

@@ -24,7 +24,14 @@ from marey.storage import layout
 from marey.storage.folder import read_manifest
 from marey.trace.errors import TraceError
 from marey.trace.missing_ranks import ranks_absent_from, world_size_of
-from marey.trace.stream import IS_OWN_WORK, HealthEntry, Process, complete_batch, merge_metadata
+from marey.trace.stream import (
+    IS_OWN_WORK,
+    HealthEntry,
+    Process,
+    SourceFile,
+    complete_batch,
+    merge_metadata,
+)
 
 _MOST_RANKS = 10**6
 
@@ -212,7 +219,24 @@ def _describe(file: RecordingFile) -> Process:
         if file.facts("start").get("is_forked")
         else _program_of(file.fact("description", "command", list))
     )
-    return Process(host, header.pid, program, start_ns, metadata, end_ns=start_ns)
+    return Process(
+        host, header.pid, program, start_ns, metadata, end_ns=start_ns, source_files=_sources(file)
+    )
+
+
+def _sources(file: RecordingFile) -> dict[str, SourceFile]:
+    """Without those that changed while the process ran, or whose name another file has too."""
+    started_ns = file.fact("python", "started_ns", int)
+    found: dict[str, list[SourceFile]] = {}
+    for path, note in file.notes.get("sources", {}).items():
+        match note:
+            case {"name": str(name), "size": int(size), "changed_ns": int(changed_ns)}:
+                found.setdefault(name, []).append(SourceFile(path, size, changed_ns))
+    return {
+        name: first
+        for name, (first, *others) in found.items()
+        if not others and first.changed_ns <= started_ns
+    }
 
 
 def _program_of(command: list[object]) -> str:

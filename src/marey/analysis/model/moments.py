@@ -1,0 +1,89 @@
+"""What each sampled thread was doing at each moment: its line, the user's line, and its state."""
+
+from __future__ import annotations
+
+import polars as pl
+
+from marey.analysis.engine import intervals
+from marey.analysis.engine.tree import Tree
+from marey.trace.stream import USER_LINE
+
+STATES = ("running", "gil", "core", "lock", "io", "sleep")
+BLOCKED = ("lock", "io", "sleep")  # A thread in any other state has work to do.
+THREAD = ("pid", "tid")
+
+_LINE = r"^(?s)(.*?)\((\d+)\): (.*)$"
+
+
+def location_of(line: pl.Expr) -> pl.Expr:
+    """`train.py:14`, of the line `train.py(14): step`."""
+    return line.str.replace(_LINE, "$1:$2")
+
+
+def function_of(line: pl.Expr) -> pl.Expr:
+    return line.str.extract(_LINE, 3)
+
+
+class _OneAxis:
+    """Lays the threads end to end, so that one pass does for thousands of them."""
+
+    def __init__(self, *tables: pl.DataFrame) -> None:
+        extents = (
+            pl.concat(each.select(*THREAD, *intervals.TIMES) for each in tables)
+            .group_by(THREAD)
+            .agg(pl.min("start_ns"), pl.max("end_ns"))
+        )
+        shift_ns = intervals.LENGTH.cum_sum() - pl.col("end_ns")
+        self._shifts = extents.select(*THREAD, shift_ns=shift_ns)
+
+    def moved(self, events: pl.DataFrame, direction: int = 1, tid: str = "tid") -> pl.DataFrame:
+        """Onto the axis, or with a direction of -1 back from it."""
+        shifts = self._shifts.rename({"tid": tid})
+        moved = events.join(shifts, ["pid", tid], maintain_order="left")
+        times = pl.col(*intervals.TIMES) + direction * pl.col("shift_ns")
+        return moved.with_columns(times).drop("shift_ns")
+
+
+def split_by_state(events: pl.DataFrame, states: pl.DataFrame) -> pl.DataFrame:
+    """Gives each moment to the innermost of a thread's nested events, with the thread's state.
+
+    The pieces keep the events' columns, and get `state`, `target` and `holder`.
+    """
+    axis = _OneAxis(events, states)
+    labels = states.select(*THREAD, *intervals.TIMES, "target", "holder", state="name")
+    cover = intervals.outermost(axis.moved(labels)).drop(THREAD)
+    pieces = intervals.innermost(axis.moved(events))
+    parts = intervals.inside(pieces, cover), intervals.outside(pieces, cover)
+    return axis.moved(pl.concat(parts, how="diagonal"), -1)
+
+
+def moments_of(lines: pl.DataFrame, states: pl.DataFrame) -> pl.DataFrame:
+    """Pieces of each thread's time, with the columns of `split_by_state` and these:
+
+    `line` is the innermost, and `line_id` its event. `place` is the innermost line of user code,
+    or else `line`. `call` is the library's line that the place called, or null.
+    """
+    tree, names = Tree(lines), lines["name"]
+    is_users = lines["category"] == USER_LINE
+    is_called = ~is_users & is_users.gather(tree.parents).fill_null(False)
+    calls = tree.nearest(is_users | is_called)
+    placed = lines.select(
+        "id",
+        *THREAD,
+        *intervals.TIMES,
+        line=names,
+        place=names.gather(tree.nearest(is_users)).fill_null(names),
+        call=pl.when(is_called.gather(calls)).then(names.gather(calls)),
+    )
+    return split_by_state(placed, states).rename({"id": "line_id"})
+
+
+def gil_waits(moments: pl.DataFrame) -> pl.DataFrame:
+    """Pieces of the waits for the GIL: their thread, and the `holder` with its `place`."""
+    waits = moments.filter(state="gil").select(*THREAD, "holder", *intervals.TIMES)
+    holding = moments.join(waits.select("pid", tid="holder"), THREAD, "semi")
+    axis = _OneAxis(holding)
+    cover = axis.moved(holding).select(*intervals.TIMES, "place", of=pl.struct(THREAD))
+    pieces = intervals.inside(axis.moved(waits, tid="holder"), cover.sort("start_ns"))
+    is_holders = pl.col("of") == pl.struct("pid", tid="holder")
+    return axis.moved(pieces.filter(is_holders).drop("of"), -1, tid="holder")

@@ -1,0 +1,38 @@
+"""The text of a line, if its file is here and is the one that ran."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import stat
+import tokenize
+from collections.abc import Sequence
+
+from marey.trace.stream import Process, SourceFile
+
+_LARGEST_FILE = 16 << 20
+
+
+@functools.lru_cache(maxsize=64)
+def _lines_of(path: str, identity: tuple[int, int]) -> list[str]:
+    with tokenize.open(path) as file:
+        return file.read().split("\n")
+
+
+def unchanged_lines(file: SourceFile) -> list[str]:
+    """Empty unless it is a Python file with the size and the time of change that were recorded."""
+    with contextlib.suppress(OSError, ValueError, SyntaxError):
+        found = os.stat(file.path)
+        is_python = os.path.realpath(file.path).endswith(".py") and stat.S_ISREG(found.st_mode)
+        identity = (found.st_size, found.st_mtime_ns)
+        if is_python and identity == (file.size, file.changed_ns) and file.size <= _LARGEST_FILE:
+            return _lines_of(file.path, identity)
+    return []
+
+
+def source_at(location: str, processes: Sequence[Process]) -> str | None:
+    name, _, number = location.rpartition(":")
+    file = next((it.source_files[name] for it in processes if name in it.source_files), None)
+    lines = unchanged_lines(file) if file and number.isdecimal() else []
+    return lines[int(number) - 1].strip() if lines and 0 < int(number) <= len(lines) else None

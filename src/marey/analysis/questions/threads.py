@@ -1,0 +1,79 @@
+"""Each thread's steady time by state, and what its longest waits were for.
+
+The kernel counts the time on a core and the time waiting for one. The samples share out the rest.
+"""
+
+from __future__ import annotations
+
+import polars as pl
+
+from marey.analysis.model.cpu_time import with_counted_times
+from marey.analysis.model.moments import BLOCKED, STATES, THREAD, gil_waits, location_of
+from marey.analysis.model.rank import Rank
+from marey.analysis.model.steady_time import with_steady_part
+from marey.analysis.questions.lines import NO_SAMPLES, most_of
+from marey.analysis.questions.question import Question
+from marey.trace.errors import NoDataError
+
+_SAMPLED = ("gil", *BLOCKED, "unknown")
+_TIME = pl.col("steady_ns")
+
+
+def _by_state(rank: Rank) -> pl.DataFrame:
+    states = with_steady_part(with_counted_times(rank.states), rank).filter(_TIME > 0)
+    steady_share = _TIME / pl.col("duration_ns")
+    sums = states.group_by(THREAD).agg(
+        *((_TIME * (pl.col("name") == it)).sum().alias(f"{it}_ns") for it in _SAMPLED),
+        time_ns=_TIME.sum(),
+        running_ns=(pl.col("cpu_ns") * steady_share).sum(),
+        core_ns=(pl.col("core_ns") * steady_share).sum(),
+    )
+    running_ns = pl.min_horizontal("running_ns", "time_ns")
+    rest_ns = (pl.col("time_ns") - running_ns - pl.col("core_ns")).clip(0)
+    sampled_ns = pl.sum_horizontal(f"{it}_ns" for it in _SAMPLED)
+    shared = sums.with_columns(
+        *(pl.col(f"{it}_ns") * rest_ns / sampled_ns.clip(1) for it in _SAMPLED),
+        running_ns=running_ns,
+    ).cast({f"{it}_ns": pl.Int64 for it in ("running", *_SAMPLED)})
+    # This also gets what a virtual machine's host took, which the kernel does not count.
+    return shared.with_columns(core_ns=pl.col("time_ns") - pl.col("running_ns") - sampled_ns)
+
+
+def _longest(pieces: pl.DataFrame, *columns: str) -> pl.DataFrame:
+    sums = pieces.filter(_TIME > 0).group_by(*THREAD, what=pl.struct(columns)).agg(_TIME.sum())
+    return sums.group_by(THREAD).agg(most_of("what")).unnest("what")
+
+
+def threads(rank: Rank) -> pl.DataFrame:
+    if not rank.has_lines:
+        raise NoDataError(NO_SAMPLES)
+    blocked = with_steady_part(rank.moments.filter(pl.col("state").is_in(BLOCKED)), rank)
+    waits = _longest(blocked, "place", "target")
+    holders = _longest(with_steady_part(gil_waits(rank.moments), rank), "holder", "place")
+    names = pl.DataFrame(
+        [(it.pid, tid, name) for it in rank.processes for tid, name in it.thread_names.items()],
+        {"pid": pl.Int64, "tid": pl.Int64, "thread": pl.String},
+        orient="row",
+    ).unique(THREAD)
+    table = (
+        _by_state(rank)
+        .join(names, THREAD, "left")
+        .join(waits, THREAD, "left")
+        .join(holders.rename({"place": "held_at"}), THREAD, "left")
+        .join(names.rename({"tid": "holder", "thread": "holder_name"}), ["pid", "holder"], "left")
+        .join(rank.idle_threads.with_columns(is_idle=True), THREAD, "left")
+    )
+    work_ns = pl.col("running_ns") + pl.col("core_ns") + pl.col("gil_ns")
+    return table.sort(pl.col("is_idle").fill_null(False), -work_ns, *THREAD).select(
+        *THREAD,
+        "thread",
+        *(f"{state}_ns" for state in STATES),
+        unknown_ns=pl.when(pl.col("unknown_ns").sum() > 0).then("unknown_ns"),
+        wait_location=location_of(pl.col("place")),
+        wait_target="target",
+        gil_holder=pl.coalesce("holder_name", pl.col("holder").cast(pl.String)),
+        gil_holder_location=location_of(pl.col("held_at")),
+    )
+
+
+QUESTION = Question(threads)

@@ -1,0 +1,61 @@
+"""Draws a rank's hottest lines, with what their threads were doing and their text."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from rich.console import RenderableType
+from rich.text import Text
+
+from marey.analysis.model.moments import STATES
+from marey.base.messages import printable
+from marey.base.units import format_duration
+from marey.report.terminal.layout import TextTable
+
+_MOST_ROWS = 6
+_LEAST_SHARE_OF_A_ROW, _LEAST_SHARE_OF_A_STATE, _LEAST_SHARE_BLOCKING = 0.01, 0.2, 0.05
+_LONGEST_TEXT = 100
+_WORDS = {
+    "gil": "waiting for the GIL",
+    "core": "waiting for a core",
+    "lock": "waiting for a lock",
+    "io": "waiting for I/O",
+    "sleep": "asleep",
+    "unknown": "in an unknown state",
+}
+
+
+def describe_state(state: str, target: str | None) -> str:
+    if target and state in ("io", "lock", "sleep"):
+        return f"waiting for {target}"
+    return _WORDS.get(state, state)
+
+
+def _states(row: Mapping[str, Any]) -> str:
+    shares = {state: row[f"{state}_ns"] / row["rolled_up_ns"] for state in STATES}
+    large = [it for it in STATES if shares[it] >= _LEAST_SHARE_OF_A_STATE]
+    large.sort(key=lambda state: -shares[state])
+    if len(large) == 1:
+        return describe_state(large[0], row["target"])
+    return ", ".join(f"{shares[it]:.0%} {describe_state(it, row['target'])}" for it in large[:2])
+
+
+def line_parts(lines: list[Mapping[str, Any]]) -> Iterator[RenderableType]:
+    whole_ns = sum(row["rolled_up_ns"] for row in lines)
+    hot = [row for row in lines if row["rolled_up_ns"] > _LEAST_SHARE_OF_A_ROW * whole_ns]
+    if not hot:
+        return
+    titles = ("Time", "Hot lines, with their libraries", "Mostly", "")
+    table = TextTable(titles, [True, False, False, False], title_style="dim")
+    for row in hot[:_MOST_ROWS]:
+        place = f"{row['location']} in {row['function']}"
+        text = (row["text"] or "")[:_LONGEST_TEXT]
+        table.add_row(format_duration(row["rolled_up_ns"]), place, _states(row), text)
+    yield ""
+    yield table
+    hog = max(lines, key=lambda row: row["blocking_ns"])
+    if hog["blocking_ns"] > _LEAST_SHARE_BLOCKING * whole_ns:
+        waited = format_duration(hog["blocking_ns"])
+        note = f"Other threads waited {waited} for the GIL while {hog['location']} held it."
+        yield Text(printable(note), "dim")

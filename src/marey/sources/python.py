@@ -1,0 +1,81 @@
+"""Python code: sampled stacks, or every call."""
+
+from __future__ import annotations
+
+import functools
+import os
+import sys
+
+from marey import _native
+from marey.base.processes import own_start_ns
+from marey.capture import lifecycle
+from marey.capture.process_file import ProcessFile
+from marey.capture.source import Source
+from marey.patching.callbacks import hook_calls
+from marey.patching.hooks import SharedHook
+
+
+def _report_displaced() -> None:
+    lifecycle.report_to_all(
+        "calls_missed",
+        "Python calls are missing from when the program took every id of sys.monitoring. "
+        'Use python="sample".',
+    )
+
+
+def _report_unhooked_threads(file: ProcessFile) -> None:
+    if sys.version_info < (3, 12) and (count := _native.count_unhooked_threads()):
+        file.report(
+            "calls_missed",
+            "Python calls are missing on threads where another profiler took Python 3.11's one "
+            'profile hook. Use python="sample", or Python 3.12 or later.',
+            count,
+        )
+
+
+@functools.cache  # A forked child runs the code that its parent imported.
+def _python_started_ns() -> int:
+    """No source file was read before this. The kernel rounds a process's start down to a tick."""
+    return own_start_ns() + 10**9 // os.sysconf("SC_CLK_TCK")
+
+
+def _report_unknown_states(file: ProcessFile) -> None:
+    for name, lack in (("syscall", "what threads wait for"), ("schedstat", "waits for a core")):
+        if not os.access(f"/proc/self/task/{os.getpid()}/{name}", os.R_OK):
+            file.report(
+                "thread_states_unknown",
+                f"The samples do not show {lack}, because this system does not let a process read "
+                f"/proc/self/task/TID/{name}. Sandboxes such as gVisor have no such file.",
+            )
+            return
+
+
+_call_hook = SharedHook(lambda: hook_calls(_report_displaced))
+
+
+class PythonSource(Source):
+    event_kinds = _native.SAMPLES | _native.CALLS
+    _is_hooked = False
+
+    def kinds(self) -> int:
+        return {"sample": _native.SAMPLES, "calls": _native.CALLS}.get(self.options.python, 0)
+
+    def start(self, file: ProcessFile) -> None:
+        if self.options.python == "sample":
+            file.recorder.add_sampler()
+            file.note_python_start(_python_started_ns())
+            _report_unknown_states(file)
+
+    def set_warm(self, file: ProcessFile, is_warm: bool) -> None:
+        if is_warm and not self._is_hooked and self.options.python == "calls":
+            _call_hook.hold(self)
+            self._is_hooked = True
+        # Without the hook, calls that are still open would never be seen to return.
+        elif not is_warm and self._is_hooked and not file.recorder.holds_open_calls():
+            self.stop(file)
+
+    def stop(self, file: ProcessFile) -> None:
+        if _call_hook.is_held_by(self):
+            _report_unhooked_threads(file)
+        _call_hook.release(self)
+        self._is_hooked = False
