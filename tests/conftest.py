@@ -6,6 +6,7 @@ from support import BRIDGE_CACHE
 _JOB_VARIABLES = (
     "MAREY_",
     "KINETO_",
+    "NVTX_",
     "SLURM_",
     "TORCHELASTIC_",
     "PET_",

@@ -108,10 +108,46 @@ def test_several_optimizers_keep_their_steps_numbers_in_every_capture_of_a_kille
 
     for path, first in (("early.marey", 0), ("late.marey", 7)):
         events = marey.load(path).events
-        assert events.filter(name="Optimizer.step#Nested.step")["step"].to_list().count(50) == 2
+        assert events.filter(name="Optimizer.step#Nested.step", step=58 - first).height == 2
         marks = events.filter(name="number").drop_nulls("step")
         assert 3 < marks.height < 30
         assert marks["args"].to_list() == [f'{{"number":{first + step}}}' for step in marks["step"]]
+
+
+@pytest.mark.torch
+def test_each_turn_of_a_loop_is_one_step_whatever_its_optimizers():
+    source = """
+        import time, marey, torch
+        weights = [torch.nn.Parameter(torch.ones(1))]
+        class Subclass(torch.optim.SGD):
+            def step(self): super().step()
+        one, twin, other = torch.optim.SGD(weights), torch.optim.SGD(weights), Subclass(weights)
+        loops = {
+            "adversarial": lambda turn: (one.step(), time.sleep(0.01), twin.step()),
+            "subclass": lambda turn: other.step(),
+            "two phases": lambda turn: (one if turn < 8 else other).step(),
+        }
+        for name, update in loops.items():
+            with marey.profile(f"{name}.marey"):
+                for turn in range(12):
+                    time.sleep(0.01)
+                    update(turn)
+    """
+    run_python(source)
+
+    # The turn in which the second phase begins cannot be told from one with two optimizers.
+    for name, count in (("adversarial", 12), ("subclass", 12), ("two phases", 11)):
+        assert analyze.steps(f"{name}.marey")["step"].to_list() == list(range(count))
+        assert cli_json("summary", f"{name}.marey")["processes"][0]["steps"]["count"] == count
+
+
+def test_a_change_of_optimizer_loses_no_time_in_another_tools_trace():
+    trace = Timeline()
+    for turn in range(10):
+        name = "Adam" if turn < 6 else "SGD"
+        trace.span(f"Optimizer.step#{name}.step", 100 * turn + 90, 100 * turn + 100)
+
+    assert analyze.steps(trace.write())["duration_ns"][1:].sum() == 900 * US
 
 
 def test_shares_of_a_wrapped_ring_are_of_its_window():

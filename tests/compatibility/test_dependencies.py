@@ -16,7 +16,17 @@ LAYERS = PROJECT["tool"]["importlinter"]["contracts"][0]["layers"]
 FOUND_AT_RUN_TIME = {"torch"}
 NATIVE_ORDER = [
     *("record/python", "record/gpu", "record/interpreter", "record/hooks", "record/torch"),
-    *("record/core", "read/timeline", "read/chrome", "read/recording", "read", "write", "common"),
+    *(
+        "record/core",
+        "read/timeline",
+        "read/chrome",
+        "read/recording",
+        "read/columns",
+        "read/linker",
+        "read",
+        "write",
+        "common",
+    ),
 ]
 
 

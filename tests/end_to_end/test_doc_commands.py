@@ -52,13 +52,14 @@ def make_inputs(named):
     Path("package").mkdir()
     for script in ("train.py", "package/module.py"):
         write_script(TRAINING, script)
-    if "out.marey" in named and "run" not in named:
-        run_marey("run", "-o", "out.marey", "train.py")
+    for name in {"out.marey", "before.marey", "after.marey"} & named if "run" not in named else ():
+        run_marey("run", "-o", name, "train.py")
     ranks = Job(16 if "job/" in named else 2)
     for _ in ranks.steps(125):
         ranks.meet()
     ranks.write()
-    shutil.copytree("job", "traces")
+    for name in ("traces", "before", "after"):
+        shutil.copytree("job", name)
     for name in ("before.json", "after.json"):
         shutil.copy("job/0.json", name)
         Path(f"{name}.gz").write_bytes(gzip.compress(Path(name).read_bytes()))

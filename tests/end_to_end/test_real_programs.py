@@ -64,4 +64,4 @@ def test_a_hung_job_shows_the_rank_that_is_elsewhere_and_the_program_s_own_frame
         process["in_progress"] = [{"tid": 1, "name": None, "events": [], "frames": frames}]
     print_summary(summary, sys.stdout, detailed=1)
     text = capsys.readouterr().out
-    assert [text.count(name) for name in ("<module>", "reduce", "load")] == [0, 1, 1]
+    assert [text.count(name) for name in ("<module>", "reduce", "load")] == [1, 1, 1]

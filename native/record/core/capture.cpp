@@ -132,9 +132,13 @@ void Capture::add_worker(const char* name, BackgroundThread::Step step,
   workers_.emplace_back(name, std::move(step)).finish = std::move(finish);
 }
 
-int64_t Capture::count_call(std::string_view name) {
-  std::lock_guard lock(calls_mutex_);
-  return calls_[std::string(name)]++;
+int64_t Capture::count_optimizer_call(uintptr_t optimizer, bool is_inside_another) {
+  std::lock_guard lock(optimizers_mutex_);
+  if (!is_inside_another && !optimizers_of_step_.insert(optimizer).second) {
+    optimizers_of_step_ = {optimizer};
+    ++optimizer_step_;
+  }
+  return optimizer_step_;
 }
 
 bool Capture::start_threads() {

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <list>
-#include <map>
 #include <optional>
 
 #include "record/core/mirror.h"
@@ -90,8 +89,9 @@ class Capture {
   // Each call adds a worker, which `start_threads` starts.
   void add_worker(const char* name, BackgroundThread::Step step, std::function<void()> finish);
 
-  // How often it was called with this name before. Any thread may ask.
-  int64_t count_call(std::string_view name);
+  // The step that this call of an optimizer belongs to. A new one begins whenever an optimizer
+  // steps again, so several in one loop count once. Any thread may ask.
+  int64_t count_optimizer_call(uintptr_t optimizer, bool is_inside_another);
 
   void stop_threads();
   bool start_threads();
@@ -120,8 +120,9 @@ class Capture {
   std::list<Worker> workers_;
   BackgroundThread::Clock::time_point heartbeat_due_{}, clock_pair_due_{};
   std::atomic<bool> is_over_{false};
-  std::mutex calls_mutex_;
-  std::map<std::string, int64_t> calls_;
+  std::mutex optimizers_mutex_;
+  std::set<uintptr_t> optimizers_of_step_;
+  int64_t optimizer_step_ = 0;
   std::mutex sources_mutex_;
   uint32_t sources_ = 0;
   uint32_t paused_ = 0;

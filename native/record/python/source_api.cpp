@@ -1,6 +1,7 @@
 // The recorder's side of source_api.h.
 #include "record/python/module.h"
 #include "record/python/modules.h"
+#include "record/interpreter/own_frame.h"
 #include "record/interpreter/names.h"
 #include "record/python/observers.h"
 #include "record/interpreter/tasks.h"
@@ -51,19 +52,42 @@ MAREY_HOT Pending* lend(ThreadState& thread, const Token& token, void* observed)
   return pending;
 }
 
-// Steps are inferred from these ranges. Each says how many came before it in its capture, so that
-// whichever ones a ring has kept give the steps' numbers.
+// The optimizers whose steps the calling thread is in, innermost first. Needs no GIL.
+std::vector<const PyObject*> stepping_optimizers() {
+  constexpr const char* kWrapper = "Optimizer.profile_hook_step.<locals>.wrapper";
+  std::vector<const PyObject*> optimizers;
+  const PyThreadState* own = PyGILState_GetThisThreadState();
+  if (own == nullptr) return optimizers;
+  for (OwnFrame frame(own); frame; frame = frame.caller()) {
+    PyObject* name = frame.code() == nullptr ? nullptr : frame.code()->co_qualname;
+    if (name == nullptr || !PyUnicode_IS_ASCII(name) ||
+        std::strcmp(static_cast<const char*>(PyUnicode_DATA(name)), kWrapper) != 0) {
+      continue;
+    }
+    const PyObject* args = frame.first_argument();
+    const bool has_self = args != nullptr && PyTuple_CheckExact(args) && Py_SIZE(args) > 0;
+    optimizers.push_back(has_self ? PyTuple_GET_ITEM(args, 0) : nullptr);
+  }
+  return optimizers;
+}
+
+// Steps are inferred from these ranges. Each has its step's number in each capture, so that
+// whichever ones a ring has kept still give the right numbers.
 __attribute__((noinline)) Token begin_optimizer_step(ThreadState& thread, Source source,
                                                      const PlainName& name, FieldBuffer& fields) {
-  constexpr std::string_view kKey = "Earlier calls";
+  constexpr std::string_view kKey = "Step";
+  const auto optimizers = stepping_optimizers();
+  const uintptr_t optimizer =
+      optimizers.empty() ? name.name().key : reinterpret_cast<uintptr_t>(optimizers[0]);
   const char header[] = {static_cast<char>(ValueTag::kText), kKey.size(), 0};
   std::string& args = fields.args().append(header, sizeof header).append(kKey);
   args.append(1, static_cast<char>(ValueTag::kInteger)).append(sizeof(int64_t), '\0');
   Token token{0, routing.epoch, thread.label.serial, ++thread.next_number};
   Moment moment;
   for_each_writer(thread, captures_wanting(thread, source), [&](Writer& writer, uint32_t bit) {
-    const int64_t earlier = routing.captures[__builtin_ctz(bit)]->count_call(name.text);
-    std::memcpy(args.data() + args.size() - sizeof earlier, &earlier, sizeof earlier);
+    Capture& capture = *routing.captures[__builtin_ctz(bit)];
+    const int64_t step = capture.count_optimizer_call(optimizer, optimizers.size() > 1);
+    std::memcpy(args.data() + args.size() - sizeof step, &step, sizeof step);
     if (writer.event(RecordKind::kBegin, name.name(), token.number, fields.fields(), moment)) {
       token.captures |= bit;
     }

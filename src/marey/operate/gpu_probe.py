@@ -20,7 +20,7 @@ _TRACERS = {"cupti": "CUPTI", "roctracer": "roctracer", "rocprofiler-sdk": "rocp
 def check_gpu(name: str) -> str:
     if reason := why_no_driver(name):
         return f"unavailable: {reason}"
-    code = f"from marey.cli.gpu_probe import probe; print(probe({name!r}), flush=True)"
+    code = f"from marey.operate.gpu_probe import probe; print(probe({name!r}), flush=True)"
     try:
         child = subprocess.run(
             [sys.executable, "-P", "-c", code],

@@ -19,7 +19,7 @@ _KEYS = {
     "module_hierarchy": ("Module Hierarchy",),
     "sequence_number": ("Sequence number",),
     "forward_thread": ("Fwd thread id",),
-    "earlier_calls": ("Earlier calls",),
+    "optimizer_step": ("Step",),
     "allocator_type": ("Device Type",),
     "allocator_index": ("Device Id",),
     "address": ("Addr",),

@@ -77,7 +77,7 @@ ARGUMENT_COLUMNS: dict[str, type[pl.DataType]] = {
     "module_hierarchy": pl.String,
     "sequence_number": pl.Int64,  # Autograd's.
     "forward_thread": pl.Int64,  # Above 0 on a backward node.
-    "earlier_calls": pl.Int64,  # Of an optimizer's step, in the whole capture.
+    "optimizer_step": pl.Int64,  # The step that an optimizer's call belongs to.
     "allocator_type": pl.Int64,  # torch's number for the kind of device.
     "allocator_index": pl.Int64,
     "address": pl.Int64,

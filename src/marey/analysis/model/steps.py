@@ -37,20 +37,27 @@ def inferred(events: pl.DataFrame, processes: Sequence[Process]) -> pl.DataFrame
     calls = events.filter(IS_OPTIMIZER_STEP, pl.col("tid").is_not_null(), "finished")
     of_pid = {process.pid: process for process in processes}
     ranges = [_ranges(own, of_pid[own["pid"][0]]) for own in calls.partition_by("pid")]
-    return pl.concat(ranges).select(events.columns).sort("start_ns", "pid") if ranges else calls
+    return (
+        pl.concat(it.select(events.columns) for it in ranges).sort("start_ns", "pid")
+        if ranges
+        else calls
+    )
 
 
 def _ranges(calls: pl.DataFrame, process: Process) -> pl.DataFrame:
-    calls = intervals.outermost(calls)
-    # Of several optimizers, the one that runs most often, and last.
-    counts = calls.group_by("name").agg(pl.len(), pl.col("start_ns").min())
-    calls = calls.filter(name=counts.sort("len", "start_ns")["name"][-1])
-    until_next = pl.col("start_ns").shift(-1) - pl.col("end_ns")
-    neighbours = pl.min_horizontal(until_next.shift(), until_next.shift(-1))
-    is_followed = (until_next < _BACK_TO_BACK * neighbours) & (until_next < pl.col("duration_ns"))
-    calls = calls.filter(~is_followed.fill_null(False))
-    number = pl.int_range(pl.len(), dtype=pl.Int64) + _steps_overwritten(calls, process)
-    ranges = calls.with_columns(
+    calls = with_arguments(intervals.outermost(calls), "optimizer_step")
+    if calls["optimizer_step"].has_nulls():
+        calls = _numbered_by_name(calls)
+    number = pl.col("optimizer_step")
+    # A step ends with its first optimizer's call, and with those that follow at once.
+    since_last = pl.col("start_ns") - pl.col("end_ns").shift()
+    period = (calls["end_ns"][-1] - calls["start_ns"][0]) / max(
+        calls["optimizer_step"].n_unique() - 1, 1
+    )
+    is_later = ~number.is_first_distinct() & (since_last > _BACK_TO_BACK * period)
+    ends = calls.with_columns(later=is_later).filter(pl.col("later").cum_sum().over(number) == 0)
+    ends = ends.filter(number.is_last_distinct())
+    ranges = ends.with_columns(
         start_ns=pl.col("end_ns").shift(fill_value=min(process.start_ns, calls["start_ns"][0])),
         id=pl.lit(None, pl.Int64),
         parent_id=pl.lit(None, pl.Int64),
@@ -60,17 +67,26 @@ def _ranges(calls: pl.DataFrame, process: Process) -> pl.DataFrame:
         self_ns=pl.lit(0, pl.Int64),
         args=pl.lit("{}"),
     ).with_columns(duration_ns=intervals.LENGTH)
-    # Step 0 begins with the process. The first that a ring has kept began at an unknown time.
-    return ranges.slice(1) if process.overwritten_ns else ranges
+    # Step 0 begins with the process. The first that a ring has kept began at an unknown time,
+    # and so did the second if the first may have lost one of several calls.
+    return ranges.slice(1 + (calls.height > ends.height)) if process.overwritten_ns else ranges
 
 
-def _steps_overwritten(calls: pl.DataFrame, process: Process) -> int:
-    """The recorder counts each name's calls. A step has several if optimizers share a class."""
-    earlier = with_arguments(calls, "earlier_calls")["earlier_calls"]
-    if not process.overwritten_ns or earlier.has_nulls():
-        return 0
-    calls_a_step = earlier.diff().drop_nulls().mode().min() or 1
-    return int(earlier[0] // calls_a_step)
+def _numbered_by_name(calls: pl.DataFrame) -> pl.DataFrame:
+    """The recorder's rule, for a trace in which only their names tell optimizers apart."""
+    calls = calls.with_columns(
+        until_next=(pl.col("start_ns").shift(-1) - pl.col("end_ns")).over("name")
+    )
+    until_next = pl.col("until_next")
+    neighbours = pl.min_horizontal(until_next.shift(), until_next.shift(-1)).over("name")
+    is_followed = (until_next < _BACK_TO_BACK * neighbours) & (until_next < pl.col("duration_ns"))
+    calls = calls.filter(~is_followed.fill_null(False))
+    numbers: list[int] = []
+    stepped: set[str] = set()
+    for name in calls["name"]:
+        numbers.append((numbers[-1] if numbers else 0) + (name in stepped))
+        stepped = {name} if name in stepped else {name, *stepped}
+    return calls.with_columns(optimizer_step=pl.Series(numbers, dtype=pl.Int64))
 
 
 def label_steps(events: pl.DataFrame, steps: pl.DataFrame) -> pl.DataFrame:
