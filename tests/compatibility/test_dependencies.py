@@ -16,14 +16,11 @@ LAYERS = PROJECT["tool"]["importlinter"]["contracts"][0]["layers"]
 FOUND_AT_RUN_TIME = {"torch"}
 NATIVE_ORDER = [
     *(
-        "record/python",
-        "record/gpu",
-        "record/sampler",
-        "record/interpreter",
-        "record/hooks",
-        "record/torch",
+        f"record/{it}"
+        for it in ("python", "gpu", "sampler", "interpreter", "hooks", "torch", "core")
     ),
-    *("record/core", "read/timeline", "read/chrome", "read/recording", "read", "write", "common"),
+    *(f"read/{it}" for it in ("timeline", "chrome", "recording", "columns", "linker")),
+    *("read", "write", "common"),
 ]
 
 

@@ -87,7 +87,7 @@ ARGUMENT_COLUMNS: dict[str, type[pl.DataType]] = {
     "core_ns": pl.Int64,
     "holder": pl.Int64,  # The thread that had the GIL.
     "target": pl.String,  # The file or the kind of socket that was waited for.
-    "earlier_calls": pl.Int64,  # Of an optimizer's step, in the whole capture.
+    "optimizer_step": pl.Int64,  # The step that an optimizer's call belongs to.
     "allocator_type": pl.Int64,  # torch's number for the kind of device.
     "allocator_index": pl.Int64,
     "address": pl.Int64,
