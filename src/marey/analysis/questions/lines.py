@@ -52,7 +52,7 @@ def hot_lines(rank: Rank, limit: int | None = None) -> pl.DataFrame:
     parts = (
         moments.group_by("line").agg(self_ns=_TIME.sum()),
         _totals(rank, moments),
-        held.group_by(line="place").agg(blocking_ns=_TIME.sum()),
+        held.group_by(line="place").agg(held_gil_ns=_TIME.sum()),
         _leading(moments, "call"),
         _leading(moments, "target"),
     )
@@ -70,7 +70,7 @@ def hot_lines(rank: Rank, limit: int | None = None) -> pl.DataFrame:
             function_of(pl.col("line")).alias("function"),
             *times,
             *(f"{state}_ns" for state in STATES),
-            "blocking_ns",
+            "held_gil_ns",
             "start_up_ns",
             "target",
             library_call=pl.col("call").str.replace(r"\(\d+\): ", ": "),

@@ -54,8 +54,8 @@ def line_parts(lines: list[Mapping[str, Any]]) -> Iterator[RenderableType]:
         table.add_row(format_duration(row["rolled_up_ns"]), place, _states(row), text)
     yield ""
     yield table
-    hog = max(lines, key=lambda row: row["blocking_ns"])
-    if hog["blocking_ns"] > _LEAST_SHARE_BLOCKING * whole_ns:
-        waited = format_duration(hog["blocking_ns"])
+    hog = max(lines, key=lambda row: row["held_gil_ns"])
+    if hog["held_gil_ns"] > _LEAST_SHARE_BLOCKING * whole_ns:
+        waited = format_duration(hog["held_gil_ns"])
         note = f"Other threads waited {waited} for the GIL while {hog['location']} held it."
         yield Text(printable(note), "dim")
