@@ -20,12 +20,16 @@ def changes(a, b):
     return {(kind, name, side): (a / US, b / US) for kind, name, side, a, b in rows}
 
 
-def stepping(durations, first=1, rank=None):
+def stepping(durations, first=1, rank=None, between=0):
     trace, start = Kineto(rank), 0
     for number, duration in enumerate(durations, first):
         trace.step(number, start, duration)
         trace.operator("aten::mm", start + 1, duration / 2)
         start += duration
+        if between:
+            trace.add("user_annotation", "next_batch", start, between)
+            trace.work("scale", start + 5, between / 10, trace.call(start + 1))
+            start += between
     return trace
 
 
@@ -110,6 +114,31 @@ def test_the_start_up_and_the_stub_after_the_last_step_are_left_out():
     assert changes(a, stepping([1000, 1000]).write("b.json")) == {}
 
 
+def test_the_time_between_steps_counts():
+    a = stepping([10_000] * 20, between=200).write("a.json")
+    b = stepping([10_000] * 20, between=30_000).write("b.json")
+    gate(a, b, 3)
+    found = changes(a, b)
+    assert found["step", "elapsed", "host"] == (10_200, 40_000)
+    assert found["span", "next_batch", "host"] == (199, 29_999)
+    assert found["step", "device work", "device"] == (20, 3000)
+    assert [each["code"] for each in cli_json("summary", b)["findings"]][:1] == ["input_bound"]
+    assert changes(stepping([10_000] * 3, between=30_000).write("short.json"), b) == {}
+
+
+@pytest.mark.parametrize(("second", "file"), [(8, "1.json"), (4, "2.json")])
+def test_time_that_was_not_recorded_does_not_count(second, file):
+    traces = {"1.json": Kineto(), "2.json": Kineto()}
+    for name, first, start in (("1.json", 1, 0), (file, second, 90_000)):
+        for place in range(3):
+            traces[name].step(first + place, start + 1000 * place, 1000)
+    Path("job").mkdir()
+    for name in {"1.json", file}:
+        Path("job", name).write_text(json.dumps({"traceEvents": traces[name].events}))
+    row = elapsed("job", "job")
+    assert (row["a_runs"], row["a_count"], row["a_ns"]) == (1, 6, 1000 * US)
+
+
 def test_steps_that_share_a_number_are_each_a_step():
     trace = Kineto()
     for place, number in enumerate((1, 2, 1, 2)):
@@ -178,6 +207,46 @@ def test_one_slow_step_hides_no_slowdown():
     assert "The median of elapsed grew" in gate(jittered(1, 40), slower, 3)
 
 
+@pytest.mark.parametrize("place", [0, 15, 29])
+@pytest.mark.parametrize("after", [[1060] * 30, [1500] * 30, stalling([1000] * 30, 4, 1000)])
+def test_a_stray_step_in_the_baseline_does_not_pass_a_slower_job(place, after):
+    before = jittered(1, 30)
+    before[place] = 31_000
+    a = stepping(before, first=2).write("a.json")
+    assert "Record more steps" in gate(a, after, 4)
+    gate(a, a, 0, "0%")
+
+
+@pytest.mark.parametrize("runs", [1, 3, 10])
+def test_a_stray_run_in_the_baseline_does_not_pass_a_slower_job(runs):
+    verdict = gate(repeated("a", 1000, 1000, 2000), repeated("b", *[1070] * runs), 4)
+    assert ("Record more runs" in verdict) == (runs > 1)
+    gate("a", "a", 0, "0%")
+
+
+@pytest.mark.parametrize("stalls", [[10], [10, 30]])
+def test_a_stall_in_every_run_is_no_noise(stalls):
+    for run in range(3):
+        durations = jittered(run, 40)
+        for place in stalls:
+            durations[place] += 10_000
+        stepping(durations).write(f"b/{run}.json")
+    gate(repeated("a", 1000, 1000, 1000), "b", 3)
+
+
+def test_a_drift_is_no_noise():
+    def drifting(seed, count):
+        return [each + 50 * place for place, each in enumerate(jittered(seed, count, spread=0.05))]
+
+    gate(jittered(1, 40), drifting(2, 40), 3)
+    gate(drifting(3, 20), drifting(2, 40), 4)
+
+
+def test_a_job_that_is_no_slower_passes():
+    gate(jittered(1, 60, spread=0.03), jittered(2, 60, spread=0.03), 0)
+    gate(repeated("a", 990, 1000, 1010), repeated("b", 1000, 1010, 1020), 0)
+
+
 @pytest.mark.parametrize("seed", range(8))
 def test_scattered_steps_fail_the_gate_only_if_the_job_is_slower(seed):
     a = stepping(jittered(seed, 60, spread=0.1)).write("a.json")
@@ -189,6 +258,8 @@ def test_scattered_steps_fail_the_gate_only_if_the_job_is_slower(seed):
 def test_a_busy_machine_is_no_slowdown():
     quiet = jittered(1, 60)
     gate(quiet, [*jittered(2, 20), *jittered(3, 20, 2000), *jittered(4, 20)], 4)
+    for calm in (12, 30, 40):
+        gate(quiet, [*jittered(2, calm), *jittered(3, 60 - calm, 2000)], 4)
     # Nearly every step had to share its core.
     gate(quiet, [*jittered(2, 25, 1800, 0.1), 1000, *jittered(3, 34, 1800, 0.1)], 4)
 

@@ -11,8 +11,8 @@ from marey.analysis.model.window import between_windows, window_of
 
 
 def steady_time(host: Host) -> pl.DataFrame:
-    """A cover: the steady steps. Or else, with a null `step`, the time of work outside imports."""
-    if (later := steps.steady(host.steps)).height:
+    """A cover: a row a steady step. Or else, with a null `step`, the work outside imports."""
+    if (later := steps.steady(_until_the_next(host))).height:
         return intervals.outermost(later.select("step", *intervals.TIMES))
     period, categories = window_of(host.process), host.events["category"]
     imports = intervals.union(host.named(kinds.IMPORT))
@@ -28,6 +28,14 @@ def steady_time(host: Host) -> pl.DataFrame:
             period, intervals.between(timed["start_ns"].sort()[0], intervals.FOREVER)
         )
     return intervals.outside(period, imports).with_columns(step=pl.lit(None, pl.Int64))
+
+
+def _until_the_next(host: Host) -> pl.DataFrame:
+    """The steps, each ending where the next begins if all the time up to there was recorded."""
+    after = host.steps.select(start_ns="end_ns", end_ns=pl.col("start_ns").shift(-1).fill_null(0))
+    is_recorded = intervals.overlap_ns(after, between_windows([host.process])) == 0
+    next_ns = pl.when(is_recorded, pl.col("step").diff().shift(-1) <= 1).then(after["end_ns"])
+    return host.steps.with_columns(end_ns=pl.max_horizontal("end_ns", next_ns))
 
 
 def start_up_and_shutdown(host: Host) -> pl.DataFrame:

@@ -58,7 +58,7 @@ def diff(
         typer.Option(
             metavar="PERCENT",
             help="Exit with 3 if the mean step, or its device work, grew by more than this, as in "
-            "5%. Exit with 4 if that is within the noise, or if one side lacks data.",
+            "5%. Exit with 4 if the noise leaves that open, or if one side lacks data.",
         ),
     ] = None,
     page: Annotated[

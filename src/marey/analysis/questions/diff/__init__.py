@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from statistics import fmean, stdev
 from typing import Any, NamedTuple
 
@@ -125,8 +124,11 @@ def _step_row(a: Side, b: Side, name: str, where: str) -> dict[str, Any]:
     for letter, side in (("a", a), ("b", b)):
         row |= {f"{letter}_{key}": value for key, value in _figures(side, where).items()}
     series = [[_series(run, where) for run in side.runs] for side in (a, b)]
+    # One measurement, given twice, cannot differ from itself by chance.
+    is_same = len(a.runs) == len(b.runs) and all(map(pl.DataFrame.equals, *series))
     for key, scatter_of in _NOISES.items():
-        row[key] = math.ceil(noise.noise_ns(*(list(map(scatter_of, runs)) for runs in series)))
+        scatters = (list(map(scatter_of, runs)) for runs in series)
+        row[key] = 0 if is_same else round(noise.noise_ns(*scatters))
     return row
 
 

@@ -16,31 +16,35 @@ class Verdict(NamedTuple):
 
 def judge(comparison: Comparison, allowed: Fraction) -> Verdict:
     rows = comparison.table.filter(IS_STEP).to_dicts()
-    limit, changes = f"{float(100 * allowed):g}%", "; ".join(map(_change, rows))
-    over = [row for row in rows if row["change_ns"] > allowed * row["a_ns"]]
+    changes = "; ".join(map(_change, rows))
+    slower = f"more than {float(100 * allowed):g}% slower than A"
     if comparison.gaps:
         return Verdict(
             "undecided",
             f"cannot tell whether B is slower, because {', and '.join(comparison.gaps)}. "
             f"Record both in the same way. As they are, {changes}.",
         )
-    if not over:
-        return Verdict("passed", f"B is not more than {limit} slower than A: {changes}.")
+    # Half the noise is over a standard error, which is how far one stray step or run moves a mean.
+    if all(2 * (allowed * row["a_ns"] - row["change_ns"]) >= row["noise_ns"] for row in rows):
+        return Verdict("passed", f"B is not {slower}: {changes}.")
+    over = [row for row in rows if row["change_ns"] > allowed * row["a_ns"]]
     if any(row["change_ns"] > row["noise_ns"] for row in over):
-        return Verdict("slower", f"B is more than {limit} slower than A: {changes}.")
+        return Verdict("slower", f"B is {slower}: {changes}.")
     # A stray slow step adds more to the mean's noise than to the mean, and must hide no slowdown.
     for row in over:
         rise_ns = row["b_median_ns"] - row["a_median_ns"]
         if rise_ns > max(allowed * row["a_median_ns"], row["median_noise_ns"]):
             return Verdict(
                 "slower",
-                f"B is more than {limit} slower than A: {changes}. The median of {row['name']} "
+                f"B is {slower}: {changes}. The median of {row['name']} "
                 f"grew by {format_duration(rise_ns)}, which is beyond its own noise.",
             )
+    is_repeated = rows[0]["a_runs"] > 1 and rows[0]["b_runs"] > 1
+    more = "runs" if is_repeated else "steps, or give a folder of repeated runs for each side"
     return Verdict(
         "undecided",
-        f"cannot tell whether B is slower, because the change is over {limit} but within the "
-        f"noise: {changes}. Record more steps, or give a folder of repeated runs for each side.",
+        f"cannot tell whether B is {slower}, because both answers are within the noise: "
+        f"{changes}. Record more {more}.",
     )
 
 

@@ -1,8 +1,8 @@
 """How far apart the typical steps of two sides may be when both ran the same job.
 
-Steps are no independent samples: a machine is busy for a while, and a job may stall on a schedule.
-So what repeats with a period is taken out first, as a property of the job, and the rest is judged
-by the means of a few long stretches. Only repeated runs show how much whole runs differ.
+Repeated runs show it directly. With one run a side it is estimated from the steps, which are no
+independent samples: a machine is busy for a while, and a job may stall on a schedule or drift. So a
+period and a drift are taken out as properties of the job, and the rest is judged in long stretches.
 """
 
 from __future__ import annotations
@@ -19,6 +19,8 @@ ASSUMED_NOISE = 0.1
 
 _STRETCHES = 5
 _SHORT_PERIODS, _LONG_PERIODS, _LEAST_REPEATS = range(1, 13), 3, 3
+# A sudden change of speed, as on a busy machine, correlates with the step by 0.87 at most.
+_DRIFT_CORRELATION, _FEWEST_DRIFTING = 0.95, 10
 # Student's t, exceeded once in a hundred times, from these degrees of freedom on.
 _T_99 = {1: 31.82, 2: 6.96, 3: 4.54, 4: 3.75, 5: 3.36, 6: 3.14, 8: 2.90, 12: 2.68, 30: 2.46}
 
@@ -34,6 +36,8 @@ class RunScatter(NamedTuple):
     jitter_ns: float = 0  # The steps' median distance from what is usual for them.
     delay_ns: float = 0  # How much slower the median step is than the fastest.
     cut_ns: float = 0  # How far the mean is off because the run ends in the middle of a period.
+    drift_ns: float = 0  # How much each step differs from the one before, if that is steady.
+    middle: float = 0  # The mean of the steps' numbers.
 
 
 def scatter_of_mean(steps: pl.DataFrame) -> RunScatter:
@@ -41,6 +45,7 @@ def scatter_of_mean(steps: pl.DataFrame) -> RunScatter:
     mean_ns, count = steps.select(_TIME.mean()).item(), steps.height
     if count < 2:
         return RunScatter(mean_ns)
+    steps, drift_ns, middle = _without_drift(steps)
     phase = _STEP % (period := _period_of(steps))
     rest = steps.select(_TIME - _TIME.mean().over(phase))
     means = _of_stretches(rest, _TIME.mean())
@@ -52,6 +57,8 @@ def scatter_of_mean(steps: pl.DataFrame) -> RunScatter:
         rest.select(_JITTER).item(),
         rest.select(_DELAY).item(),
         abs(of_whole_periods - mean_ns),
+        drift_ns,
+        middle,
     )
 
 
@@ -60,6 +67,16 @@ def scatter_of_median(steps: pl.DataFrame) -> RunScatter:
     if len(medians := _of_stretches(steps, _TIME.median())) < 2:
         return RunScatter(median_ns)
     return RunScatter(median_ns, variance(medians) / len(medians), len(medians) - 1, *unrest)
+
+
+def _without_drift(steps: pl.DataFrame) -> tuple[pl.DataFrame, float, float]:
+    """Also gives `drift_ns` and `middle`."""
+    is_drift = (pl.corr(_STEP, _TIME).fill_nan(0).abs() > _DRIFT_CORRELATION) & (
+        pl.len() >= _FEWEST_DRIFTING
+    )
+    slope = pl.when(is_drift).then(pl.cov(_STEP, _TIME) / _STEP.var()).otherwise(0)
+    drift_ns, middle = steps.select(slope.alias("slope"), _STEP.mean()).row(0)
+    return steps.with_columns(_TIME - drift_ns * (_STEP - middle)), abs(drift_ns), middle
 
 
 def _of_stretches(steps: pl.DataFrame, figure: pl.Expr) -> list[float]:
@@ -87,22 +104,25 @@ def _period_of(steps: pl.DataFrame) -> int:
 
 def noise_ns(a: Sequence[RunScatter], b: Sequence[RunScatter]) -> float:
     """Each side has one or more runs."""
-    sides = (a, b)
-    of_steps = _margin(
-        sum(run.variance / len(runs) ** 2 for runs in sides for run in runs),
-        sum(run.freedom for runs in sides for run in runs),
-    )
-    cut_ns = sum(fmean(run.cut_ns for run in runs) for runs in sides)
-    if freedom := len(a) + len(b) - 2:
-        figures = ([run.typical_ns for run in runs] for runs in sides)
-        squares = sum(variance(each) * (len(each) - 1) for each in figures if len(each) > 1)
-        of_runs = _margin(squares / freedom * (1 / len(a) + 1 / len(b)), freedom)
-        return max(of_steps, of_runs) + cut_ns
-    if not (a[0].freedom and b[0].freedom):
-        return max(of_steps, ASSUMED_NOISE * a[0].typical_ns) + cut_ns
+    # Runs of one job differ if they cover different parts of its period or of its drift.
+    apart = abs(fmean(run.middle for run in a) - fmean(run.middle for run in b))
+    unequal_ns = sum(fmean(run.cut_ns for run in runs) for runs in (a, b))
+    unequal_ns += apart * max(run.drift_ns for run in (*a, *b))
+    return unequal_ns + (_of_runs(a, b) if len(a) + len(b) > 2 else _of_steps(a[0], b[0]))
+
+
+def _of_runs(a: Sequence[RunScatter], b: Sequence[RunScatter]) -> float:
+    """A side of one run is taken to scatter as the other does."""
+    of_each = [variance(run.typical_ns for run in runs) for runs in (a, b) if len(runs) > 1]
+    return _margin(of_each[0] / len(a) + of_each[-1] / len(b), len(a) + len(b) - 2)
+
+
+def _of_steps(a: RunScatter, b: RunScatter) -> float:
+    margin_ns = _margin(a.variance + b.variance, a.freedom + b.freedom)
+    if not (a.freedom and b.freedom):
+        return max(margin_ns, ASSUMED_NOISE * a.typical_ns)
     # What moves single steps can as well move a whole run.
-    jitter_ns = (a[0].jitter_ns + b[0].jitter_ns) / 2
-    return max(of_steps, jitter_ns) + _extra_delay_ns(*sorted((a[0], b[0]))) + cut_ns
+    return max(margin_ns, (a.jitter_ns + b.jitter_ns) / 2) + _extra_delay_ns(*sorted((a, b)))
 
 
 def _extra_delay_ns(fast: RunScatter, slow: RunScatter) -> float:

@@ -21,6 +21,7 @@ from marey.trace.stream import DEVICE_WORK, IS_OWN_WORK, SAMPLE_LANE, EventStrea
 KEYS = ("kind", "name", "side")
 AMOUNTS = ("count", "time_ns", "total_ns")
 
+_NEARLY_ALL = 0.99
 _COLUMNS = {**dict.fromkeys(KEYS, pl.String), **dict.fromkeys(AMOUNTS, pl.Float64)}
 _KIND = pl.col("category").replace({"cpu_op": "operator", "user_annotation": "span", "": "event"})
 _IS_WORK = pl.col("category").is_in(DEVICE_WORK)
@@ -54,8 +55,8 @@ def reduce_rank(stream: EventStream, processes: list[Process]) -> RankTimes | No
     if (host := main_host(rank)) is None:
         return None
     is_start_up = host.steps.height > 0 and steady(host.steps).is_empty()
-    periods = host.steps.select("step", *intervals.TIMES) if is_start_up else steady_time(host)
-    steps, work_steps = _steps(rank, host, periods)
+    periods = host.steps.select("step", *intervals.TIMES) if is_start_up else _periods(host)
+    steps, work_steps = _steps(rank, periods)
     cover, is_compared = intervals.union(periods), work_steps.is_not_null()
     tables = [
         _on_host(rank, cover),
@@ -75,18 +76,22 @@ def reduce_rank(stream: EventStream, processes: list[Process]) -> RankTimes | No
     )
 
 
-def _steps(rank: Rank, host: Host, periods: pl.DataFrame) -> tuple[pl.DataFrame, pl.Series]:
+def _periods(host: Host) -> pl.DataFrame:
+    """If time passes between steps, one that no other follows lacks that part, and is left out."""
+    periods = steady_time(host)
+    whole = periods.filter(pl.col("end_ns") == pl.col("start_ns").shift(-1), host.steps.height > 0)
+    in_range = intervals.overlap_ns(whole, intervals.union(host.steps)) / intervals.LENGTH
+    return whole if whole.select(in_range.median() < _NEARLY_ALL).item() else periods
+
+
+def _steps(rank: Rank, periods: pl.DataFrame) -> tuple[pl.DataFrame, pl.Series]:
     """The steps' times, and for each event the row of its step if it is device work of one."""
-    events = rank.events.select("pid", "step", "start_ns", work_ns=DEVICE_NS, is_work=_IS_WORK)
-    is_meanwhile = pl.lit(intervals.holds(periods, events["start_ns"]))
-    row: pl.Expr
+    events = rank.events.select(work_ns=DEVICE_NS, is_work=_IS_WORK)
+    launch_ns = rank.events["launch_ns"].fill_null(rank.events["start_ns"])
+    is_meanwhile = pl.lit(intervals.holds(periods, launch_ns))
     if periods["step"].count():
         steps = periods.select("step", host=intervals.LENGTH)
-        # Work goes with the step that launched it. Other processes, with no steps, go by the time.
-        numbers = steps.with_row_index().unique("step")
-        by_step = pl.col("step").replace_strict(numbers["step"], numbers["index"], default=None)
-        begun = pl.lit(periods["start_ns"].search_sorted(events["start_ns"], "right"))
-        row = pl.when(pid=host.process.pid).then(by_step).when(is_meanwhile).then(begun.clip(1) - 1)
+        row = pl.when(is_meanwhile).then(periods["end_ns"].search_sorted(launch_ns, "right"))
     else:
         steps = periods.select(step=pl.lit(None, pl.Int64), host=intervals.LENGTH.sum())
         row = pl.when(is_meanwhile).then(0)
