@@ -240,6 +240,10 @@ def test_a_drift_is_no_noise():
 
     gate(jittered(1, 40), drifting(2, 40), 3)
     gate(drifting(3, 20), drifting(2, 40), 4)
+    for run in range(3):
+        stepping(drifting(run, 20)).write(f"short/{run}.json")
+        stepping(drifting(9 + run, 40)).write(f"long/{run}.json")
+    gate("short", "long", 4)
 
 
 def test_a_job_that_is_no_slower_passes():

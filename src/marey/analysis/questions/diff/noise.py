@@ -66,7 +66,9 @@ def scatter_of_median(steps: pl.DataFrame) -> RunScatter:
     median_ns, *unrest = steps.select(_TIME.median(), jitter=_JITTER, delay=_DELAY).row(0)
     if len(medians := _of_stretches(steps, _TIME.median())) < 2:
         return RunScatter(median_ns)
-    return RunScatter(median_ns, variance(medians) / len(medians), len(medians) - 1, *unrest)
+    _, drift_ns, middle = _without_drift(steps)
+    scatter = RunScatter(median_ns, variance(medians) / len(medians), len(medians) - 1, *unrest)
+    return scatter._replace(drift_ns=drift_ns, middle=middle)
 
 
 def _without_drift(steps: pl.DataFrame) -> tuple[pl.DataFrame, float, float]:
