@@ -8,6 +8,7 @@ from benchmarks.harness import Row, in_fresh_process
 GROUPS = (
     "spans",
     "calls",
+    "sampler",
     "operators",
     "afterwards",
     "drop_in",
@@ -32,7 +33,9 @@ def main() -> None:
 
     print("| Work | marey | Peer | Result | Target | Met |\n|---|--:|---|--:|--:|---|", flush=True)
     for group in arguments.groups or GROUPS:
-        for python in (sys.executable, arguments.new_python)[: 2 if group == "calls" else 1]:
+        for python in (sys.executable, arguments.new_python)[
+            : 2 if group in ("calls", "sampler") else 1
+        ]:
             for values in in_fresh_process(f"benchmarks.{group}", "rows", python=python):
                 row = Row(*values)
                 print(

@@ -60,8 +60,10 @@ def test_a_hung_job_shows_the_rank_that_is_elsewhere_and_the_program_s_own_frame
     for process, names in zip(
         summary["processes"], (waiting, waiting, ["train.py(5): load"]), strict=True
     ):
-        frames = [{"name": name, "category": "python_sample", "duration_ns": 1} for name in names]
-        process["in_progress"] = [{"tid": 1, "name": None, "events": [], "frames": frames}]
+        frame = {"category": "python_sample", "duration_ns": 1}
+        frames = [frame | {"name": name, "is_user_code": "train" in name} for name in names]
+        thread = {"tid": 1, "name": None, "events": [], "state": None}
+        process["in_progress"] = [thread | {"frames": frames}]
     print_summary(summary, sys.stdout, detailed=1)
     text = capsys.readouterr().out
     assert [text.count(name) for name in ("<module>", "reduce", "load")] == [1, 1, 1]

@@ -194,13 +194,18 @@ void Sampler::write_state(Thread& thread, Activity activity, uintptr_t gil_holde
   if (activity.state == State::kRunning && has_history && (used_ns == 0 || waited_ns > used_ns)) {
     activity.state = State::kCore;
   }
-  const auto holder = std::find_if(active_.begin(), active_.end(), [&](const Thread* other) {
-    return activity.state == State::kGil && other != &thread && other->python.state == gil_holder;
-  });
+  const bool is_kept_waiting = activity.state == State::kGil && gil_holder != thread.python.state;
   const bool was_unbroken =
       activity.state == State::kRunning ? thread.is_busy() : used_ns < 0.02 * thread.elapsed_ns;
-  thread.writer.write_state(*writer_, activity, holder == active_.end() ? 0 : (*holder)->python.tid,
+  thread.writer.write_state(*writer_, activity, is_kept_waiting ? tid_of(gil_holder) : 0,
                             was_unbroken, thread.times, ticks);
+}
+
+uint32_t Sampler::tid_of(uintptr_t state) const {
+  const auto found = std::find_if(threads_.begin(), threads_.end(), [state](const auto& entry) {
+    return entry.second.python.state == state;
+  });
+  return found == threads_.end() ? 0 : found->first;
 }
 
 void Sampler::finish() {

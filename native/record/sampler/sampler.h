@@ -59,6 +59,7 @@ class Sampler {
   // Returns false if the thread is no longer Python's.
   bool write(Thread& thread, uint64_t ticks);
   void write_state(Thread& thread, Activity activity, uintptr_t gil_holder, uint64_t ticks);
+  uint32_t tid_of(uintptr_t state) const;
 
   Capture& capture_;
   Gil gil_;

@@ -1,0 +1,129 @@
+"""What sampling costs, and how near its shares are to the truth, beside py-spy at the same rate."""
+
+import re
+import runpy
+import subprocess
+import sys
+import tempfile
+from collections import Counter
+from pathlib import Path
+
+from benchmarks.harness import Row, duration, interleave
+from marey import analyze
+
+_BIN = Path(sys.executable).parent
+_EVEN_SPLIT = Path(__file__).parents[1] / "tests" / "support" / "even_split.py"
+_SPLIT_SECONDS = "30"
+_PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
+
+# Timing a whole script is too noisy for a hundredth, so this adds up the gaps in a tight loop.
+_GAPS = """
+import time
+time.sleep(0.1)
+now, lost = time.perf_counter_ns, 0
+last = start = now()
+while last < start + 1_000_000_000:
+    this = now()
+    lost += (this - last > 2000) and this - last
+    last = this
+print("result", lost / (last - start))
+"""
+_IDLE_THREADS = """
+import threading, time
+threading.stack_size(256 << 10)
+for _ in range(2000):
+    threading.Thread(target=threading.Event().wait, daemon=True).start()
+time.sleep(1)
+start = time.process_time()
+time.sleep(3)
+print("result", (time.process_time() - start) / 3)
+"""
+_FORKS = """
+import os
+start = sum(os.times()[:4])
+for _ in range(200):
+    os.waitpid(os.fork() or os._exit(0), 0)
+print("result", (sum(os.times()[:4]) - start) / 200 * 1e9)
+"""
+
+
+def _launcher(tool: str, output: Path) -> list[object]:
+    return {
+        "plain": [sys.executable],
+        "marey": [_BIN / "marey", "run", "--force", "-o", output],
+        "py-spy": [_BIN / "py-spy", "record", "-f", "raw", "-o", output, "--", sys.executable],
+    }[tool]
+
+
+def _run(tool: str, output: Path, *program: object, prefix: tuple[str, ...] = ()) -> str:
+    command = [*prefix, *_launcher(tool, output), *program]
+    # py-spy may report an error for a program that has simply ended.
+    done = subprocess.run(list(map(str, command)), capture_output=True, check=tool != "py-spy")
+    return done.stdout.decode()
+
+
+def _medians(folder: Path, source: str, tools: tuple[str, ...], repeats: int) -> dict[str, float]:
+    script = folder / "program.py"
+    script.write_text(source)
+
+    def measure(tool: str) -> float:
+        return float(re.search(r"result (\S+)", _run(tool, folder / f"out.{tool}", script))[1])
+
+    return interleave({tool: lambda tool=tool: measure(tool) for tool in tools}, repeats)
+
+
+def _worst_error(tool: str, folder: Path, prefix: tuple[str, ...]) -> float:
+    """In points. The five kinds do the same work, and the lines between them next to none."""
+    output = folder / f"split.{tool}"
+    _run(tool, output, _EVEN_SPLIT, _SPLIT_SECONDS, prefix=prefix)
+    weights: Counter[int] = Counter()
+    if tool == "marey":
+        found = analyze.lines(output).select("location", "self_ns").rows()
+    else:
+        found = re.findall(r"\(([^()]*:\d+)\) (\d+)$", output.read_text(), re.MULTILINE)
+    for location, weight in found:
+        if _EVEN_SPLIT.name in location:
+            weights[int(location.rpartition(":")[2])] += int(weight)
+    lines = runpy.run_path(str(_EVEN_SPLIT))["kind_of_lines"]()
+    return max(abs(100 * weights[line] / weights.total() - 100 / len(lines)) for line in lines)
+
+
+def _error_rows(folder: Path) -> list[Row]:
+    rows = []
+    for title, prefix in (("", ()), (", on one core", ("taskset", "-c", "0"))):
+        ours, peers = (_worst_error(tool, folder, prefix) for tool in ("marey", "py-spy"))
+        work, shown = (
+            f"Worst error of five 2 us calls' shares, {_PYTHON}{title}",
+            f"{ours:.1f} points",
+        )
+        rows.append(Row(work, shown, f"py-spy: {peers:.1f} points", shown, "under 3", ours < 3))
+    return rows
+
+
+def _cost_rows(folder: Path) -> list[Row]:
+    lost = _medians(folder, _GAPS, ("plain", "marey", "py-spy"), 7)
+    ours, peers = (lost[tool] - lost["plain"] for tool in ("marey", "py-spy"))
+    idle = _medians(folder, _IDLE_THREADS, ("marey",), 1)["marey"]
+    forks = _medians(folder, _FORKS, ("plain", "marey"), 3)
+    added_ns = forks["marey"] - forks["plain"]
+    return [
+        Row(
+            "Time taken from a busy thread",
+            *(f"{ours:.2%}", f"py-spy: {peers:.2%}", f"{ours:.2%}", "under 1% and the peer"),
+            ours < min(0.01, peers),
+        ),
+        Row(
+            "2,000 sleeping threads, of a core", f"{idle:.1%}", "", f"{idle:.1%}", "3%", idle < 0.03
+        ),
+        Row(
+            "CPU time of a fork",
+            *(duration(forks["marey"]), f"no profiler: {duration(forks['plain'])}"),
+            *(f"+{duration(added_ns)}", "3 ms", added_ns <= 3e6),
+        ),
+    ]
+
+
+def rows() -> list[Row]:
+    with tempfile.TemporaryDirectory() as folder:
+        costs = _cost_rows(Path(folder)) if sys.version_info < (3, 13) else []
+        return [*costs, *_error_rows(Path(folder))]
