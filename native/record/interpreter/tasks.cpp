@@ -7,6 +7,7 @@ namespace {
 
 PyObject* parent_variable;
 PyObject* module_name;
+PyObject* greenlet_module_name;
 PyObject* get_running_loop;
 PyObject* current_task;  // A function, or on 3.11 a dictionary by loop.
 
@@ -35,18 +36,37 @@ uint64_t running_task_address() {
   return address;
 }
 
+// 0 in a thread's main greenlet. Only greenlet's C half is called.
+uint64_t running_greenlet_address() {
+  PyObject* module = PyDict_GetItem(PyImport_GetModuleDict(), greenlet_module_name);
+  PyObject* current = module ? PyObject_CallMethod(module, "getcurrent", nullptr) : nullptr;
+  // A subclass could make `parent` a property, so it is asked of the base class.
+  PyObject* base = current ? PyObject_GetAttrString(module, "greenlet") : nullptr;
+  PyObject* getter = base ? PyObject_GetAttrString(base, "parent") : nullptr;
+  PyObject* parent = getter ? PyObject_CallMethod(getter, "__get__", "O", current) : nullptr;
+  const bool is_child = parent != nullptr && parent != Py_None;
+  // A new greenlet has no context until one is asked for, and events without the GIL need it.
+  if (is_child) Py_XDECREF(PyContext_CopyCurrent());
+  for (PyObject* each : {parent, getter, base, current}) Py_XDECREF(each);
+  return is_child ? reinterpret_cast<uint64_t>(current) : 0;
+}
+
 }  // namespace
 
 bool init_tasks() {
   module_name = PyUnicode_InternFromString("_asyncio");
   parent_variable = PyContextVar_New("marey.parent_span", nullptr);
-  return module_name != nullptr && parent_variable != nullptr;
+  greenlet_module_name = PyUnicode_InternFromString("greenlet._greenlet");
+  return module_name != nullptr && greenlet_module_name != nullptr && parent_variable != nullptr;
 }
 
 void find_task(ThreadState& thread, PyThreadState* interpreter_thread) {
   PyObject* parent = nullptr;
   PyContextVar_Get(parent_variable, nullptr, &parent);
-  thread.task = {reinterpret_cast<uint64_t>(interpreter_thread->context), running_task_address(),
+  uint64_t task = interpreter_thread->context == nullptr ? 0 : running_task_address();
+  PyErr_Clear();
+  if (task == 0) task = running_greenlet_address();
+  thread.task = {reinterpret_cast<uint64_t>(interpreter_thread->context), task,
                  parent == nullptr ? 0 : PyLong_AsUnsignedLongLong(parent)};
   Py_XDECREF(parent);
   PyErr_Clear();

@@ -1,4 +1,4 @@
-// Tells which asyncio task an event belongs to, and which span a new task inherits.
+// Tells which asyncio task or greenlet an event belongs to, and which span a new task inherits.
 #pragma once
 
 #include <Python.h>
@@ -13,8 +13,7 @@ void find_task(ThreadState& thread, PyThreadState* interpreter_thread);
 // True inside a task, or in a context copied from one. Needs the GIL.
 MAREY_HOT bool refresh_task(ThreadState& thread) {
   PyThreadState* interpreter_thread = PyThreadState_Get();
-  if (interpreter_thread->context == nullptr) return false;
-  // Every switch of task enters a context, which counts this version up.
+  // Every switch of task or of greenlet counts this version up.
   if (interpreter_thread->context_ver != thread.context_version) {
     find_task(thread, interpreter_thread);
   }
