@@ -90,6 +90,7 @@ enum class RecordKind : uint8_t {
   kOrigin = 12,
   kDetach = 13,          // A future will end it, so it has no children even if it never ends.
   kSystemInterval = 14,  // Its times are CLOCK_MONOTONIC, whatever the file's ticks are.
+  kPause = 15,           // All sources pause, or with a `number` of 0 resume.
 };
 
 enum class Category : uint16_t {

@@ -29,7 +29,7 @@ class Index:
         """
 
     def totals(
-        self, tracks_and_starts: list[tuple[int, int]], to_ns: int, /
+        self, tracks_from_to: list[tuple[int, int, int]], /
     ) -> list[tuple[int, int, int, _Label]]:
         """The time that each label covers on each track, its count, and its longest event."""
 

@@ -186,14 +186,15 @@ def _summary_as_text(summary: dict[str, Any]) -> str:
 
 
 def _export(table: Table, output: str, force: bool) -> None:
-    from marey.analysis.model.time_zero import align
+    from marey.analysis.model.time_zero import clock_of_processes
     from marey.formats.export import export
     from marey.formats.registry import writer_of
 
     writer = writer_of(output)
     stream: EventStream = _with_steps(table) if writer.has_step_column else table
     if writer.is_timeline:
-        stream, notes = align(stream, stream.processes)
-        for note in notes:
+        clock = clock_of_processes(stream, stream.processes)
+        stream = clock.aligned(stream, stream.processes)
+        for note in clock.notes(stream.processes):
             tell(note)
     export(stream, output, force=force, as_trace=Trace)

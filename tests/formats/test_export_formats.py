@@ -241,7 +241,8 @@ def test_folded_stacks_add_up_self_time():
     ],
 )
 def test_a_cut_keeps_what_is_asked_for_and_counts_the_rest(limits, kept):
-    cut = Cut(open_trace([Path(write_training())]), Limits.parse(*limits))
+    whole = open_trace([Path(write_training())])
+    cut = Cut(whole, Limits.parse(*limits), lambda process: process.start_ns)
     export.export(cut, "out.json", force=False, as_trace=str)
     trace = marey.load("out.json")
     names = [name for name in trace.events["name"] if name != "Record Window End"]

@@ -65,6 +65,13 @@ def database(path):
     return path
 
 
+def test_a_reader_may_give_back_the_table_of_a_trace():
+    events = marey.load(database("profile.db")).events
+    events = events.with_columns(pl.col("self_ns") // 2)
+    again = Table(ColumnTrace(events, {}, "again")).events
+    assert again.drop("id", "parent_id").equals(events.drop("id", "parent_id"))
+
+
 def test_a_reader_that_is_one_query_gets_parents_lanes_launches_and_steps():
     trace = marey.load(database("profile.db"))
     copy, call, operator = (only(trace, it) for it in ("copy", "cudaMemcpyAsync", "aten::to"))

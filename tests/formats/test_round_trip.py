@@ -1,5 +1,6 @@
 """Whatever a program records comes back from each format that marey both writes and reads."""
 
+import asyncio
 import json
 import tempfile
 from collections import Counter
@@ -10,7 +11,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import only, rows, run_marey, write_script
-from support.analysis import training
+from support.analysis import Kineto, training
 from support.perfetto import import_cleanly
 from support.spans import on_thread, record_spans
 
@@ -93,7 +94,7 @@ def test_events_survive_recording_and_each_export(actions):
     assert Counter(map(repr, done)) <= described(recorded, "name")
     assert from_parquet.events.equals(recorded.events)
     assert (from_parquet.health, from_parquet.metadata) == (recorded.health, recorded.metadata)
-    columns = ["name", "category", "pid", "start_ns", "duration_ns", "finished", "step"]
+    columns = ["name", "category", "pid", "start_ns", "duration_ns", "self_ns", "finished", "step"]
     assert described(from_json, *columns) == described(recorded, *columns)
     assert from_json.health == recorded.health
 
@@ -129,6 +130,42 @@ def test_arguments_named_like_those_that_exports_add_survive():
     found, [(text,)] = import_cleanly("out.pftrace", query, health, slices=13)
     assert found == [("ended", "soon", None), ("mark", "soon", None), ("open", "soon", 0)]
     assert json.loads(text) == recorded.health
+
+
+def test_crossing_events_keep_their_parents_and_self_times_in_json():
+    trace = Kineto()
+    trace.add("python_function", "outer", 0, 2000)
+    trace.add("python_function", "enter", 1, 10)
+    trace.add("user_annotation", "region", 5, 1000)
+    trace.add("cpu_op", "aten::mm", 20, 900)
+    trace.add("python_function", "exit", 1000, 10)
+    trace.write("0.json")
+    for number in range(2):
+        marey.load(f"{number}.json").export(f"{number + 1}.json")
+        again = marey.load(f"{number + 1}.json")
+        assert only(again, "aten::mm")["parent_id"] == only(again, "region")["id"]
+        columns = ("name", "self_ns", "lane")
+        assert described(again, *columns) == described(marey.load("0.json"), *columns)
+
+
+def test_self_times_of_tasks_and_crossing_spans_survive_json():
+    async def task():
+        with marey.span("task"), marey.span("inner"):
+            await asyncio.sleep(0.001)
+
+    async def tasks():
+        await asyncio.gather(task(), task())
+
+    with record_spans() as capture, marey.span("outer"):
+        with marey.span("first"):
+            crossing = marey.span("crossing").start()
+            with marey.span("child"):
+                pass
+        asyncio.run(tasks())
+        crossing.end()
+    capture.trace().export("out.json")
+    columns = ("name", "self_ns")
+    assert described(marey.load("out.json"), *columns) == described(capture.trace(), *columns)
 
 
 def facts_of_processes(path):

@@ -1,6 +1,7 @@
 """Every command and page gives the same figures for a random job, and none exceeds its window."""
 
 from collections import Counter, defaultdict
+from pathlib import Path
 
 import pytest
 from support.analysis import cli_json
@@ -8,17 +9,20 @@ from support.browser import marked_ranks
 from support.random_jobs import OPERATORS, SPANS, foreign_job, recorded_job
 
 from marey.base.units import format_duration
+from marey.formats.opening import open_trace
+from marey.trace.table import Table
 
 pytestmark = pytest.mark.browser
 
 NAMES = (*OPERATORS, *SPANS)
 
 
-def covered_ns(intervals, since_ns):
-    total, reach = 0, since_ns
-    for start, end in sorted(intervals):
-        total += max(end - max(start, reach), 0)
-        reach = max(reach, end)
+def covered_ns(intervals, windows):
+    total = 0
+    for reach, until_ns in windows:
+        for start, end in sorted(intervals):
+            total += max(min(end, until_ns) - max(start, reach), 0)
+            reach = max(reach, end)
     return total
 
 
@@ -60,9 +64,12 @@ def check_commands(path, windows):
     steps = [
         (row["rank"], row["step"], row["duration_ns"]) for row in cli_json("analyze", "steps", path)
     ]
-    sql = """SELECT rank, step, duration_ns FROM events
+    sql = """SELECT rank, step, start_ns, start_ns + duration_ns AS end_ns FROM events
              WHERE lane = -2 AND args NOT LIKE '%after_last_step%' ORDER BY rank, step"""
-    assert steps == [tuple(row.values()) for row in cli_json("query", path, sql)]
+    ranges = (row.values() for row in cli_json("query", path, sql))
+    assert steps == [
+        (rank, step, covered_ns([(start, end)], windows[rank])) for rank, step, start, end in ranges
+    ]
     for process in summary["processes"]:
         own = [duration for rank, _, duration in steps if rank == process["rank"]]
         assert process["steps"]["count"] == len(own)
@@ -111,7 +118,7 @@ def check_pages(tab, url, path, totals, steps):
 def test_other_tools_traces(tab, show, seed):
     path, late = foreign_job(seed)
 
-    totals, steps = check_commands(path, defaultdict(int))
+    totals, steps = check_commands(path, defaultdict(lambda: [(0, 2**63)]))
 
     operators = {
         (row["rank"], row["name"]): row["total_ns"]
@@ -131,17 +138,14 @@ def test_other_tools_traces(tab, show, seed):
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_recordings_with_wrapped_rings(tab, show, seed):
+def test_recordings_with_pauses_and_wrapped_rings(tab, show, seed):
     path, step_count = recorded_job(seed)
-    sql = "SELECT rank, MAX(start_ns + duration_ns) AS end_ns FROM events GROUP BY rank"
-    ends = {row["rank"]: row["end_ns"] for row in cli_json("query", path, sql)}
-    processes = cli_json("summary", path)["processes"]
+    windows = {each.rank: each.windows for each in Table(open_trace([Path(path)])).processes}
 
-    totals, steps = check_commands(
-        path, {each["rank"]: ends[each["rank"]] - each["duration_ns"] for each in processes}
-    )
+    totals, steps = check_commands(path, windows)
 
-    for rank in ends:
+    assert max(map(len, windows.values())) > 1
+    for rank in windows:
         numbers = [number for own, number, _ in steps if own == rank]
         assert numbers == list(range(step_count - len(numbers), step_count))
         assert rank != 0 or 1 < len(numbers) < step_count

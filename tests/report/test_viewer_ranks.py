@@ -102,6 +102,37 @@ def test_any_ranks_are_put_side_by_side(tab, show, command):
         assert complaint in tab.text(".problem")
 
 
+@both_ways
+def test_back_restores_the_ranks_and_the_clock_notice_is_of_those_on_show(tab, show, command):
+    tab.open(show(command, lockstep(3, ahead_us=[0, 2_000_000, 3_000_000])), page="timeline")
+    assert tab.text(".notices") == "Clock offsets of up to 3.00 s are corrected on ranks 1-2."
+    tab.enter("Show ranks", "0-1")
+    assert tab.text(".notices") == "Clock offsets of up to 2.00 s are corrected on rank 1."
+    tab.enter("Show ranks", "0")
+    assert tab.text(".notices") == ""
+    tab.enter("Go to rank", "2")
+    for ranks in ([0], [0, 1], [0, 1, 2]):
+        tab.back()
+        assert ranks_on_show(tab) == ranks
+
+
+def test_find_on_the_timeline_loads_the_rank_with_the_longest_event(tab, show):
+    job = Job(20)
+    job.meet()
+    job.work(17, "kernel", "gemm", 9000)
+    job.work(18, "cpu_op", "aten::mm", 8000)
+    job.write()
+    url = show("view", "job")
+    for page, name, length in (
+        ("kernels", "gemm", "9.00 ms"),
+        ("operators", "aten::mm", "8.00 ms"),
+    ):
+        tab.open(url, page=page)
+        tab.click(f"td:has-text('{name}')")
+        tab.click("text=Find on the timeline")
+        assert (tab.address()["ranks"], tab.facts()["duration"]) == ("16-19", length)
+
+
 def test_a_report_says_which_ranks_it_lacks(tab):
     tab.open(reported(lockstep(20, late=18)), page="timeline")
     tab.enter("Go to rank", "17")

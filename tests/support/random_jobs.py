@@ -55,11 +55,17 @@ _PROGRAM = """
 
     def rank(number, plan):
         os.environ.update(RANK=str(number))
-        with marey.profile(f"job/{number}.marey", ring=plan["ring"]), marey.span("walk"):
+        capture = marey.profile(f"job/{number}.marey", ring=plan["ring"])
+        with capture, marey.span("walk"):
             time.sleep(plan["start_up"])
-            for calls in plan["steps"]:
+            for calls, pause in zip(plan["steps"], plan["pauses"]):
                 for _ in range(plan["repeats"]):
                     call(calls)
+                if pause:
+                    with marey.span("load"):
+                        capture.pause()
+                        time.sleep(pause)
+                        capture.resume()
                 marey.step()
             call(calls)
 
@@ -72,7 +78,10 @@ _PROGRAM = """
 
 
 def recorded_job(seed):
-    """Records real processes, of which the first wraps its ring. Returns the folder and steps."""
+    """Records real processes that pause, and of which the first wraps its ring.
+
+    Returns the folder and the number of steps.
+    """
     chance = random.Random(seed)
     steps = chance.randint(60, 90)
     plans = [
@@ -81,6 +90,7 @@ def recorded_job(seed):
             "start_up": chance.random() / 20,
             "repeats": 30,
             "steps": [_calls(chance, SPANS) for _ in range(steps)],
+            "pauses": [chance.choice([0, 0, chance.random() / 200]) for _ in range(steps)],
         }
         for rank in range(chance.randint(1, 3))
     ]

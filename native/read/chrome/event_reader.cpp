@@ -118,6 +118,7 @@ EventReader::Field EventReader::field_of(std::string_view key) {
   if (key == "bind_id") return kFlowId;
   if (key == "flow_in") return kFlowIn;
   if (key == "flow_out") return kFlowOut;
+  if (key == "self_ns") return kSelfTime;
   return key == "finished" ? kFinished : kFields;
 }
 
@@ -216,6 +217,10 @@ void EventReader::add_written_event(char phase, int64_t time_ns) {
   }
   add_event(phase, time_ns, is_open ? kStillOpen : duration_ns,
             is_async ? TrackKind::kAsync : TrackKind::kThread);
+  if (index_.is_our_export && !fields_[kSelfTime].empty()) {
+    const int64_t self_ns = std::clamp<int64_t>(number_in(fields_[kSelfTime]), 0, duration_ns);
+    index_.stated_self_times.emplace_back(index_.events.size() - 1, self_ns);
+  }
   if (!fields_[kFlowId].empty()) add_own_flow_point(time_ns);
 }
 

@@ -33,6 +33,7 @@ class EventReader {
     kFlowIn,
     kFlowOut,
     kFinished,
+    kSelfTime,
     kFields
   };
 

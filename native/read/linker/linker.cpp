@@ -320,6 +320,8 @@ void link(EventTable& table) {
     link_flows(table, groups);
   }
   link_launches(table);
+  for (const auto& [event, self_ns] : table.stated_self_times)
+    table.events[event].self_ns = self_ns;
 }
 
 }  // namespace marey::linker

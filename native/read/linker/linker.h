@@ -70,7 +70,8 @@ struct EventTable {
   std::deque<Event> events;
   std::deque<FlowPoint> flow_points;
   std::vector<std::pair<uint32_t, uint32_t>> flows;  // The events at the end and the start, sorted.
-  std::map<std::string, uint64_t> counts;            // Of what health tells of.
+  std::vector<std::pair<uint32_t, int64_t>> stated_self_times;  // They overrule the nesting.
+  std::map<std::string, uint64_t> counts;                       // Of what health tells of.
 
   Role role(const Event& event) const { return labels[event.label].role; }
 };

@@ -95,7 +95,9 @@ int64_t Replay::advance(ReplayedThread& thread, int64_t time_ns, bool is_carried
   if (is_carried || thread.is_after_gap) {
     // What ran in the gap is unknown, so the gap is nobody's self time.
     thread.own.accounted_ns = thread.now_ns;
-    if (!is_carried) {
+    if (is_carried) {
+      thread.carried_until_ns = thread.now_ns;
+    } else {
       for (auto& [task, track] : thread.tasks) track.accounted_ns = thread.now_ns;
     }
     thread.is_after_gap = is_carried;
@@ -257,6 +259,12 @@ void Replay::end(ReplayedThread& thread, uint32_t number, std::string_view args,
     if (track->open[index].number != number) continue;
     if (!args.empty()) track->open[index].edit_details().late_args = args;
     return end_on_track(thread, *track, index, time_ns, true);
+  }
+  // A ring had no room to rescue its beginning. The time up to here was its own, and not that of
+  // the rescued event around it.
+  if (!track->open.empty() && track->open.back().start_ns <= thread.carried_until_ns) {
+    track->open.back().self_ns = 0;
+    track->accounted_ns = time_ns;
   }
 }
 

@@ -27,6 +27,7 @@ struct ReplayedThread {
   uint32_t tid = 0;
   std::string name;
   int64_t now_ns = INT64_MIN;
+  int64_t carried_until_ns = INT64_MIN;  // The time of its last rescued record.
   bool is_after_gap = false;
   Track own;
   Lanes lanes;

@@ -211,7 +211,7 @@ void Index::add_up(const Track& track, int64_t from_ns, int64_t to_ns,
     if (total.track != &track) total.track = &track, total.until_ns = from_ns;
     const int64_t end_ns = std::min(at(index).end_ns(), to_ns);
     ++total.count;
-    total.time_ns += std::max<int64_t>(end_ns - std::max(start_ns, total.until_ns), 0);
+    total.time_ns += std::max<int64_t>(end_ns - std::max({start_ns, from_ns, total.until_ns}), 0);
     total.until_ns = std::max(total.until_ns, end_ns);
     if (const int64_t inside_ns = end_ns - std::max(start_ns, from_ns);
         inside_ns > total.longest_ns)

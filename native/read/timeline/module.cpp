@@ -148,18 +148,18 @@ PyObject* slices(PyObject* self, PyObject* args) {
 PyObject* totals(PyObject* self, PyObject* args) {
   const Index& index = index_of(self);
   PyObject* list;
-  long long to_ns;
-  if (!PyArg_ParseTuple(args, "O!L", &PyList_Type, &list, &to_ns)) return nullptr;
-  std::vector<std::pair<unsigned, long long>> tracks(PyList_GET_SIZE(list));
+  if (!PyArg_ParseTuple(args, "O!", &PyList_Type, &list)) return nullptr;
+  std::vector<std::tuple<unsigned, long long, long long>> tracks(PyList_GET_SIZE(list));
   for (size_t place = 0; place < tracks.size(); ++place) {
-    auto& [track, from_ns] = tracks[place];
-    if (!PyArg_ParseTuple(PyList_GET_ITEM(list, place), "IL", &track, &from_ns)) return nullptr;
+    auto& [track, from_ns, to_ns] = tracks[place];
+    if (!PyArg_ParseTuple(PyList_GET_ITEM(list, place), "ILL", &track, &from_ns, &to_ns))
+      return nullptr;
     if (track >= index.tracks().size()) return PyErr_Format(PyExc_IndexError, "no such track");
   }
   std::vector<Total> by_label;
   const int error = run_without_gil([&] {
     by_label.resize(index.labels().size());
-    for (const auto& [track, from_ns] : tracks) {
+    for (const auto& [track, from_ns, to_ns] : tracks) {
       if (from_ns < to_ns) index.add_up(index.tracks()[track], from_ns, to_ns, by_label);
     }
   });

@@ -48,6 +48,7 @@ Capture::Capture(CaptureOptions options)
       pool_(options_.path, options_.limits, options_.clock, !options_.copy_to.empty(),
             [this] { file_thread_.wake(); }) {
   clock_writer_.emplace(pool_, ChunkKind::kClock, nullptr);
+  pause_writer_.emplace(pool_, ChunkKind::kClock, nullptr);
   clock_pair_due_ = Clock::now() + kClockPairPeriod;
   try {
     if (!options_.owner_path.empty()) owner_.emplace(options_.owner_path, O_RDONLY);
@@ -84,9 +85,11 @@ bool Capture::attach() {
 void Capture::route() {
   const uint32_t paused = paused_ | paused_outside_;
   const uint32_t sources = routing.live & bit_ ? sources_ & ~paused : 0;
+  if (paused != kAllSources) mark_pause(false);
   for (int source = 0; source < kSourceCount; ++source) {
     set_bit(routing.wanted[source], bit_, sources >> source & 1);
   }
+  if (paused == kAllSources) mark_pause(true);
   pool_.set_paused(paused, paused == kAllSources);
 
   const uint32_t count = change_count_;
@@ -94,6 +97,13 @@ void Capture::route() {
   const uint64_t now_us = clock_ns(CLOCK_MONOTONIC) / 1000;
   changes_[count % std::size(changes_)] = now_us << kSourceCount | sources;
   ++change_count_;
+}
+
+void Capture::mark_pause(bool is_paused) {
+  if (std::exchange(is_paused_, is_paused) == is_paused || !(routing.live & bit_)) return;
+  // If nothing was recorded yet, the first mark is left to say that the pause began with the file.
+  if (is_paused && change_count_ == 0) return;
+  pause_writer_->record(RecordKind::kPause, is_paused, pause_writer_->now());
 }
 
 bool Capture::wanted_at(Source source, int64_t time_ns) const {

@@ -108,13 +108,15 @@ class Capture {
 
   BackgroundThread::Clock::time_point maintain_file();
   void follow_window_and_parents();
-  void route();  // Needs `sources_mutex_`.
+  // These two need `sources_mutex_`.
+  void route();
+  void mark_pause(bool is_paused);
   bool retire_writers();
 
   const CaptureOptions options_;
   BackgroundThread file_thread_;
   ChunkPool pool_;
-  std::optional<Writer> clock_writer_;
+  std::optional<Writer> clock_writer_, pause_writer_;
   std::optional<Mirror> mirror_;
   std::optional<File> owner_, leader_;
   std::list<Worker> workers_;
@@ -127,6 +129,7 @@ class Capture {
   uint32_t paused_ = 0;
   uint32_t paused_outside_ = 0;
   bool is_following_ = true;
+  bool is_paused_ = false;
   // The latest changes of routing: microseconds on the monotonic clock, above the sources.
   std::atomic<uint64_t> changes_[256] = {};
   std::atomic<uint32_t> change_count_{0};

@@ -96,6 +96,7 @@ KeptLog::Overwritten KeptLog::rescue(uint64_t sequence, std::string_view body, s
         ++overwritten.events;
         return;
       case RecordKind::kStep:
+      case RecordKind::kPause:
         break;
       default:
         return;

@@ -21,7 +21,7 @@ from marey.analysis.model.kinds import named
 from marey.analysis.model.rank import Rank
 from marey.analysis.model.redispatch import HANDLERS, first_dispatches
 from marey.analysis.model.steady_time import start_up_and_shutdown
-from marey.analysis.model.window import TOTAL_NS, within, without_overwritten_time
+from marey.analysis.model.window import TOTAL_NS, in_window, within
 from marey.analysis.questions.gpu import totals
 from marey.analysis.questions.in_progress import OpenEvents
 from marey.formats.opening import Job, by_rank, job_of_stream
@@ -138,8 +138,8 @@ def _reduce(
 ) -> tuple[pl.DataFrame, pl.DataFrame]:
     """The names' sums, and the waits of each thread. Samples are left to the evidence."""
     tables, waits = [_EMPTY], [pl.DataFrame(schema=BATCH_COLUMNS).select(*_WAITS, "self_ns")]
-    for batch in batches:
-        kept = without_overwritten_time(batch, process)
+    for batch in in_window(batches, process):
+        kept = batch
         if ((lanes := kept["lane"]) < 0).any():
             kept = kept.filter(~lanes.is_in([STEP_LANE, SAMPLE_LANE]))
         names = _timed(kept).filter(~IS_OWN_WORK)
@@ -153,7 +153,7 @@ def _reduce(
 
 
 def _less_repeated_dispatches(stream: EventStream, process: Process) -> pl.DataFrame:
-    kept = (without_overwritten_time(batch, process) for batch in stream.batches(process))
+    kept = in_window(stream.batches(process), process)
     tree = Tree(pl.concat(batch.select("id", "parent_id", *_KEYS) for batch in kept))
     repeats = tree.events.filter(first_dispatches(tree) != tree.rows)
     return _by_name(repeats, count=-pl.len().cast(pl.Int64))

@@ -27,11 +27,13 @@ from marey.trace.stream import (
 _REQUIRED = ("name", "start_ns", "duration_ns")
 _DEFAULTS = {
     **dict.fromkeys(("host", "rank", "tid", "thread", "device", "stream", "lane", "correlation")),
+    "self_ns": None,
     "category": "user_annotation",
     "pid": 0,
     "finished": True,
     "args": "{}",
 }
+_LINKS = ("id", "parent_id", "step")  # Of `trace.events`. They are found afresh.
 _TYPES: dict[str, type[pl.DataType]] = {**EVENT_COLUMNS, **ARGUMENT_COLUMNS, "thread": pl.String}
 _LATEST_NS = 2**62 - 1
 
@@ -45,6 +47,8 @@ class ColumnTrace:
         health, first_id = [], 0
         for own in events.partition_by("host", "rank", "pid"):
             linked, found = link(own)
+            stated_ns = pl.lit(own["self_ns"]).clip(0, pl.col("duration_ns"))
+            linked = linked.with_columns(self_ns=pl.coalesce(stated_ns, "self_ns"))
             linked = mask_arguments(complete_batch(with_ids_from(linked, first_id)))
             self._events[_describe(own, metadata, source)] = linked
             health += found
@@ -64,6 +68,7 @@ class ColumnTrace:
 def _completed(events: pl.DataFrame) -> pl.DataFrame:
     if events.is_empty():
         raise ValueError("it found no events")
+    events = events.drop(_LINKS, strict=False)
     if lacking := [it for it in _REQUIRED if it not in events.columns or events[it].has_nulls()]:
         raise ValueError(f"each event needs a value for {' and '.join(lacking)}")
     if unknown := set(events.columns) - {*_REQUIRED, *_DEFAULTS, *ARGUMENT_COLUMNS}:

@@ -14,7 +14,7 @@ from marey import __version__
 from marey._writer import write_rows
 from marey.formats.process_facts import facts_of
 from marey.trace import tracks as shared
-from marey.trace.stream import WAIT_LANE, EventStream, Process
+from marey.trace.stream import STEP_LANE, WAIT_LANE, EventStream, Process
 from marey.trace.tracks import FIRST_INVENTED_ID
 
 _WAIT_TRACKS = 1_000_000  # Kineto adds this to a stream's number for the row of its waits.
@@ -118,6 +118,41 @@ def _with_state(batch: pl.DataFrame) -> pl.DataFrame:
     return batch.with_columns(state=state, args=shared.args_with_unfinished())
 
 
+def _with_self_times(batch: pl.DataFrame) -> pl.DataFrame:
+    """States those that a reader would not get from the nesting on the event's own track."""
+    inside = batch.group_by("track", id="parent_id").agg(inside_ns=pl.sum("duration_ns"))
+    joined = batch.select("track", "id").join(
+        inside, ["track", "id"], "left", maintain_order="left"
+    )
+    is_odd = batch["self_ns"] != batch["duration_ns"] - joined["inside_ns"].fill_null(0)
+    is_odd &= (batch["lane"] != STEP_LANE) & (batch["category"] != "Trace")
+    if not is_odd.any():
+        return batch
+    stated = pl.format('{},"self_ns":{}', "state", "self_ns")
+    return batch.with_columns(state=pl.when(is_odd).then(stated).otherwise("state"))
+
+
+def _step_extents(batch: pl.DataFrame) -> pl.DataFrame:
+    """When each step's events began, and whether its range is among them."""
+    time = pl.coalesce(pl.col("^launch_ns$"), pl.col("start_ns"))
+    return batch.group_by("step").agg(
+        first=time.min(), last=time.max(), has_range=(pl.col("lane") == STEP_LANE).any()
+    )
+
+
+def _steps_without_range(extents: list[pl.DataFrame], base_ns: int) -> list[tuple[int, ...]]:
+    """Such as one whose beginning a ring has overwritten. Each has a start, an end and a number."""
+    if not extents:
+        return []
+    steps = pl.concat(extents).drop_nulls("step").group_by("step")
+    lone = steps.agg(pl.min("first"), pl.max("last"), pl.any("has_range")).filter(
+        ~pl.col("has_range")
+    )
+    return sorted(
+        lone.select(pl.col("first") - base_ns, pl.col("last") + 1 - base_ns, "step").rows()
+    )
+
+
 def _flow(kind: str, phase: str) -> str:
     binding = ',"bp":"e"' if phase == "f" else ""
     return f'{{"name":"{kind}","cat":"{kind}","ph":"{phase}"{binding},"id":<number:i>,{_PLACE}}}'
@@ -142,15 +177,20 @@ class _EventWriter:
         self._pids[process], self._is_recorded = pid, shared.is_recorded(process)
         tracks: dict[tuple[int, int], int] = {}
         devices: dict[int, _Device] = {}
+        extents = []
         for batch in stream.batches(process):
+            if batch["step"].count():
+                extents.append(_step_extents(batch))
             since_base = (pl.col("start_ns") - self._base_ns).clip(0)
             batch = _with_state(batch).with_columns(since_base=since_base)
             if batch["device"].null_count() < batch.height:
                 is_on_device = pl.col("device").is_not_null() & (pl.col("category") != "counter")
                 self._write_device_rows(batch.filter(is_on_device), devices, process)
                 batch = batch.filter(~is_on_device)
-            self._write_batch(self._place(batch, "tid", tracks), pid)
-        self._write_labels(process, pid, index, tracks)
+            self._write_batch(_with_self_times(self._place(batch, "tid", tracks)), pid)
+        self._write_labels(
+            process, pid, index, tracks, _steps_without_range(extents, self._base_ns)
+        )
         for number, device in devices.items():
             self._write_device_labels(process, number, device)
         self._gpu_process_count += bool(devices)
@@ -300,12 +340,17 @@ class _EventWriter:
             label("thread_sort_index", track, sort_index=order)
 
     def _write_labels(
-        self, process: Process, pid: int, index: int, tracks: dict[tuple[int, int], int]
+        self,
+        process: Process,
+        pid: int,
+        index: int,
+        tracks: dict[tuple[int, int], int],
+        steps: list[tuple[int, ...]],
     ) -> None:
         label = functools.partial(self._label, pid)
         facts = facts_of(process) | {"parent": process.parent and self._pids.get(process.parent)}
         label("process_name", 0, name=shared.process_title(process, pid))
-        label("marey_process", 0, **facts)
+        label("marey_process", 0, **facts, steps=steps)
         label("process_labels", 0, labels="CPU")
         label("process_sort_index", 0, sort_index=index)
         for order, ((tid, lane), track) in enumerate(sorted(tracks.items())):

@@ -17,6 +17,8 @@ _TYPES: dict[str, Any] = {
     "recorded_ns": int,
     "overwritten_ns": int,
     "gaps": list,
+    "is_cut": bool,
+    "has_derived_lanes": bool,
     "has_unknown_device": bool,
 }
 

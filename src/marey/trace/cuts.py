@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import polars as pl
@@ -11,14 +11,28 @@ import polars as pl
 from marey.base.options import parse_steps
 from marey.base.units import parse_duration_ns
 from marey.trace.errors import TraceError
-from marey.trace.stream import STEP_LANE, EventStream, HealthEntry, Process, merge_metadata
+from marey.trace.stream import (
+    DEVICE_WORK,
+    STEP_LANE,
+    EventStream,
+    HealthEntry,
+    Process,
+    merge_metadata,
+)
+
+_FOREVER = 2**63 - 1
+_END_NS = pl.col("start_ns") + pl.col("duration_ns")
 
 
 class Limits(NamedTuple):
-    from_ns: int | None = None  # Since the start of the trace.
+    from_ns: int | None = None  # Since the job's time zero.
     to_ns: int | None = None
     steps: range | int | None = None  # Steps' numbers, or how many of the first.
     min_duration_ns: int | None = None
+
+    @property
+    def has_times(self) -> bool:
+        return self.from_ns is not None or self.to_ns is not None
 
     @classmethod
     def parse(
@@ -43,7 +57,7 @@ class Aligned:
     def __init__(
         self, whole: EventStream, processes: Sequence[Process], offsets_ns: Mapping[Process, int]
     ) -> None:
-        self._whole, self._offsets_ns, self.health = whole, offsets_ns, whole.health
+        self._whole, self._offsets_ns = whole, offsets_ns
         copies = {process: dataclasses.replace(process) for process in processes}
         self._originals = {copy: process for process, copy in copies.items()}
         for process, copy in copies.items():
@@ -63,22 +77,42 @@ class Aligned:
             yield batch.with_columns(pl.col(times) - offset_ns) if offset_ns else batch
         process.end_ns, process.recorded_ns = original.end_ns - offset_ns, original.recorded_ns
         process.has_stopped, process.thread_names = original.has_stopped, original.thread_names
-        process.overwritten_ns = original.overwritten_ns
+        process.overwritten_ns, process.gaps = original.overwritten_ns, original.gaps
+        process.is_cut = original.is_cut
+
+    def health(self) -> list[HealthEntry]:
+        return self._whole.health()
 
 
-def _overlaps(from_ns: int | None, to_ns: int | None) -> pl.Expr:
+def _overlaps(from_ns: int, to_ns: int) -> pl.Expr:
     start = pl.col("start_ns")
-    is_after = True if from_ns is None else start + pl.col("duration_ns").clip(1) > from_ns
-    return pl.all_horizontal(is_after, True if to_ns is None else start < to_ns)
+    return (start + pl.col("duration_ns").clip(1) > from_ns) & (start < to_ns)
 
 
-class Cut:
-    """The events within the limits, each of them whole. Health counts the others."""
+def _narrow(process: Process, from_ns: int, to_ns: int, work_end_ns: int) -> None:
+    before, after = process.windows, process.windows_between(from_ns, min(to_ns, process.end_ns))
+    kept_ns, whole_ns = (sum(end - start for start, end in each) for each in (after, before))
+    if kept_ns < whole_ns:
+        # In proportion, since it also leaves out time whose place is not known.
+        process.recorded_ns = process.recorded_ns * kept_ns // whole_ns
+        process.has_stopped |= to_ns < process.end_ns
+        process.is_cut = True
+        # What was launched in the window runs on, as it does into a pause.
+        tail = [(work_end_ns, work_end_ns)] if work_end_ns > after[-1][1] else []
+        process.set_windows(after + tail)
 
-    def __init__(self, whole: EventStream, limits: Limits) -> None:
-        self.processes, self.metadata = whole.processes, whole.metadata
-        self._whole, self._limits = whole, limits
-        self._origin_ns = min((process.start_ns for process in self.processes), default=0)
+
+class Cut(Aligned):
+    """The events within the limits, each of them whole, in a window that is narrowed to them.
+
+    Health counts the others. `zero_of` gives the job's time zero on a process's clock.
+    """
+
+    def __init__(
+        self, whole: EventStream, limits: Limits, zero_of: Callable[[Process], int]
+    ) -> None:
+        super().__init__(whole, whole.processes, {})
+        self._limits, self._zero_of = limits, zero_of
         self._left_out: dict[str, int] = {}
         self._kept = 0
         self._steps = None if limits.steps is None else self._find_steps(limits.steps)
@@ -87,7 +121,7 @@ class Cut:
         columns = dict.fromkeys(("rank", "step", "start_ns", "duration_ns"), pl.Int64)
         ranges = (
             batch.filter(pl.col("lane") == STEP_LANE).select(*columns)
-            for process in self.processes
+            for process in self._whole.processes
             for batch in self._whole.batches(process)
         )
         steps = pl.concat([pl.DataFrame(schema=columns), *ranges])
@@ -107,32 +141,46 @@ class Cut:
             )
         return steps.filter(pl.col("step").is_in(chosen))
 
+    def _times(self, process: Process) -> tuple[int, int]:
+        from_ns, to_ns, zero_ns = *self._limits[:2], self._zero_of(process)
+        return (
+            -_FOREVER if from_ns is None else min(zero_ns + from_ns, _FOREVER),
+            _FOREVER if to_ns is None else min(zero_ns + to_ns, _FOREVER),
+        )
+
+    def _times_of_steps(self, process: Process) -> tuple[int, int]:
+        if self._steps is None:
+            return -_FOREVER, _FOREVER
+        own = self._steps.filter(pl.col("rank").eq_missing(process.rank))
+        steps = self._steps if own.is_empty() else own
+        return steps.select(pl.min("start_ns"), end=_END_NS.max()).row(0)
+
     def _rules(self, process: Process) -> Iterator[tuple[str, pl.Expr]]:
         """What to call the events that each rule leaves out, and those that it keeps."""
-        from_ns, to_ns, _, shortest_ns = self._limits
-        if from_ns is not None or to_ns is not None:
-            window = [None if ns is None else self._origin_ns + ns for ns in (from_ns, to_ns)]
-            yield "outside --from and --to", _overlaps(*window)
+        if self._limits.has_times:
+            yield "outside --from and --to", _overlaps(*self._times(process))
         if self._steps is not None:
-            own = self._steps.filter(pl.col("rank").eq_missing(process.rank))
-            steps = self._steps if own.is_empty() else own
-            start = pl.col("start_ns")
-            during = steps.select(start.min(), end=(start + pl.col("duration_ns")).max()).row(0)
             is_chosen = pl.col("step").is_in(self._steps["step"].unique().implode())
             # Workers count no steps, and work launched before the trace has none.
-            yield "outside --steps", pl.coalesce(is_chosen, _overlaps(*during))
-        if shortest_ns is not None:
+            is_meanwhile = _overlaps(*self._times_of_steps(process))
+            yield "outside --steps", pl.coalesce(is_chosen, is_meanwhile)
+        if (shortest_ns := self._limits.min_duration_ns) is not None:
             stays = (pl.col("category") == "counter") | (pl.col("lane") == STEP_LANE)
             yield "shorter than --min-duration", stays | (pl.col("duration_ns") >= shortest_ns)
 
     def batches(self, process: Process) -> Iterator[pl.DataFrame]:
         rules = list(self._rules(process))
-        for batch in self._whole.batches(process):
+        (from_ns, to_ns), (first_ns, last_ns) = self._times(process), self._times_of_steps(process)
+        work_end_ns = 0
+        for batch in super().batches(process):
             for reason, is_kept in rules:
                 before, batch = batch.height, batch.filter(is_kept)
                 self._left_out[reason] = self._left_out.get(reason, 0) + before - batch.height
             self._kept += batch.height
+            work_end = _END_NS.filter(pl.col("category").is_in(DEVICE_WORK)).max()
+            work_end_ns = max(batch.select(work_end).item() or 0, work_end_ns)
             yield batch
+        _narrow(process, max(from_ns, first_ns), min(to_ns, last_ns), min(to_ns, work_end_ns))
 
     def left_out(self) -> str | None:
         reasons = [f"{count:,} {reason}" for reason, count in self._left_out.items() if count]
@@ -142,9 +190,9 @@ class Cut:
 
     def check_any_kept(self) -> None:
         if not self._kept and (left_out := self.left_out()):
-            seconds = (max(each.end_ns for each in self.processes) - self._origin_ns) / 1e9
+            seconds = max(it.end_ns - self._zero_of(it) for it in self._whole.processes) / 1e9
             raise TraceError(
-                f"nothing was written, since the cut {left_out} The trace is {seconds:.3f}s long."
+                f"nothing was written, since the cut {left_out} The trace ends at {seconds:.3f}s."
             )
 
     def health(self) -> list[HealthEntry]:

@@ -113,19 +113,29 @@ class Process:
     end_ns: int = 0
     has_stopped: bool = True  # Not so if it was killed, or is still being recorded.
     recorded_ns: int = 0  # Its time in the trace, without pauses and what was overwritten.
-    overwritten_ns: int = 0  # How much of its beginning a ring has overwritten.
-    # From and until when, counted from `start_ns`, the profiler was off between two of its cycles.
+    overwritten_ns: int = (
+        0  # How much of its beginning a ring has overwritten, or an export cut off.
+    )
+    # From and until when, counted from `start_ns`, it was paused or between two cycles. In order.
+    # These and `overwritten_ns` are known from the first batch on.
     gaps: list[tuple[int, int]] = field(default_factory=list)
+    is_cut: bool = False  # By an export. Its events may then reach past `end_ns`.
+    has_derived_lanes: bool = False  # They only keep apart what crosses, and stand for no tasks.
     has_unknown_device: bool = False  # It used one whose work marey cannot read.
     thread_names: dict[int, str] = field(default_factory=dict)
 
     @property
     def windows(self) -> list[tuple[int, int]]:
         """The start and the end of each period whose events were kept, in order."""
-        first_ns = self.start_ns + self.overwritten_ns
-        starts = [first_ns, *(self.start_ns + until_ns for _, until_ns in self.gaps)]
-        ends = [*(self.start_ns + from_ns for from_ns, _ in self.gaps), max(self.end_ns, first_ns)]
-        return list(zip(starts, ends, strict=True))
+        return self.windows_between(self.start_ns, self.end_ns)
+
+    def windows_between(self, from_ns: int, until_ns: int) -> list[tuple[int, int]]:
+        """Their parts within these times. If there is none, one of no length."""
+        from_ns = max(from_ns, self.start_ns + self.overwritten_ns)
+        starts = [from_ns, *(max(self.start_ns + end, from_ns) for _, end in self.gaps)]
+        ends = [*(min(self.start_ns + start, until_ns) for start, _ in self.gaps), until_ns]
+        windows = [(start, end) for start, end in zip(starts, ends, strict=True) if start < end]
+        return windows or [(from_ns, from_ns)]
 
     def set_windows(self, windows: list[tuple[int, int]]) -> None:
         """They must be in order, apart, and not before `start_ns`."""

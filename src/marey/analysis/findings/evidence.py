@@ -30,7 +30,7 @@ _WITH_ARGUMENTS = "|".join(
 )
 _COLUMNS = (
     *("id", "parent_id", "name", "category", "host", "pid", "tid", "lane", "step", "device"),
-    *("start_ns", "duration_ns", "self_ns", "recursive", "finished"),
+    *("start_ns", "end_ns", "duration_ns", "self_ns", "recursive", "finished"),
     *("launch_ns", "external_id", "launcher"),
 )
 # Operators this close together count as one, so that millions of them take no room.

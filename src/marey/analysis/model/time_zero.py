@@ -123,7 +123,8 @@ class JobClock(NamedTuple):
     ranks: list[tuple[int, str]]
     offsets_of_ranks: dict[tuple[int | None, str], int]
     offsets_of_hosts: dict[str, int]  # For launchers, and ranks that share no collective.
-    notes: list[str]  # What to tell the user.
+    table: pl.DataFrame | None = None  # As `combine` gives it.
+    is_unknown: bool = False  # Ranks may have different clocks, and share no collective.
 
     @property
     def is_measured(self) -> bool:
@@ -133,9 +134,36 @@ class JobClock(NamedTuple):
     def offset_ns(self, rank: int | None, source: str, host: str) -> int:
         return self.offsets_of_ranks.get((rank, source), self.offsets_of_hosts.get(host, 0))
 
+    def zero_of(self, process: Process) -> int:
+        """On the process's own clock."""
+        return self.zero_ns + self.offset_ns(process.rank, process.source, process.host)
+
+    def doubts(self, processes: list[Process]) -> list[str]:
+        """What to tell the user of those of them whose clocks could not be placed."""
+        if self.is_unknown:
+            return ["the ranks share no collective, so their clocks are left as they are."]
+        if self.table is None:
+            return []
+        ranks = _rows_of(self.table, processes).filter(pl.col("offset_ns").is_null())["rank"]
+        note = (
+            f"the clock offset of rank {_some(ranks.to_list())} is unknown: no shared collective."
+        )
+        return [note] if ranks.len() else []
+
+    def notes(self, processes: list[Process]) -> list[str]:
+        """Their offsets and the doubts."""
+        if self.table is None:
+            return self.doubts(processes)
+        reference = self.table.drop_nulls("offset_ns")["rank"][0]
+        notes = _report(_rows_of(self.table, processes), reference) + self.doubts(processes)
+        return notes or [f"no clock offset: by their collectives, all agree with rank {reference}."]
+
     def aligned(self, stream: EventStream, processes: list[Process]) -> Aligned:
         offsets = {each: self.offset_ns(each.rank, each.source, each.host) for each in processes}
         return Aligned(stream, processes, offsets)
+
+
+NO_CLOCK = JobClock(0, [], {}, {})  # It moves nothing.
 
 
 class _Sighting(NamedTuple):
@@ -171,20 +199,18 @@ def _clock_of(seen: list[Reduced[_Sighting]]) -> JobClock:
     ranked = [each for each in seen if each.rank is not None]
     ranks = sorted((each.rank or 0, each.source) for each in ranked)
     hosts = {host for each in ranked for host in each.value.hosts}
-    clock = JobClock(0, ranks, {}, {}, [])
+    clock = JobClock(0, ranks, {}, {})
     if not _is_one_clock(hosts, set(ranks)):
         try:
             table = _offsets_of(ranked)
         except NoDataError:
-            if len(hosts) > 1 or "" in hosts:
-                note = "the ranks share no collective, so their clocks are left as they are."
-                clock.notes.append(note)
+            clock = clock._replace(is_unknown=len(hosts) > 1 or "" in hosts)
         else:
             for row in table.drop_nulls("offset_ns").iter_rows(named=True):
                 clock.offsets_of_ranks[row["rank"], row["source"]] = row["offset_ns"]
                 if row["host"]:
                     clock.offsets_of_hosts.setdefault(row["host"], row["offset_ns"])
-            clock.notes.extend(_report(table))
+            clock = clock._replace(table=table)
     starts = (
         start_ns - clock.offset_ns(each.rank, each.source, host)
         for each in seen
@@ -213,20 +239,22 @@ def clock_of_job(job: Job, running: Running = HERE) -> JobClock:
     return _clock_of(list(each_rank(job, sight, running if reads else HERE)))
 
 
-def align(stream: EventStream, processes: list[Process]) -> tuple[EventStream, list[str]]:
-    """The processes of an open trace on one clock, and what to tell the user about that."""
+def clock_of_processes(stream: EventStream, processes: list[Process]) -> JobClock:
+    """For some or all of an open trace's."""
     reads = _needs_reading(processes)
-    clock = _clock_of(
+    return _clock_of(
         [
             Reduced(own[0].rank, own[0].source, _sight(stream, own, reads=reads))
             for own in by_rank(processes)
         ]
     )
-    return clock.aligned(stream, processes), clock.notes
 
 
-def _report(table: pl.DataFrame) -> list[str]:
-    reference = table.drop_nulls("offset_ns")["rank"][0]
+def _rows_of(table: pl.DataFrame, processes: list[Process]) -> pl.DataFrame:
+    return table.filter(pl.col("rank").is_in(list({each.rank for each in processes} - {None})))
+
+
+def _report(table: pl.DataFrame, reference: int) -> list[str]:
     moved = (
         table.filter(pl.col("offset_ns") != 0)
         .group_by("host", "offset_ns", maintain_order=True)
@@ -239,11 +267,7 @@ def _report(table: pl.DataFrame) -> list[str]:
     ]
     if moved.height > _OFFSETS_TOLD:
         notes.append(f"{moved.height - _OFFSETS_TOLD:,} more clock offsets were corrected.")
-    if unplaced := table.filter(pl.col("offset_ns").is_null())["rank"].to_list():
-        notes.append(
-            f"the clock offset of rank {_some(unplaced)} is unknown: no shared collective."
-        )
-    return notes or [f"no clock offset: by their collectives, all agree with rank {reference}."]
+    return notes
 
 
 def _some(ranks: list[int]) -> str:

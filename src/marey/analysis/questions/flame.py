@@ -56,7 +56,7 @@ def _reduce(rank: Rank) -> pl.DataFrame:
     is_on_host = pl.col("device").is_null() & (pl.col("category") != "Trace") & ~IS_OWN_WORK
     events = rank.events.select(
         *("id", "parent_id", "external_id", "name", "category", "lane", "tid", "pid", "device"),
-        *("start_ns", "launch_ns", "duration_ns", "self_ns"),
+        *("start_ns", "end_ns", "launch_ns", "duration_ns", "self_ns"),
     ).filter(pl.col("lane") != STEP_LANE, is_on_host | pl.col("category").is_in(DEVICE_WORK))
     is_wait = is_background_wait(events, rank.steps) | is_wait_of_a_helper(events, rank)
     events = events.with_columns(pl.col("self_ns") * ~is_wait)

@@ -46,7 +46,9 @@ def totals(work: pl.DataFrame, rank: Rank) -> dict[str, int] | None:
     compute = intervals.union(work.filter(kind="compute"))
     communication = intervals.union(work.filter(kind="communication"))
     span = work.select(pl.col("start_ns").min(), pl.col("end_ns").max())
-    span_ns = intervals.length_ns(intervals.outside(span, between_windows(rank.processes)))
+    if (gaps := between_windows(rank.processes)).height:  # Work may run on into one.
+        span = intervals.union(intervals.outside(span, gaps), work)
+    span_ns = intervals.length_ns(span)
     return {
         "events": work.height,
         "span_ns": span_ns,

@@ -20,6 +20,7 @@ from marey.analysis.engine import intervals
 from marey.analysis.model import kinds
 from marey.analysis.model.host import Host
 from marey.analysis.model.rank import Rank
+from marey.analysis.model.window import between_windows
 from marey.analysis.questions.question import Question
 from marey.trace.errors import NoDataError
 
@@ -68,8 +69,9 @@ def _split(host: Host) -> pl.DataFrame:
     taken, taken_ns = intervals.NOTHING, pl.zeros(table.height, pl.Int64, eager=True)
     if host.loading.is_empty():  # It may have loaded data under a name that says nothing.
         del parts["data_loading_ns"]
+    pauses = between_windows([host.process])
     for part, events in parts.items():
-        taken = intervals.union(taken, events)
+        taken = intervals.outside(intervals.union(taken, events), pauses)
         before_ns, taken_ns = taken_ns, intervals.overlap_ns(host.steps, taken)
         table = table.with_columns((taken_ns - before_ns).alias(part))
     excess = pl.col("duration_ns") - pl.col("duration_ns").median()

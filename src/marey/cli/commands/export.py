@@ -29,11 +29,11 @@ def export(
     ] = None,
     start: Annotated[
         str | None,
-        typer.Option("--from", metavar="TIME", help="Only from this long after the start, as 2s."),
+        typer.Option("--from", metavar="TIME", help="Only from this time on the timeline, as 2s."),
     ] = None,
     end: Annotated[
         str | None,
-        typer.Option("--to", metavar="TIME", help="Only until this long after the start."),
+        typer.Option("--to", metavar="TIME", help="Only until this time on the timeline."),
     ] = None,
     steps: Annotated[
         str | None,
@@ -47,11 +47,12 @@ def export(
     """Convert a trace or a part of it: for Perfetto, HolisticTraceAnalysis or a flame graph."""
     from marey._trace import Trace
     from marey.analysis.model.inferred_steps import with_inferred_steps
-    from marey.analysis.model.time_zero import align
+    from marey.analysis.model.time_zero import NO_CLOCK, clock_of_job, clock_of_processes
     from marey.formats import export as files
-    from marey.formats.opening import open_trace
+    from marey.formats.opening import find_job, open_trace
     from marey.formats.registry import is_folder, writer_of
-    from marey.trace.cuts import Aligned, Cut, Limits
+    from marey.trace.cuts import Cut, Limits
+    from marey.trace.stream import EventStream
 
     label = ", ".join(map(str, paths))
     with usage_errors():
@@ -60,22 +61,29 @@ def export(
         writer = writer_of(output)
     with input_errors(f"write {output}"):
         files.plan_files([], output, force=force)  # Before the long read.
+    # Time zero depends on all ranks. Those left out are read one at a time, unless from a pipe.
+    has_pipe = not all(path.is_file() or path.is_dir() for path in paths)
+    opened = None if limits.has_times and has_pipe else ranges
     with input_errors(f"read {label}"), progress():
-        whole = open_trace(paths, tell, lambda rank: ranges is None or includes_rank(ranges, rank))
+        whole = open_trace(paths, tell, lambda rank: opened is None or includes_rank(opened, rank))
     processes = whole.processes
     if ranges is not None:
         processes = [p for p in processes if p.rank is not None and includes_rank(ranges, p.rank)]
         if not processes:
             fail(f"{label} has no rank in {ranks}. `marey summary` lists the ranks it has.")
     with input_errors(f"write {output}"), progress():
-        if writer.is_timeline:
-            stream, notes = align(whole, processes)
+        if limits.has_times and opened is not None:
+            clock = clock_of_job(find_job(paths))
+        elif limits.has_times or writer.is_timeline:
+            clock = clock_of_processes(whole, whole.processes if limits.has_times else processes)
         else:
-            stream, notes = Aligned(whole, processes, {}), []
+            clock = NO_CLOCK
+        stream: EventStream = (clock if writer.is_timeline else NO_CLOCK).aligned(whole, processes)
+        zero_of = (lambda _: clock.zero_ns) if writer.is_timeline else clock.zero_of
         # Other formats have no column of steps, and a whole trace gives the same ones again.
         if limits != Limits() or writer.has_step_column:
             stream = with_inferred_steps(stream)
-        cut = None if limits == Limits() else Cut(stream, limits)
+        cut = None if limits == Limits() else Cut(stream, limits, zero_of)
         written = files.export(cut or stream, output, force=force, as_trace=Trace)
 
     tell(f"wrote {written[0] if len(written) == 1 else f'{len(written)} files in {output}'}")
@@ -83,7 +91,7 @@ def export(
         tell(f"--ranks left out {len(others):,} of the ranks.")
     if cut is not None and (left_out := cut.left_out()):
         tell(left_out)
-    for note in notes:
+    for note in clock.notes(processes) if writer.is_timeline else clock.doubts(processes):
         tell(note)
     if is_folder(output) and any(process.rank is None for process in processes):
         tell("launchers have no rank, and are left out. A single .json file includes them.")

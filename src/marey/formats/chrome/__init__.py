@@ -99,11 +99,15 @@ class ChromeTrace:
         self.processes = _describe(layout, names, facts, source)
         self._blocks: list[list[tuple[int, int, int]]] = [[] for _ in self.processes]
         self._settle_times()
-        _restore_exported(self.processes, layout, names, self._health)
+        _restore_exported(self.processes, layout, names)
         self._numbers = {process: number for number, process in enumerate(self.processes)}
         self._placer = Placer(layout.places)
-        steps = pl.DataFrame(sorted(self._indexer.steps()), _STEP_SCHEMA, orient="row")
-        self.step_numbers = set(steps["step"])
+        ranges = self._indexer.steps()
+        self.step_numbers = {step for *_, step in ranges}
+        for number, pid in enumerate(layout.host_pids):  # An export lists those that have no range.
+            for start_ns, end_ns, step in names.exported.get((pid, None), {}).get("steps", ()):
+                ranges.append((number, start_ns, end_ns, step))
+        steps = pl.DataFrame(sorted(ranges), _STEP_SCHEMA, orient="row")
         self._steps = {own["process"][0]: own for own in steps.partition_by("process")}
         main = self.processes[layout.main]
         main.has_unknown_device |= bool(unknown_devices)
@@ -336,21 +340,19 @@ def _describe(layout: Layout, names: RowNames, facts: dict[str, Any], source: st
                 metadata={**facts, **distributed, **({} if rank is None else {"rank": rank})},
                 rank=rank,
                 source=source,
+                has_derived_lanes=not names.is_export,
                 thread_names=layout.thread_names[number],
             )
         )
     return processes
 
 
-def _restore_exported(
-    processes: list[Process], layout: Layout, names: RowNames, health: list[HealthEntry]
-) -> None:
+def _restore_exported(processes: list[Process], layout: Layout, names: RowNames) -> None:
     """Gives the processes of marey's own export what it says of them."""
-    is_cut = any(entry["code"] == "cut" for entry in health)
     taken = {(process.rank, process.pid) for process in processes}
     for process, pid in zip(processes, layout.host_pids, strict=True):
         exported = names.exported.get((pid, None), {})
-        facts, kept = checked_facts(exported), (process.start_ns, process.end_ns)
+        facts = checked_facts(exported)
         # Within a rank, only the pid tells processes apart.
         if (claim := (process.rank, facts.get("pid", process.pid))) in taken:
             facts.pop("pid", None)
@@ -358,13 +360,3 @@ def _restore_exported(
         vars(process).update(facts)
         if (parent := layout.process_of.get(str(exported.get("parent")))) is not None:
             process.parent = processes[parent]
-        if is_cut and "start_ns" in facts:
-            _narrow(process, *kept)
-
-
-def _narrow(process: Process, from_ns: int, until_ns: int) -> None:
-    windows = [(max(start, from_ns), min(end, until_ns)) for start, end in process.windows]
-    windows = [(start, end) for start, end in windows if start < end] or [(from_ns, until_ns)]
-    process.start_ns = from_ns
-    process.set_windows(windows)
-    process.recorded_ns = min(process.recorded_ns, sum(end - start for start, end in windows))

@@ -100,7 +100,10 @@ def _checked(facts: dict[str, Any]) -> dict[str, Any]:
         and abs(value) < (_MOST_LANES if key == "lane" else 2**63)
     }
     texts = {key: mask_text(str(facts[key])) for key in ("program", "thread") if key in facts}
-    return checked_facts(facts) | numbers | texts
+    steps = [(start, end, step) for start, end, step in facts.get("steps", ())]
+    if not all(type(each) is int and abs(each) < 2**63 for step in steps for each in step):
+        raise ValueError("a step is described wrongly")
+    return checked_facts(facts) | numbers | texts | {"steps": steps}
 
 
 def _in_process_title(title: str) -> dict[str, Any]:

@@ -92,7 +92,10 @@ class Layout:
         tid = exported.get("tid", self._tids[track.tid if is_own else f"{track.pid}/{track.tid}"])
         if name := exported.get("thread", self._names.thread(track)):
             self.thread_names[owner].setdefault(tid, name)
-        return Place(tid, lane=exported.get("lane") or _HOST_LANES.get(TrackKind(track.kind), 0))
+        lane = exported.get("lane", 0)
+        if lane > 0 and self._names.exported.get((track.pid, None), {}).get("has_derived_lanes"):
+            lane = 0 if lane < ASYNC_LANES else lane  # Its events nest with the thread's again.
+        return Place(tid, lane=lane or _HOST_LANES.get(TrackKind(track.kind), 0))
 
     def _place_on_device(self, track: FileTrack) -> Place:
         if row := self._device_rows.get((track.pid, track.tid)):

@@ -144,10 +144,12 @@ class Recording:
             return None
 
     def batches(self, process: Process) -> Iterator[pl.DataFrame]:
-        file, overhead_ns = self._files[process], 0
+        file, overhead_ns, is_first = self._files[process], 0, True
         try:
             for batch in file.batches(self._next_id, self._window_of(file)):
-                process.overwritten_ns = max(file.overwritten_until_ns - process.start_ns, 0)
+                if is_first:
+                    _describe_window(process, file)
+                    is_first = False
                 if file.facts("overhead"):
                     overhead_ns += int(batch.filter(IS_OWN_WORK)["duration_ns"].sum())
                 if file.fact("start", "options", dict).get("memory"):
@@ -193,6 +195,13 @@ class Recording:
 def _is_in_window(file: RecordingFile, own_prefix: str, from_ns: int) -> bool:
     is_ours = (file.fact("start", "owner_file", str) or file.name).startswith(own_prefix)
     return is_ours and not (file.header.is_stopped and file.header.latest.monotonic_ns < from_ns)
+
+
+def _describe_window(process: Process, file: RecordingFile) -> None:
+    process.overwritten_ns = max(file.overwritten_until_ns - process.start_ns, 0)
+    process.gaps = [
+        (start - process.start_ns, end - process.start_ns) for start, end in file.pauses
+    ]
 
 
 def _describe(file: RecordingFile) -> Process:

@@ -16,7 +16,7 @@ _CHUNK = struct.Struct("<4sHHQIIQqq")
 _CHUNK_MAGIC = b"CHNK"
 _RECORD = struct.Struct("<IIQ")
 _THREAD, _BEGIN, _BEGIN_LOOSE, _END, _END_DETACHED = 1, 3, 4, 5, 6
-_CLOCK, _NOTE, _ORIGIN = 10, 11, 12
+_CLOCK, _NOTE, _ORIGIN, _PAUSE = 10, 11, 12, 15
 
 
 class Chunk(NamedTuple):
@@ -76,6 +76,11 @@ def parse_clock_pairs(body: bytes) -> Iterator[ClockPair]:
     for record in _records(body):
         if record.kind == _CLOCK and len(record.data) >= 32:
             yield ClockPair(record.value, *struct.unpack_from("<qq", record.data, _RECORD.size))
+
+
+def parse_pause_marks(body: bytes) -> Iterator[tuple[int, bool]]:
+    """The ticks of each, and whether a pause begins there."""
+    return ((each.value, bool(each.number)) for each in _records(body) if each.kind == _PAUSE)
 
 
 def parse_notes(kept_bodies: list[bytes]) -> dict[str, dict[str, Any]]:

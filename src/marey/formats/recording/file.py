@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import gzip
+import itertools
 import os
 import tempfile
 import time
@@ -104,7 +105,9 @@ class RecordingFile:
         self.name = path.name.removesuffix(".gz")
         self._path = path.absolute()  # It may be read in another process.
         self.outcome: Outcome | None = None
-        self.overwritten_until_ns = 0  # Known from the first batch on.
+        # These two are known from the first batch on.
+        self.overwritten_until_ns = 0
+        self.pauses: list[tuple[int, int]] = []
         self.threads_of: dict[str, set[int]] = {"aten::empty": set(), "[memory]": set()}
         with self._open(lambda header: _LATEST_MS) as (descriptor, self.header, _):
             listed = chunks.list_chunks(descriptor, self.header)
@@ -188,7 +191,8 @@ class RecordingFile:
                 header.next_sequence,
             )
 
-            pairs = _clock_pairs(header, listed, read)
+            clocks = [read(chunk) for chunk in listed if chunk.kind == chunks.CLOCK]
+            pairs = _clock_pairs(header, listed, clocks)
             outcome.wall_clock_step_ns = timeline.wall_clock_step_ns(header, pairs)
             unix_window = window.in_unix_time(header)
             points, offset_ns = timeline.pack_points(header, pairs), timeline.unix_offset_ns(header)
@@ -196,7 +200,7 @@ class RecordingFile:
             self._describe_devices(decoder)
             decoder.survey(carried)
             with_device_work = [chunk for chunk in events if decoder.survey(read(chunk))]
-            steps, flops = self._settle_times(decoder, outcome, *unix_window), FlopCounter()
+            steps, flops = self._settle_times(decoder, outcome, clocks, *unix_window), FlopCounter()
             self.overwritten_until_ns = outcome.overwritten_until_ns
             yield from _frames(steps, flops, decoder.replay(carried, True))
             for chunk in events:
@@ -224,7 +228,7 @@ class RecordingFile:
                 decoder.describe_device(device["id"], *(device[key] for key in _DEVICE_LIMITS))
 
     def _settle_times(
-        self, decoder: Decoder, outcome: Outcome, from_ns: int, until_ns: int
+        self, decoder: Decoder, outcome: Outcome, clocks: list[bytes], from_ns: int, until_ns: int
     ) -> Steps:
         header = outcome.header
         last_ns = decoder.to_unix_ns(max(header.latest.ticks, decoder.totals()["last_ticks"]))
@@ -237,10 +241,14 @@ class RecordingFile:
         if header.events_overwritten:
             outcome.overwritten_until_ns = decoder.to_unix_ns(header.overwritten_until_ticks)
         known_from_ns = max(start_ns, outcome.overwritten_until_ns)
-        # The file does not say when it was paused, so the kept part gets its share of the pauses.
         kept_ns = max(outcome.end_ns - known_from_ns, 0)
-        paused_ns = header.paused_ns * kept_ns // max(outcome.end_ns - start_ns, 1)
-        outcome.recorded_ns = max(kept_ns - outcome.is_whole_file * paused_ns, 0)
+        if (pauses := _pauses(decoder, clocks, known_from_ns, outcome.end_ns)) is None:
+            # The first release kept only their sum, so the kept part gets its share of that.
+            paused_ns = header.paused_ns * kept_ns // max(outcome.end_ns - start_ns, 1)
+            paused_ns *= outcome.is_whole_file
+        else:
+            self.pauses, paused_ns = pauses, sum(end - start for start, end in pauses)
+        outcome.recorded_ns = max(kept_ns - paused_ns, 0)
         marks = decoder.steps()
         if not self.fact("start", "is_scheduled", bool):
             has_lead_in = bool(marks) and marks[0][3]
@@ -279,14 +287,26 @@ def _masked(section: str, notes: dict[str, Any]) -> dict[str, Any]:
     return {key: mask_value(value) for key, value in notes.items()}
 
 
-def _clock_pairs(
-    header: Header, listed: list[Chunk], read: Callable[[Chunk], bytes]
-) -> list[ClockPair]:
+def _clock_pairs(header: Header, listed: list[Chunk], clocks: list[bytes]) -> list[ClockPair]:
     pairs = [chunk.opened for chunk in listed if chunk.sequence < header.next_sequence]
-    for chunk in listed:
-        if chunk.kind == chunks.CLOCK:
-            pairs += chunks.parse_clock_pairs(read(chunk))
+    pairs += (pair for body in clocks for pair in chunks.parse_clock_pairs(body))
     return timeline.plausible_pairs(header, pairs)
+
+
+def _pauses(
+    decoder: Decoder, clocks: list[bytes], from_ns: int, until_ns: int
+) -> list[tuple[int, int]] | None:
+    """Their parts within these times, in order. None if the file has no mark of one."""
+    marks = sorted(
+        (decoder.to_unix_ns(ticks), begins)
+        for body in clocks
+        for ticks, begins in chunks.parse_pause_marks(body)
+    )
+    if not marks:
+        return None
+    edges = itertools.pairwise([(from_ns, not marks[0][1]), *marks, (until_ns, False)])
+    pauses = [(max(a, from_ns), min(b, until_ns)) for (a, begins), (b, _) in edges if begins]
+    return [(start, end) for start, end in pauses if start < end]
 
 
 def _frames(

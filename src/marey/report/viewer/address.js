@@ -8,6 +8,8 @@ const SAVE_DELAY_MS = 150;
 let current = new URLSearchParams(location.hash.slice(1));
 let onMove = () => {};
 let saving = 0;
+/** Whether Back or Forward has led here, and not a link. */
+export let isFromHistory = false;
 
 /** @param {Fields} values */
 const queryOf = (values) =>
@@ -46,11 +48,18 @@ export function amend(values) {
 export const digestOf = (name) =>
   [...name].reduce((sum, letter) => (sum * 31 + letter.charCodeAt(0)) >>> 0, 0);
 
-/** @param {Fields} values */
-export function go(values) {
+/** Notes that the page has moved on, so that Back leads to `earlier`. @param {Fields} earlier @param {Fields} values */
+export function leave(earlier, values) {
+  current = queryOf(earlier);
   save("replaceState");
   current = queryOf(values);
   save("pushState");
+}
+
+/** @param {Fields} values */
+export function go(values) {
+  leave(address(), values);
+  isFromHistory = false;
   onMove();
 }
 
@@ -76,6 +85,7 @@ export function watchAddress(listener) {
   addEventListener("popstate", () => {
     clearTimeout(saving);
     current = new URLSearchParams(location.hash.slice(1));
+    isFromHistory = true;
     listener();
   });
   listener();

@@ -52,7 +52,7 @@ interface Track {
   is_sampled: boolean;
   /** Its thread mostly waits in the background. */
   is_background: boolean;
-  kept_from: number;
+  is_on_device: boolean;
 }
 
 interface Counter {
@@ -71,6 +71,11 @@ interface Process {
   host: string;
   /** The timeline's 0 on the process's own clock, which is too large for a number. */
   origin: string;
+  /** How far its clock was ahead. */
+  offset_ns: number;
+  /** The edges of its window, and the pauses in it. */
+  kept: Stretch;
+  gaps: Stretch[];
   /** A report keeps the processes of the ranks that are not on show. */
   isHidden?: boolean;
 }

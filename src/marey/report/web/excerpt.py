@@ -49,8 +49,8 @@ def prepare(timeline: Timeline, *, has_modules: bool) -> Prepared:
         paths += [critical.path_of(timeline, rank, step) for step in others[:most]]
         prepared.paths.extend(paths)
         held = steps.filter(pl.col("step").is_in([each["step"] for each in paths]))
-        start = pl.col("start_ns") - timeline.origin_ns
-        held = held.select("step", start=start, end=start + pl.col("duration_ns"))
+        start, end = (pl.col(it) - timeline.origin_ns for it in ("start_ns", "end_ns"))
+        held = held.select("step", start=start, end=end)
         prepared.steps.extend(each | {"rank": processes[0].rank} for each in held.to_dicts())
         if has_modules:
             prepared.entrances.append(modules.entrances(timeline, rank))

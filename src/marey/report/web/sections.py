@@ -9,7 +9,7 @@ import polars as pl
 
 from marey.analysis.engine.scale import HERE, Running
 from marey.analysis.model.time_zero import JobClock
-from marey.analysis.questions import facts, flame, question_named, step_grid
+from marey.analysis.questions import facts, flame, longest, question_named, step_grid
 from marey.analysis.questions.breakdowns import BREAKDOWNS
 from marey.analysis.questions.question import Answer, ask_each
 from marey.analysis.summary import summarise_job
@@ -31,13 +31,15 @@ _QUESTIONS = {
     **{name: breakdown.question for name, breakdown in BREAKDOWNS.items()},
     "flame": flame.QUESTION,
     "facts": facts.QUESTION,
+    "longest": longest.QUESTION,
     "endings": endings.QUESTION,
 }
 # The questions behind each section.
 NEEDS = {
     "overview": (),
     "steps": ("steps", "facts", "endings"),
-    **{name: (name,) for name in (*BREAKDOWNS, "flame")},
+    **{name: (name, "longest") for name in BREAKDOWNS},
+    "flame": ("flame",),
     "memory": ("memory", "endings"),
     "ranks": ("steps", "stragglers"),
 }
@@ -106,7 +108,8 @@ class Sections:
         if name == "memory":
             return _shaped(answers[name], partial(_memory, self._endings(clock)), room)
         if name in BREAKDOWNS:
-            return _shaped(answers[name], partial(_breakdown, name), room)
+            ranks = longest.ranks_by_name(answers["longest"].table, clock)
+            return _shaped(answers[name], partial(_breakdown, name, ranks), room)
         return _shaped(answers[name], _flame, room)
 
 
@@ -194,11 +197,16 @@ def _facts(table: pl.DataFrame, room: Room) -> Data:
     return first_rows(table.with_columns(values=texts), room)
 
 
-def _breakdown(name: str, table: pl.DataFrame, room: Room) -> Data:
+def _breakdown(name: str, ranks: dict[str, int], table: pl.DataFrame, room: Room) -> Data:
     breakdown = BREAKDOWNS[name]
     names = breakdown.by(table, "name")
     numbers = names.head(room.rows).select("name").with_row_index("number")
     data = first_rows(names, room)
+    for row, own_name in zip(data["rows"], numbers["name"], strict=True):
+        if (
+            rank := ranks.get(f"nn.Module: {own_name}" if name == "modules" else own_name)
+        ) is not None:
+            row["longest_on"] = rank
     for key in ("shape", "caller"):
         split = (
             breakdown.by(table, "name", key)

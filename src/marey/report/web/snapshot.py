@@ -138,10 +138,8 @@ class Snapshot:
 
     def for_perfetto(self, window_ns: tuple[int, int]) -> bytes:
         timeline, file = self.timeline, io.BytesIO()
-        start_ns = min((process.start_ns for process in timeline.processes), default=0)
-        from_ns, to_ns = (ns - start_ns for ns in timeline.absolute(window_ns))
         with self._reading:
-            cut = Cut(timeline.stream, Limits(from_ns, to_ns))
+            cut = Cut(timeline.stream, Limits(*window_ns), lambda _: timeline.origin_ns)
             write_perfetto(cut, cut.processes, file)
         return file.getvalue()
 
@@ -186,7 +184,7 @@ class Viewed:
                 if old is None:
                     raise
                 note = "the trace can no longer be read. This is what it held."
-                old.layout["notes"] = [*old.clock.notes, note]
+                old.layout["notes"] = [*old.clock.doubts(old.timeline.processes), note]
                 return old
             # A reader who picked something out meanwhile stays with the old one.
             is_held = old is not None and old.is_picked_from

@@ -78,7 +78,10 @@ def layout(timeline: Timeline, health: list[HealthEntry]) -> Data:
             "rank": each.rank,
             "pid": each.pid,
             "host": clipped(each.host, _LONGEST_TITLE),
-            "origin": str(clock.zero_ns + clock.offset_ns(each.rank, each.source, each.host)),
+            "origin": str(clock.zero_of(each)),
+            "offset_ns": clock.zero_of(each) - clock.zero_ns,
+            "kept": timeline.kept_ns(each),
+            "gaps": timeline.gaps_of(each),
         }
         for each, process_id in zip(timeline.processes, timeline.process_ids, strict=True)
     ]
@@ -94,7 +97,7 @@ def layout(timeline: Timeline, health: list[HealthEntry]) -> Data:
                 "rows": track.rows,
                 "is_sampled": track.lane == SAMPLE_LANE,
                 "is_background": number in background,
-                "kept_from": timeline.kept_from_ns(track),
+                "is_on_device": track.device != ABSENT,
             }
             for number, track in ordered
         ],
@@ -111,7 +114,7 @@ def layout(timeline: Timeline, health: list[HealthEntry]) -> Data:
         "extent": timeline.extent_ns,
         "crowded": timeline.crowded_end(),
         "events": timeline.event_count,
-        "notes": clock.notes,
+        "notes": clock.doubts(timeline.processes),
         "health": list(dict.fromkeys(entry["code"] for entry in health)),
         "kills": _kills(timeline, health),
     }

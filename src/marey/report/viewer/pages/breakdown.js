@@ -75,7 +75,10 @@ export const breakdownPage = (name) => async (/** @type {Source} */ source) => {
     return [
       el("p", { class: "name" }, isolated(row.name ?? "")),
       link(
-        nameOnTimeline(row.name, name === "modules" ? "module" : "name"),
+        {
+          ...nameOnTimeline(row.name, name === "modules" ? "module" : "name"),
+          rank: row.longest_on,
+        },
         "Find on the timeline",
       ),
       split("shapes", "By shape", row.shape, columns, noShape),

@@ -52,7 +52,7 @@ export async function excerptOf(block) {
       picture: async () => picture,
       events: (indexes) => Promise.all(indexes.map(event)),
       find: finderIn(picture, layout.tracks, () => block("entrances")),
-      totals: totalsIn(picture),
+      totals: totalsIn(picture, layout),
       criticalPath: pathsIn(held),
     };
   };

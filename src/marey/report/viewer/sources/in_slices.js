@@ -12,13 +12,25 @@ const inOrder = (a, b) => a.start - b.start || a.index - b.index;
 const slicesOn = (picture, { first_row, rows }) =>
   Array.from({ length: rows }, (_, depth) => picture.rows.get(first_row + depth) ?? []).flat();
 
-/** @param {Picture} picture @returns {TimelineSource["totals"]} */
-export const totalsIn = (picture) => async (tracks, wantedFrom, to) => {
+/** A clock that stands still in the gaps. @param {[number, number][]} gaps In order. */
+function clockWithout(gaps) {
+  let sum = 0;
+  const paused = gaps.map(([start, end]) => (sum += end - start));
+  return (/** @type {number} */ time) => {
+    const last = firstAfter(gaps, ([start]) => start <= time) - 1;
+    return last < 0 ? time : Math.max(time, gaps[last][1]) - paused[last];
+  };
+}
+
+/** @param {Picture} picture @param {Layout} layout @returns {TimelineSource["totals"]} */
+export const totalsIn = (picture, layout) => async (tracks, wantedFrom, wantedTo) => {
   /** @type {Map<Label, Fields>} */
   const sums = new Map();
   for (const track of tracks.toSorted((a, b) => a.first_row - b.first_row)) {
-    const from = Math.max(wantedFrom, track.kept_from);
+    const { kept, gaps } = layout.processes[track.process];
+    const [from, to] = [Math.max(wantedFrom, kept[0]), Math.min(wantedTo, kept[1])];
     if (from >= to) continue;
+    const clock = clockWithout(track.is_on_device ? [] : gaps);
     /** How far each label's time is counted, so that a name inside itself counts once. */
     const counted = new Map();
     const inside = slicesOn(picture, track).filter(
@@ -30,7 +42,7 @@ export const totalsIn = (picture) => async (tracks, wantedFrom, to) => {
       const [start, end] = [Math.max(slice.start, from), Math.min(slice.end, to)];
       const until = Math.max(counted.get(key) ?? from, start);
       const busy = slice.idle ? 1 - slice.idle / (slice.end - slice.start) : 1;
-      sum.time_ns += Math.round(Math.max(end - until, 0) * busy);
+      sum.time_ns += Math.round(Math.max(clock(end) - clock(until), 0) * busy);
       sum.count += slice.count;
       if (key !== MERGED && end - start > sum.longest_ns)
         Object.assign(sum, { longest: slice.index, longest_ns: end - start });

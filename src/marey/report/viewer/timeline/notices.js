@@ -17,6 +17,17 @@ export const scopeOf = ({ how }, { ranks, rank_count, is_partial }) =>
     .filter(Boolean)
     .join(", ");
 
+/** One line, however many ranks were moved. @param {Layout["processes"]} processes */
+function clockNotice(processes) {
+  const moved = processes.filter((each) => each.offset_ns && !each.isHidden && each.rank !== null);
+  const ranks = [...new Set(moved.map((each) => Number(each.rank)))].sort((a, b) => a - b);
+  const most = duration(Math.max(0, ...moved.map((each) => Math.abs(each.offset_ns))));
+  return (
+    ranks.length > 0 &&
+    el("p", {}, `Clock offsets of up to ${most} are corrected on ${titleOfRanks(ranks)}.`)
+  );
+}
+
 /** @param {Layout} layout @param {About} about @param {import("./stage.js").Stage} stage @returns {Child[]} */
 export function noticesOf({ left_out = [], exact, health, notes, kills, processes }, about, stage) {
   const [kill] = kills;
@@ -45,6 +56,7 @@ export function noticesOf({ left_out = [], exact, health, notes, kills, processe
       ),
     health.length > 0 &&
       el("p", {}, link({ page: "overview" }, "Health"), ` notes: ${health.map(words).join(", ")}.`),
+    clockNotice(processes),
     ...notes.map((each) => el("p", {}, sentence(each))),
   ];
 }

@@ -1,6 +1,6 @@
 // The timeline's page: its tools, and its changes of source.
 
-import { address, remember } from "../address.js";
+import { address, isFromHistory, leave, remember } from "../address.js";
 import { button, el, fill, isolated, lack, messageOf, searchBox, sentence } from "../dom.js";
 import { counted } from "../format.js";
 import { StaleError } from "../sources/server.js";
@@ -154,11 +154,18 @@ class TimelinePage {
     });
   }
 
+  /** Back leads to those that were on show. @param {Choice} choice */
+  async #showRanks(choice) {
+    const [earlier, { ranks }] = [address(), this.stage.source.layout];
+    await this.#load(choice);
+    if (`${this.stage.source.layout.ranks}` !== `${ranks}`) leave(earlier, address());
+  }
+
   /** A moment that is marked and a critical path come along. @param {number} rank */
   async #goToRank(rank) {
     const { stage, selector } = this;
     const { place, critical } = stage.marks;
-    if (!stage.source.layout.ranks.includes(rank)) await this.#load({ rank });
+    if (!stage.source.layout.ranks.includes(rank)) await this.#showRanks({ rank });
     selector.clear();
     const process = stage.source.layout.processes.findIndex((each) => each.rank === rank);
     stage.goTo({ process, time: place?.time });
@@ -174,7 +181,7 @@ class TimelinePage {
     // Making these anew in each round of following would lose what is being typed.
     if (ranks !== this.#describedRanks) {
       this.#describedRanks = ranks;
-      const show = (/** @type {number[]} */ ranks) => this.#load({ ranks });
+      const show = (/** @type {number[]} */ ranks) => this.#showRanks({ ranks });
       const goTo = (/** @type {number} */ rank) => this.#goToRank(rank);
       fill(
         this.#ranks,
@@ -241,7 +248,7 @@ let page;
 /** @param {Source} source @param {About} about */
 export async function timelinePage(source, about) {
   const isBack = !!page && Object.keys(address()).length <= 1;
-  if (page && isBack) remember(page.lastAddress);
+  if (page && isBack && !isFromHistory) remember(page.lastAddress);
   const { ranks = "", rank } = address();
   // Coming back to a paused view reads nothing, since a ring may have overwritten what it shows.
   const follow = !(isBack && page?.stage.source.layout.is_live && !page.follower.isOn);

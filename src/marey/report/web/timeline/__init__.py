@@ -16,6 +16,7 @@ import polars as pl
 from marey._timeline import Index
 from marey.analysis.model.rank import Rank
 from marey.analysis.model.time_zero import JobClock
+from marey.analysis.model.window import edges_of
 from marey.analysis.questions.in_progress import OpenEvents
 from marey.formats.opening import by_rank
 from marey.report.web.plain import clipped
@@ -208,21 +209,39 @@ class Timeline:
         from_ns, to_ns = (min(max(ns + self.origin_ns, -(2**62)), 2**62) for ns in window_ns)
         return from_ns, to_ns
 
-    def kept_from_ns(self, track: Track) -> int:
-        """Totals leave out what a ring has overwritten, though some events reach back into it."""
-        process = self.processes[track.process]
-        return (
-            process.windows[0][0] - self.origin_ns if process.overwritten_ns else self.extent_ns[0]
+    def kept_ns(self, process: Process) -> tuple[int, int]:
+        """The edges of its window. Totals keep within them, though some events reach further."""
+        from_ns, to_ns = (
+            min(max(it - self.origin_ns, ALWAYS[0]), ALWAYS[1]) for it in edges_of(process)
         )
+        return from_ns, to_ns
+
+    def gaps_of(self, process: Process) -> list[tuple[int, int]]:
+        """Totals of the host's tracks leave them out."""
+        first_ns = process.start_ns - self.origin_ns
+        return [(first_ns + start, first_ns + end) for start, end in process.gaps]
 
     def totals(self, tracks: list[int], window_ns: tuple[int, int]) -> list[Total]:
         """Within the window, the longest first. A name nested in itself counts once."""
-        (from_ns, _), (_, to_ns) = window_ns, self.absolute(window_ns)
-        starts = [
-            (track, self.origin_ns + max(from_ns, self.kept_from_ns(self.tracks[track])))
-            for track in sorted(tracks)
-        ]
-        found = map(Total._make, self._index.totals(starts, to_ns))
+        wanted: list[tuple[int, int, int]] = []
+        paused: list[tuple[int, int, int]] = []
+        for track in sorted(tracks):
+            process = self.processes[self.tracks[track].process]
+            first_ns, last_ns = self.kept_ns(process)
+            from_ns, to_ns = max(window_ns[0], first_ns), min(window_ns[1], last_ns)
+            wanted.append((track, *self.absolute((from_ns, to_ns))))
+            paused += (
+                (track, *self.absolute((max(start, from_ns), min(end, to_ns))))
+                for start, end in (
+                    self.gaps_of(process) if self.tracks[track].device == ABSENT else ()
+                )
+                if start < to_ns and from_ns < end
+            )
+        paused_ns = {label: time_ns for time_ns, *_, label in self._index.totals(paused)}
+        found = (
+            Total(time_ns - paused_ns.get(label, 0), count, longest, label)
+            for time_ns, count, longest, label in self._index.totals(wanted)
+        )
         return sorted(found, key=lambda each: (-each.time_ns, each.longest))
 
     def find(self, text: str, start_ns: int, event: int, *, is_exact: bool, is_back: bool) -> Match:

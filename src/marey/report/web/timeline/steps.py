@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import polars as pl
 
+from marey.analysis.engine import intervals
 from marey.analysis.model.rank import Rank
 from marey.analysis.model.steps import IS_OPTIMIZER_STEP, IS_STEP_RANGE, label_steps
 from marey.formats.opening import by_rank
@@ -35,7 +36,8 @@ class Steps:
             rank = Rank(members, clues)
             under_way = rank.events.filter(IS_STEP_RANGE, ~pl.col("finished"))
             self.whole |= dict.fromkeys(members, rank.steps)
-            self._drawn |= dict.fromkeys(members, pl.concat([rank.steps, under_way]))
+            drawn = pl.concat([rank.steps, under_way]).with_columns(duration_ns=intervals.LENGTH)
+            self._drawn |= dict.fromkeys(members, drawn)
             if not self._marking.isdisjoint(members):
                 self._marking.update(members)
         own = {each: steps.filter(pid=each.pid) for each, steps in self._drawn.items()}

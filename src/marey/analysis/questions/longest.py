@@ -1,0 +1,32 @@
+"""Which rank has the longest event of each name, for a timeline that holds only some ranks."""
+
+from __future__ import annotations
+
+import polars as pl
+
+from marey.analysis.model.rank import Rank
+from marey.analysis.model.time_zero import JobClock
+from marey.analysis.questions.question import Question
+
+
+def _reduce(rank: Rank) -> pl.DataFrame:
+    first = rank.processes[0]
+    longest = rank.events.group_by("name").agg(pl.max("duration_ns"))
+    return longest.with_columns(rank=pl.lit(first.rank, pl.Int64), path=pl.lit(first.source))
+
+
+def _merge(table: pl.DataFrame) -> pl.DataFrame:
+    return table.sort(-pl.col("duration_ns"), "rank", "path").unique("name", keep="first")
+
+
+def ranks_by_name(table: pl.DataFrame | None, clock: JobClock) -> dict[str, int]:
+    """Empty for a job of one rank."""
+    if table is None or len(clock.ranks) < 2:
+        return {}
+    # A file that names no rank gets one only when all are read. Launchers go with the lowest.
+    given = {source: rank for rank, source in reversed(clock.ranks)}
+    rows = table.select("name", "rank", "path").rows()
+    return {name: given.get(path, 0) if rank is None else rank for name, rank, path in rows}
+
+
+QUESTION = Question(_reduce, merge=_merge)
