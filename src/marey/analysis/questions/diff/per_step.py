@@ -13,7 +13,7 @@ from marey.analysis.model.rank import Rank
 from marey.analysis.model.redispatch import first_dispatches
 from marey.analysis.model.steady_time import steady_time
 from marey.analysis.model.steps import IS_STEP_RANGE, steady
-from marey.analysis.model.window import TOTAL_NS, within
+from marey.analysis.model.window import TOTAL_NS, between_windows, within
 from marey.analysis.questions.modules import module_times, place_in_modules
 from marey.analysis.questions.operators import DEVICE_NS, IS_OPERATOR
 from marey.trace.stream import DEVICE_WORK, IS_OWN_WORK, SAMPLE_LANE, EventStream, Process
@@ -56,7 +56,8 @@ def reduce_rank(stream: EventStream, processes: list[Process]) -> RankTimes | No
         return None
     is_start_up = host.steps.height > 0 and steady(host.steps).is_empty()
     periods = host.steps.select("step", *intervals.TIMES) if is_start_up else _periods(host)
-    steps, work_steps = _steps(rank, periods)
+    paused_ns = intervals.overlap_ns(periods, between_windows([host.process]))
+    steps, work_steps = _steps(rank, periods.with_columns(host=intervals.LENGTH - paused_ns))
     cover, is_compared = intervals.union(periods), work_steps.is_not_null()
     tables = [
         _on_host(rank, cover),
@@ -90,10 +91,10 @@ def _steps(rank: Rank, periods: pl.DataFrame) -> tuple[pl.DataFrame, pl.Series]:
     launch_ns = rank.events["launch_ns"].fill_null(rank.events["start_ns"])
     is_meanwhile = pl.lit(intervals.holds(periods, launch_ns))
     if periods["step"].count():
-        steps = periods.select("step", host=intervals.LENGTH)
+        steps = periods.select("step", "host")
         row = pl.when(is_meanwhile).then(periods["end_ns"].search_sorted(launch_ns, "right"))
     else:
-        steps = periods.select(step=pl.lit(None, pl.Int64), host=intervals.LENGTH.sum())
+        steps = periods.select(step=pl.lit(None, pl.Int64), host=pl.sum("host"))
         row = pl.when(is_meanwhile).then(0)
     events = events.with_columns(row=pl.when("is_work").then(row).cast(pl.Int64))
     work = events.drop_nulls("row").group_by("row").agg(pl.sum("work_ns"))
