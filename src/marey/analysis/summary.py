@@ -20,7 +20,7 @@ from marey.analysis.model.kinds import named
 from marey.analysis.model.rank import Rank
 from marey.analysis.model.redispatch import HANDLERS, first_dispatches
 from marey.analysis.model.steady_time import unsteady_time
-from marey.analysis.model.window import TOTAL_NS, within, without_overwritten_time
+from marey.analysis.model.window import TOTAL_NS, in_window, within
 from marey.analysis.questions.gpu import totals
 from marey.analysis.questions.in_progress import OpenEvents
 from marey.analysis.questions.lines import hot_lines
@@ -141,10 +141,8 @@ def _reduce(
 ) -> tuple[pl.DataFrame, pl.DataFrame]:
     """The names' sums, and the waits of each thread. Samples are left to the evidence."""
     tables, waits = [_EMPTY], [pl.DataFrame(schema=BATCH_COLUMNS).select(*_WAITS, "self_ns")]
-    for batch in batches:
-        kept = without_overwritten_time(batch, process)
-        if (kept["lane"] < 0).any():
-            kept = kept.filter(~IS_BESIDE_THREAD)
+    for batch in in_window(batches, process):
+        kept = batch.filter(~IS_BESIDE_THREAD) if (batch["lane"] < 0).any() else batch
         names = _timed(kept).filter(~IS_OWN_WORK)
         evidence.note(process, batch, names)
         tables.append(names)
@@ -156,7 +154,7 @@ def _reduce(
 
 
 def _less_repeated_dispatches(stream: EventStream, process: Process) -> pl.DataFrame:
-    kept = (without_overwritten_time(batch, process) for batch in stream.batches(process))
+    kept = in_window(stream.batches(process), process)
     tree = Tree(pl.concat(batch.select("id", "parent_id", *_KEYS) for batch in kept))
     repeats = tree.events.filter(first_dispatches(tree) != tree.rows)
     return _by_name(repeats, count=-pl.len().cast(pl.Int64))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterable, Sequence
 from functools import cached_property
 
@@ -11,7 +12,7 @@ from marey.analysis.engine.tree import Tree
 from marey.analysis.model import steps
 from marey.analysis.model.idle_threads import idle_threads
 from marey.analysis.model.moments import moments_of
-from marey.analysis.model.window import without_overwritten_time
+from marey.analysis.model.window import END_NS, in_window, is_partial, steps_in_window
 from marey.trace.arguments import with_arguments
 from marey.trace.stream import (
     BATCH_COLUMNS,
@@ -30,7 +31,8 @@ class Rank:
     """`events` are those of the window, with every batch and detail column and `end_ns`.
 
     `steps` has the whole steps' ranges, in order of start. Inferred ones are not among the events,
-    but give the events their `step`. The sampler's `lines` and `states` are kept apart too.
+    but give the events their `step`. A pause lies between `start_ns` and `end_ns`, but is no part
+    of `duration_ns`. The sampler's `lines` and `states` are kept apart from the events.
     """
 
     def __init__(self, processes: Sequence[Process], batches: Iterable[pl.DataFrame]) -> None:
@@ -48,14 +50,15 @@ class Rank:
         else:
             self.steps = steps.inferred(self.events, processes)
             self.events = steps.label_steps(self.events, self.steps)
+        self.steps = steps_in_window(self.steps, processes)
 
     def _in_window(self, batches: list[pl.DataFrame]) -> pl.DataFrame:
         whole = pl.concat([pl.DataFrame(schema=_COLUMNS), *batches], how="diagonal", rechunk=False)
-        if any(each.overwritten_ns for each in self.processes):
-            whole = pl.concat(
-                without_overwritten_time(whole.filter(pid=it.pid), it) for it in self.processes
-            )
-        return whole.with_columns(end_ns=pl.col("start_ns") + pl.col("duration_ns"))
+        whole = whole.with_columns(end_ns=END_NS)
+        if not any(map(is_partial, self.processes)):
+            return whole
+        own = (in_window([whole.filter(pid=each.pid)], each) for each in self.processes)
+        return pl.concat(itertools.chain.from_iterable(own))
 
     @cached_property
     def lines(self) -> pl.DataFrame:
