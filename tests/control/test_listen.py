@@ -181,7 +181,7 @@ def test_after_an_exec_the_new_program_decides(still_listens):
             assert listed()[job.pid]["command"][1] == "-uc"
         elif not hasattr(sys, "remote_exec"):
             assert listed() == {}
-            assert f"process {job.pid} is not listening" in attach(job.pid, status=1)
+            assert f"process {job.pid} is not listening" in attach(job.pid, "--steps", 1, status=1)
 
 
 @pytest.mark.parametrize("cleaner", ["ps", "listener"])

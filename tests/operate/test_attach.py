@@ -5,7 +5,6 @@ import os
 import pty
 import re
 import signal
-import sys
 import time
 from pathlib import Path
 
@@ -292,12 +291,6 @@ def test_each_bad_input_has_its_own_message_and_fix():
         attach(job.pid, "--steps", 1, "--force")
     assert len(process_files()) == 1
     assert "no process of yours is listening" in attach("--all", status=1)
-
-
-@pytest.mark.skipif(hasattr(sys, "remote_exec"), reason="it would be made to listen")
-def test_a_process_that_is_not_listening():
-    with running(IDLE, env={}) as job:
-        assert "is not listening. Start it with MAREY_LISTEN=1" in attach(job.pid, status=1)
 
 
 def test_a_disabled_process_refuses():

@@ -65,8 +65,8 @@ def test_a_failure_in_the_process_is_passed_on():
         assert finish(job) == ""
 
 
-def test_what_cannot_be_debugged_is_named():
+def test_what_cannot_be_debugged_is_sampled_from_outside_or_named():
     with running(env={"PYTHON_DISABLE_REMOTE_DEBUG": "1"}) as job, started("sleep", 600) as other:
-        for pid in (job.pid, other.pid):
-            assert "is not listening, and cannot be made to" in attach(pid, status=1)
+        assert "is not Python" in attach(other.pid, status=1)
+        assert "was sampled from outside" in attach(job.pid, "--duration", "100ms")
     assert leftovers() == []

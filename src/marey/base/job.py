@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 _SCHEDULER_RANKS = (
     ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
@@ -12,24 +12,25 @@ _SCHEDULER_RANKS = (
 )
 
 
-def _number(variable: str) -> int | None:
-    text = os.environ.get(variable, "").strip()
+def _number(text: str) -> int | None:
+    text = text.strip()
     return int(text) if text.isdecimal() and len(text) < 10 else None
 
 
-def _is_outside_slurm_step() -> bool:
-    return "SLURM_JOB_ID" in os.environ and "SLURM_STEP_ID" not in os.environ
-
-
-def environment_ranks() -> dict[str, tuple[int, int | None]]:
+def environment_ranks(
+    environment: Mapping[str, str] | None = None,
+) -> dict[str, tuple[int, int | None]]:
     """Rank and world size, by who says so. A scheduler may count launchers instead of workers."""
+    environment = os.environ if environment is None else environment
+    is_outside_step = "SLURM_JOB_ID" in environment and "SLURM_STEP_ID" not in environment
     ranks = {}
     for source, pairs in (("launcher", [("RANK", "WORLD_SIZE")]), ("scheduler", _SCHEDULER_RANKS)):
         for rank_variable, size_variable in pairs:
-            if (rank := _number(rank_variable)) is not None:
+            if (rank := _number(environment.get(rank_variable, ""))) is not None:
                 # Outside a step, Slurm's count is what was allocated, not what was started.
-                is_batch_script = rank_variable == "SLURM_PROCID" and _is_outside_slurm_step()
-                ranks[source] = (rank, None if is_batch_script else _number(size_variable))
+                is_batch_script = rank_variable == "SLURM_PROCID" and is_outside_step
+                size = _number(environment.get(size_variable, ""))
+                ranks[source] = (rank, None if is_batch_script else size)
                 break
     return ranks
 

@@ -23,6 +23,10 @@ def start_time(pid: int) -> int | None:
 
 
 def own_start_ns() -> int:
-    """When this process began, in Unix time."""
-    since_boot_ns = (start_time(os.getpid()) or 0) * 10**9 // os.sysconf("SC_CLK_TCK")
+    return start_ns_of(os.getpid())
+
+
+def start_ns_of(pid: int) -> int:
+    """When the process began, in Unix time."""
+    since_boot_ns = (start_time(pid) or 0) * 10**9 // os.sysconf("SC_CLK_TCK")
     return time.time_ns() - time.clock_gettime_ns(time.CLOCK_BOOTTIME) + since_boot_ns

@@ -6,6 +6,7 @@ import functools
 import math
 import os
 import sys
+from collections.abc import Mapping
 
 from marey._native import __version__
 from marey.base.masking import MASK, mask_command, mask_text
@@ -56,14 +57,18 @@ def _cpu_model() -> str:
 
 
 def own_command() -> list[str]:
-    """This process's command line, masked and then cut to length."""
-    words = sys.orig_argv[:_MOST_COMMAND_WORDS]
+    return masked_command(sys.orig_argv, copy_variables())
+
+
+def masked_command(command: list[str], environment: Mapping[bytes, bytes]) -> list[str]:
+    """A process's command line, masked and then cut to length."""
+    words = command[:_MOST_COMMAND_WORDS]
     # A shell expands `login $MY_TOKEN` to a word that only the environment shows to be secret.
     line = os.fsencode(" ".join(words))
-    for name, value in copy_variables().items():
+    for name, value in environment.items():
         if len(value) >= _SHORTEST_SECRET and value in line and is_secret_name(os.fsdecode(name)):
             words = [word.replace(os.fsdecode(value), MASK) for word in words]
-    rest = ["..."] if len(sys.orig_argv) > len(words) else []
+    rest = ["..."] if len(command) > len(words) else []
     return [word[:LONGEST_COMMAND_WORD] for word in mask_command(words)] + rest
 
 

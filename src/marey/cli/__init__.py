@@ -18,6 +18,7 @@ from marey.cli.commands import (
     query,
     report,
     run,
+    stacks,
     summary,
     view,
 )
@@ -38,6 +39,7 @@ _app.command()(diff.diff)
 _app.command(epilog=query.EPILOG)(query.query)
 _app.command()(export.export)
 _app.command()(ps.ps)
+_app.command()(stacks.stacks)
 _app.command()(attach.attach)
 _app.command()(dump.dump)
 _app.command()(doctor.doctor)

@@ -37,6 +37,10 @@ _marey_listen()
 """
 
 
+class UnreachableError(OSError):
+    """The process has another Python, or may not be debugged. Nothing was run in it."""
+
+
 def is_possible() -> bool:
     return hasattr(sys, "remote_exec")
 
@@ -60,7 +64,7 @@ def make_listen(pid: int, owner: int, seconds: float) -> None:
     except Exception as error:
         os.unlink(script)
         os.rmdir(folder)
-        raise OSError(
+        raise UnreachableError(
             f"is not listening, and cannot be made to ({error}). That takes the same Python "
             "version as marey's, and the right to debug it."
         ) from None

@@ -9,6 +9,7 @@ from marey.base.options import includes_rank
 from marey.control.channel import Message
 from marey.operate import client, remote
 from marey.operate.client import Target
+from marey.operate.outside.processes import is_python_program
 
 ANSWER_SECONDS = 10
 
@@ -26,11 +27,17 @@ def why_no_answer(target: Target) -> str:
 
 
 def choose(
-    pids: Sequence[int], ranks: list[tuple[int, int]] | None, problems: list[str]
+    pids: Sequence[int],
+    ranks: list[tuple[int, int]] | None,
+    problems: list[str],
+    unreached: list[int],
 ) -> list[Target]:
-    """No pids means all. Each that comes back has answered, and is still connected."""
+    """No pids means all. Each that comes back has answered, and is still connected.
+
+    `unreached` gets the pids under which nothing listens, or can be made to.
+    """
     listeners = {target.pid: target for target in client.find_listeners()}
-    families = [_family(pid, listeners, problems) for pid in pids] if pids else [list(listeners)]
+    families = [_family(pid, listeners, problems, unreached) for pid in pids] or [list(listeners)]
     wanted = [listeners[pid] for pid in sorted({pid for family in families for pid in family})]
     is_stopped = {target.pid: target.why_unresponsive() == "stopped" for target in wanted}
     asked = client.ask_status([each for each in wanted if not is_stopped[each.pid]], ANSWER_SECONDS)
@@ -41,13 +48,13 @@ def choose(
         is_gone = target.why_unresponsive() == "gone" and target.pid not in pids
         if not target.status and not is_gone and target.pid not in launchers:
             has_socket = target in asked or is_stopped[target.pid]
-            if has_socket or target.pid in pids:
-                problems.append(why_no_answer(target) if has_socket else _not_listening(target.pid))
+            if has_socket or (target.pid in pids and target.pid not in unreached):
+                problems.append(why_no_answer(target) if has_socket else not_listening(target.pid))
     chosen = [target for target in answered if target.pid not in launchers]
     if ranks is not None and chosen:
         chosen = [each for each in chosen if includes_rank(ranks, each.status["rank"] or 0)]
         problems += [] if chosen else ["none of these processes has such a rank. See `marey ps`."]
-    if not chosen and not problems:
+    if not chosen and not problems and not unreached:
         problems.append("no process of yours is listening. Start one with MAREY_LISTEN=1.")
     return chosen
 
@@ -71,7 +78,7 @@ def _launchers_of(answered: Sequence[Target]) -> set[int]:
     }
 
 
-def _not_listening(pid: int) -> str:
+def not_listening(pid: int) -> str:
     return (
         f"process {pid} is not listening. Start it with MAREY_LISTEN=1 or `marey run`, or have it "
         "call marey.listen(). From Python 3.14 on, none of that is needed."
@@ -83,7 +90,9 @@ def _listening_family(pid: int, listeners: dict[int, Target]) -> list[int]:
     return [each for each in client.family_of(pid, listeners) if listeners[each].connect()]
 
 
-def _family(pid: int, listeners: dict[int, Target], problems: list[str]) -> list[int]:
+def _family(
+    pid: int, listeners: dict[int, Target], problems: list[str], unreached: list[int]
+) -> list[int]:
     if (owner := client.owner_of(pid)) is None:
         problems.append(f"there is no process {pid}. `marey ps` lists those that listen.")
     elif os.geteuid() not in (0, owner):
@@ -92,35 +101,31 @@ def _family(pid: int, listeners: dict[int, Target], problems: list[str]) -> list
         )
     elif family := _listening_family(pid, listeners):
         return family
-    elif not remote.is_possible():
-        problems.append(_not_listening(pid))
+    elif (
+        remote.is_possible() and (made := _make_listen(pid, owner, listeners, problems)) is not None
+    ):
+        return made
     else:
-        return _make_family_listen(pid, owner, listeners, problems)
+        unreached.append(pid)
     return []
 
 
-def _make_family_listen(
+def _make_listen(
     pid: int, owner: int, listeners: dict[int, Target], problems: list[str]
-) -> list[int]:
+) -> list[int] | None:
+    """The family that now listens. None if the debugger interface reaches none of it."""
+    failures: dict[int, OSError] = {}
     family = client.family_of(pid, client.running_pids())
     under = [each for each in family if each not in (pid, os.getpid())]
-    for each in (pid, *(each for each in under if _is_python_program(each))):
+    for each in (pid, *(each for each in under if is_python_program(each))):
         try:
             remote.make_listen(each, owner, ANSWER_SECONDS)
         except OSError as error:
-            if each != pid or not under or _is_python_program(pid):
-                problems.append(f"process {each} {error} Start it with MAREY_LISTEN=1.")
+            if each != pid or not under or is_python_program(pid):
+                failures[each] = error
     listeners |= {each.pid: each for each in client.find_listeners() if each.pid not in listeners}
     family = _listening_family(pid, listeners)
-    problems += [] if family or problems else [_not_listening(pid)]
+    if not family and all(isinstance(it, remote.UnreachableError) for it in failures.values()):
+        return None
+    problems += [f"process {it} {failures[it]} Start it with MAREY_LISTEN=1." for it in failures]
     return family
-
-
-def _is_python_program(pid: int) -> bool:
-    """multiprocessing's helpers run no code of the program's, and may never reach a safe point."""
-    command = " ".join(client.command_of(pid))
-    try:
-        is_python = os.path.basename(os.readlink(f"/proc/{pid}/exe")).startswith("python")
-    except OSError:
-        return False
-    return is_python and "multiprocessing.resource_tracker" not in command

@@ -76,6 +76,22 @@ def read_header(descriptor: int) -> Header | None:
     return Header(*fixed, state in _STOPPED_STATES, errno, ClockPair(*rest[:3]), *rest[3:])
 
 
+def pack_stopped_header(
+    chunk_size: int,
+    pid: int,
+    started: ClockPair,
+    ended: ClockPair,
+    blocks: int,
+    events: int,
+    stacks_unread: int,
+) -> bytes:
+    """For a file that is written all at once, whose ticks are the monotonic clock's."""
+    size = blocks * chunk_size
+    fixed = _FIXED.pack(FILE_MAGIC, FORMAT_VERSION, chunk_size, pid, 0, *started, size, 0)
+    counts = (blocks, blocks, events, *[0] * 5, stacks_unread, *[0] * 7)
+    return fixed + _STATUS.pack(_STOPPED_STATES[0], 0, *ended, *counts)
+
+
 def has_writer(descriptor: int) -> bool:
     """Whether a process holds the lock that every writer takes."""
     query = _LOCK.pack(fcntl.F_RDLCK, os.SEEK_SET, 0, 0, 0)

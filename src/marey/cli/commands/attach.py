@@ -24,6 +24,7 @@ from marey.storage import folder, runs
 
 if TYPE_CHECKING:
     from marey.operate.client import Target
+    from marey.operate.outside.processes import PythonProcess
 
 _DEFAULT_DURATION_NS = 2 * 10**9
 _INTERRUPTED = 130
@@ -72,7 +73,7 @@ def attach(
     force: shared.Force = False,
 ) -> None:
     """Record processes that are already running."""
-    from marey.cli import attach_config
+    from marey.cli import attach_config, attach_outside
     from marey.cli.attach_window import AttachWindow
     from marey.operate import targets
 
@@ -91,10 +92,13 @@ def attach(
     settings = Config({}) if config is None else attach_config.read(config)
 
     problems: list[str] = []
-    processes = targets.choose(pids or [], rank_ranges, problems)
+    unreached: list[int] = []
+    processes = targets.choose(pids or [], rank_ranges, problems, unreached)
+    flags = attach_outside.flags_needing_the_inside(window, chosen, config)
+    outside = attach_outside.choose(unreached, rank_ranges, flags, problems)
     for problem in problems:
         tell(problem)
-    if not processes:
+    if not processes and not outside:
         raise typer.Exit(BAD_INPUT)
 
     if config is not None:
@@ -104,11 +108,15 @@ def attach(
         request = window.applied_to(request._replace(preempt=preempt))
     if start_at and not (job or find_job()):
         job = f"at-{start_at_ns // 10**6}"
-    run = runs.of_command("attach", job, pids=[each.pid for each in processes])
+    run = runs.of_command(
+        "attach", job, pids=[it.pid for it in processes] + [it.pid for it in outside]
+    )
     attach_config.check_json_files(settings, [each.pid for each in processes], force)
     request = request._replace(folder=_claim(output, run, force, processes))
 
-    status, asked = _record(request, processes, lambda: targets.choose(pids or [], rank_ranges, []))
+    status, asked = _record(
+        request, processes, outside, lambda: targets.choose(pids or [], rank_ranges, [], [])
+    )
     if not folder.remove_if_unused(request.folder):
         attach_config.write_json_files(request.folder, asked, settings, force)
         summarise_and_point_on(request.folder)
@@ -136,17 +144,27 @@ def _claim(output: str | None, run: runs.Run, force: bool, processes: list[Targe
 
 
 def _record(
-    request: Request, processes: list[Target], choose_again: Callable[[], list[Target]]
+    request: Request,
+    processes: list[Target],
+    outside: list[PythonProcess],
+    choose_again: Callable[[], list[Target]],
 ) -> tuple[int, list[int]]:
     """Returns the exit status, and the pids that were asked."""
+    from marey.cli import attach_outside
     from marey.cli.attach_progress import showing_progress, tell_outcome
     from marey.operate.attachment import Attachment
+    from marey.operate.outside.sampling import OutsideSampling
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     was_interrupted = False
+    sampling = OutsideSampling(outside, request) if outside else None
     with showing_progress(request) as show:
         attachment = Attachment(processes, show)
+        if sampling:
+            sampling.start()
         try:
+            if sampling:
+                tell("sampling from outside what is not listening. Ctrl-C keeps what is recorded.")
             attachment.start(request)
             if request.steps and (workers := attachment.wait_for_a_step(choose_again)):
                 attachment.stop()
@@ -154,11 +172,18 @@ def _record(
                 attachment = Attachment(workers, show)
                 attachment.start(request)
             attachment.wait(request.step_timeout_ns / 1e9)
+            if sampling:
+                sampling.wait()
         except KeyboardInterrupt:
             was_interrupted = True
             with contextlib.suppress(KeyboardInterrupt):
                 attachment.stop()
+        finally:
+            if sampling:
+                sampling.stop()
     results = [tell_outcome(attachment, target) for target in attachment.asked]
+    if sampling:
+        results += [attach_outside.tell_outcome(each, outside) for each in sampling.outcomes]
     attachment.close(request.folder)
     status = _INTERRUPTED if was_interrupted else 0 if all(results) else BAD_INPUT
     return status, [each.pid for each in attachment.asked]
