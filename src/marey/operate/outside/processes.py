@@ -41,7 +41,7 @@ def is_python_program(pid: int) -> bool:
 def find(pids: Sequence[int], problems: list[str]) -> list[PythonProcess]:
     """Those that can be read, parents first. Each pid also stands for the processes under it."""
     ancestors = {pid: runtime_folder.ancestors_of(pid) for pid in client.running_pids()}
-    wanted = set()
+    wanted: set[int] = set()
     for pid in dict.fromkeys(pids):
         if client.owner_of(pid) is None:
             problems.append(f"there is no process {pid}. Check the pid with `ps`.")
