@@ -71,12 +71,12 @@ def make_inputs(named):
 def test_each_other_command_works(page):
     lines = [words for words in commands(page) if not LAUNCHERS & set(words)]
     make_inputs({word for words in lines for word in words})
-    for _, name, *arguments in lines:
+    for number, (_, name, *arguments) in enumerate(lines):
         if name == "view":
             with started(MAREY, name, *arguments) as server:
                 assert hear(server).startswith("http://127.0.0.1:")
         elif PID in arguments:
-            with running(f"marey.profile('{name}.marey', ring='4MB').start(); {STEPPING}") as job:
+            with running(f"marey.profile('{number}.marey', ring='4MB').start(); {STEPPING}") as job:
                 run_marey(name, *(job.pid if word == PID else word for word in arguments))
         else:
             run_marey(name, *arguments)
