@@ -31,8 +31,16 @@ def unchanged_lines(file: SourceFile) -> list[str]:
     return []
 
 
-def source_at(location: str, processes: Sequence[Process]) -> str | None:
+def source_around(location: str, processes: Sequence[Process], reach: int) -> dict[int, str]:
+    """By number, the line at `train.py:14` and up to `reach` on each side."""
     name, _, number = location.rpartition(":")
     file = next((it.source_files[name] for it in processes if name in it.source_files), None)
     lines = unchanged_lines(file) if file and number.isdecimal() else []
-    return lines[int(number) - 1].strip() if lines and 0 < int(number) <= len(lines) else None
+    if not lines or not 0 < int(number) <= len(lines):
+        return {}
+    first = max(int(number) - reach, 1)
+    return dict(enumerate(lines[first - 1 : int(number) + reach], first))
+
+
+def source_at(location: str, processes: Sequence[Process]) -> str | None:
+    return next((it.strip() for it in source_around(location, processes, 0).values()), None)

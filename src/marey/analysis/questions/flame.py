@@ -3,6 +3,7 @@
 Each node has a self and a total time by four measures, which never add up. Of the steady time:
 `measured` events, `sampled` Python frames, and `device` work under what launched it. Of the rest:
 `start_up`, which is sampled frames if there are any, and otherwise measured events.
+Two more, `running` and `waiting`, are the parts of `sampled` in which the thread's state is known.
 """
 
 from __future__ import annotations
@@ -12,15 +13,17 @@ import polars as pl
 from marey.analysis.engine import intervals
 from marey.analysis.engine.tree import Tree
 from marey.analysis.model.background import is_background_wait, is_wait_of_a_helper
+from marey.analysis.model.moments import STATES, THREAD, split_by_state
 from marey.analysis.model.rank import Rank
-from marey.analysis.model.steady_time import unsteady_time
+from marey.analysis.model.steady_time import unsteady_time, with_steady_part
 from marey.analysis.model.window import within
 from marey.analysis.questions.operators import DEVICE_NS
 from marey.analysis.questions.question import Question
 from marey.trace.errors import NoDataError
 from marey.trace.stream import DEVICE_WORK, IS_OWN_WORK, SAMPLE_LANE, STEP_LANE
 
-MEASURES = ("measured", "sampled", "device", "start_up")
+BY_STATE = ("running", "waiting")
+MEASURES = ("measured", "sampled", *BY_STATE, "device", "start_up")
 
 _MOST_NODES = 30_000
 _MULTIPLIER = 0x9E3779B97F4A7C15
@@ -51,6 +54,23 @@ def _with_steady_times(events: pl.DataFrame, rank: Rank) -> pl.DataFrame:
     return pl.concat(parts)
 
 
+def _with_state_times(events: pl.DataFrame, rank: Rank) -> pl.DataFrame:
+    """Adds `running_ns` and `waiting_ns`, which are parts of a sampled frame's `steady_ns`."""
+    steady_ns, state = pl.col("steady_ns"), pl.col("state")
+    frames = rank.events.select("id", "lane", *THREAD, *intervals.TIMES).filter(lane=SAMPLE_LANE)
+    if not rank.has_lines or frames.is_empty():
+        return events.with_columns(running_ns=steady_ns * 0, waiting_ns=steady_ns * 0)
+    pieces = with_steady_part(split_by_state(frames, rank.states), rank)
+    sums = pieces.group_by("id").agg(
+        running_ns=(steady_ns * (state == "running")).sum(),
+        waiting_ns=(steady_ns * (state.is_in(STATES) & (state != "running"))).sum(),
+    )
+    # A background wait has no steady time left, and so none in any state.
+    return events.join(sums, "id", "left", maintain_order="left").with_columns(
+        pl.col("running_ns", "waiting_ns").fill_null(0).clip(upper_bound=steady_ns)
+    )
+
+
 def _reduce(rank: Rank) -> pl.DataFrame:
     is_on_host = pl.col("device").is_null() & (pl.col("category") != "Trace") & ~IS_OWN_WORK
     events = rank.events.select(
@@ -59,7 +79,7 @@ def _reduce(rank: Rank) -> pl.DataFrame:
     ).filter(pl.col("lane") != STEP_LANE, is_on_host | pl.col("category").is_in(DEVICE_WORK))
     is_wait = is_background_wait(events, rank) | is_wait_of_a_helper(events, rank)
     events = events.with_columns(pl.col("self_ns") * ~is_wait)
-    events = _with_steady_times(events, rank)
+    events = _with_state_times(_with_steady_times(events, rank), rank)
     tree = Tree(events)
     keys, is_sample = _stack_keys(tree), pl.col("lane") == SAMPLE_LANE
     is_shown_early = is_sample if (events["lane"] == SAMPLE_LANE).any() else is_on_host
@@ -71,6 +91,8 @@ def _reduce(rank: Rank) -> pl.DataFrame:
             parent_id=keys.gather(tree.parents),
             measured_self_ns=pl.col("steady_ns") * (is_on_host & ~is_sample),
             sampled_self_ns=pl.col("steady_ns") * is_sample,
+            running_self_ns="running_ns",
+            waiting_self_ns="waiting_ns",
             start_up_self_ns=(pl.col("self_ns") - pl.col("steady_ns")) * is_shown_early,
             device_self_ns=DEVICE_NS * pl.col("began_steady"),
         )

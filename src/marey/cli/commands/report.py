@@ -38,6 +38,12 @@ def report(
         Path,
         typer.Option("-o", "--output", metavar="FILE", help="The file to write.", readable=False),
     ] = Path("report.html"),
+    source: Annotated[
+        bool,
+        typer.Option(
+            "--source", help="Include the hot lines' source, and a few lines around each."
+        ),
+    ] = False,
     force: Force = False,
     cluster: Cluster = None,
 ) -> None:
@@ -49,7 +55,7 @@ def report(
 
     label = ", ".join(map(str, paths))
     with input_errors(f"read {label}"), progress(cluster) as running, rereadable(paths) as files:
-        made = web.report(lambda: find_job(files), running)
+        made = web.report(lambda: find_job(files), running, with_source=source)
     write_page(output, made.html)
     if made.left_out:
         tell(f"the timeline is cut down. {' '.join(made.left_out)} `marey view` shows it whole.")

@@ -32,7 +32,7 @@ def describe_state(state: str, target: str | None) -> str:
     return _WORDS.get(state, state)
 
 
-def _states(row: Mapping[str, Any]) -> str:
+def describe_states(row: Mapping[str, Any]) -> str:
     shares = {state: row[f"{state}_ns"] / row["rolled_up_ns"] for state in STATES}
     large = [it for it in STATES if shares[it] >= _LEAST_SHARE_OF_A_STATE]
     large.sort(key=lambda state: -shares[state])
@@ -51,7 +51,7 @@ def line_parts(lines: list[Mapping[str, Any]]) -> Iterator[RenderableType]:
     for row in hot[:_MOST_ROWS]:
         place = f"{row['location']} in {row['function']}"
         text = (row["text"] or "")[:_LONGEST_TEXT]
-        table.add_row(format_duration(row["rolled_up_ns"]), place, _states(row), text)
+        table.add_row(format_duration(row["rolled_up_ns"]), place, describe_states(row), text)
     yield ""
     yield table
     hog = max(lines, key=lambda row: row["held_gil_ns"])

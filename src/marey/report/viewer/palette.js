@@ -13,6 +13,14 @@ const KINDS = {
   python: ["Python", 0xc9b8e8],
   gc: ["garbage collection", 0xb9936c],
   idle: ["idle", 0xcfd3d8],
+  // A thread's states carry no text, and take the stronger colours of Okabe and Ito's scheme.
+  state_running: ["running", 0x009e73],
+  state_gil: ["waiting for the GIL", 0xd55e00],
+  state_core: ["waiting for a core", 0xf0c930],
+  state_lock: ["waiting for a lock", 0xcc79a7],
+  state_io: ["waiting for I/O", 0x0072b2],
+  state_sleep: ["asleep", 0xb4c3d1],
+  state_unknown: ["in an unknown state", 0x6f7278],
 };
 const SHADES = [1, 0.94, 0.88];
 

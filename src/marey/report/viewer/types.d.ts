@@ -50,6 +50,8 @@ interface Track {
   first_row: number;
   rows: number;
   is_sampled: boolean;
+  /** The thread whose states it has. They are in no search, and are totalled apart. */
+  states_of: { tid: number; title: string } | null;
   /** Its thread mostly waits in the background. */
   is_background: boolean;
   kept_from: number;

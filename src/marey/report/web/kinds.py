@@ -7,7 +7,8 @@ import re
 
 from marey.analysis.model import kinds
 from marey.analysis.model.device_work import is_communication_kernel
-from marey.trace.stream import GPU_CALLS
+from marey.analysis.model.moments import STATES
+from marey.trace.stream import GPU_CALLS, THREAD_STATE
 
 _KIND_OF_CATEGORY = {
     **dict.fromkeys(("gpu_memcpy", "gpu_memset"), "copy"),
@@ -21,6 +22,8 @@ _KIND_OF_CATEGORY = {
 
 @functools.lru_cache(maxsize=1 << 14)
 def kind_of(name: str, category: str) -> str:
+    if category == THREAD_STATE:
+        return f"state_{name if name in STATES else 'unknown'}"
     if category == "kernel":
         return "communication" if is_communication_kernel(name) else "compute"
     if name.startswith("ProfilerStep#") or name == "[memory]":

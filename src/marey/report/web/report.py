@@ -53,10 +53,14 @@ def _most_telling(ranks: Ranks, summary: Data) -> list[int]:
 
 
 def report(
-    find_job: Callable[[], Job], running: Running = HERE, budget_bytes: int = BUDGET_BYTES
+    find_job: Callable[[], Job],
+    running: Running = HERE,
+    budget_bytes: int = BUDGET_BYTES,
+    *,
+    with_source: bool = False,
 ) -> Report:
     """`find_job` gives the job afresh for each reading. Raises TraceError or OSError."""
-    sections, job = Sections(find_job, running), find_job()
+    sections, job = Sections(find_job, running, with_source=with_source), find_job()
     sections.ask()
     summary = sections.summary
     ranks = Ranks(job, running)

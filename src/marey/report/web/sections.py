@@ -20,23 +20,24 @@ from marey.report.terminal.summary import (
     steady_frames,
     without_background_waits,
 )
-from marey.report.web import endings
+from marey.report.web import endings, hot_lines
 from marey.report.web.kinds import kind_of
 from marey.report.web.plain import Data, clipped, columns, records
 from marey.report.web.room import Room
 from marey.trace.stream import DEVICE_WORK
 
 _QUESTIONS = {
-    **{name: question_named(name) for name in ("steps", "memory", "stragglers")},
+    **{name: question_named(name) for name in ("steps", "memory", "stragglers", "threads")},
     **{name: breakdown.question for name, breakdown in BREAKDOWNS.items()},
     "flame": flame.QUESTION,
     "facts": facts.QUESTION,
     "endings": endings.QUESTION,
+    "lines": hot_lines.QUESTION,
 }
 # The questions behind each section.
 NEEDS = {
     "overview": (),
-    "steps": ("steps", "facts", "endings"),
+    "steps": ("steps", "facts", "endings", "lines", "threads"),
     **{name: (name,) for name in (*BREAKDOWNS, "flame")},
     "memory": ("memory", "endings"),
     "ranks": ("steps", "stragglers"),
@@ -49,10 +50,12 @@ _LEAST_SHARE_OF_A_FRAME = 0.01
 
 
 class Sections:
-    """Reads the job when a section first needs it."""
+    """Reads the job when a section first needs it. None has source text unless `with_source`."""
 
-    def __init__(self, find_job: Callable[[], Job], running: Running = HERE) -> None:
-        self._find_job, self._running = find_job, running
+    def __init__(
+        self, find_job: Callable[[], Job], running: Running = HERE, *, with_source: bool = False
+    ) -> None:
+        self._find_job, self._running, self._with_source = find_job, running, with_source
         self._answers: dict[str, Answer] = {}
 
     @cached_property
@@ -91,10 +94,13 @@ class Sections:
         if name == "steps":
             kills = endings.killed(self._endings(clock), self.summary["health"])
             kills = kills.select("rank", "pid", "program", "is_worker", "end_ns")
+            lines = partial(hot_lines.lines_of_job, with_source=self._with_source)
             return {
                 "kills": first_rows(kills, room._replace(rows=_MOST_KILLS)),
                 "steps": _shaped(answers["steps"], _bars, room),
                 "facts": _shaped(answers["facts"], _facts, room),
+                "lines": _shaped(answers["lines"], lines, room),
+                "threads": _shaped(answers["threads"], hot_lines.threads_of_job, room),
             }
         if name == "ranks":
             marked = _marked(answers["stragglers"].table)
@@ -214,7 +220,9 @@ def _breakdown(name: str, table: pl.DataFrame, room: Room) -> Data:
 
 def _most_telling(graphs: dict[str, Data]) -> str:
     """Of the measures that cover much of the time: the GPU's, or else that with most to see."""
-    steady = {name: graph for name, graph in graphs.items() if name != "start_up"}
+    steady = {
+        name: graph for name, graph in graphs.items() if name not in ("start_up", *flame.BY_STATE)
+    }
     most_ns = max((graph["whole_ns"] for graph in steady.values()), default=0)
     frames = {
         name: sum(ns >= _LEAST_SHARE_OF_A_FRAME * graph["whole_ns"] for ns in graph["total_ns"])

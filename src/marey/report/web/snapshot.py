@@ -153,7 +153,7 @@ class Viewed:
         """`running` is for the first reading."""
         self._paths = paths
         self._loading, self._asking = threading.Lock(), threading.Lock()
-        self._sections = Sections(lambda: find_job(paths))
+        self._sections = Sections(lambda: find_job(paths), with_source=True)
         self._sections_read = _Reading(paths)
         self._versions = itertools.count(1)
         self._snapshots = [Snapshot(paths, [], 0, None, running)]  # The newest first.
@@ -210,7 +210,7 @@ class Viewed:
     def section(self, name: str) -> Data:
         with self._asking:
             if self._sections_read.is_due_again() and all(it.exists() for it in self._paths):
-                self._sections = Sections(lambda: find_job(self._paths))
+                self._sections = Sections(lambda: find_job(self._paths), with_source=True)
                 self._sections_read = _Reading(self._paths)
             with self._sections_read.timed():
                 section = self._sections.section(name, Room(), self.snapshot.clock)

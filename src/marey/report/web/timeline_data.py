@@ -14,7 +14,7 @@ from marey.report.web.timeline import ABSENT, Label, Slices, Timeline, Track
 from marey.report.web.timeline.background import background_tracks
 from marey.report.web.timeline.counters import Counter
 from marey.trace import tracks
-from marey.trace.stream import SAMPLE_LANE, STEP_LANE, HealthEntry
+from marey.trace.stream import SAMPLE_LANE, STATE_LANE, STEP_LANE, HealthEntry
 
 _LONGEST_TITLE = 200
 _MEMORY_CURVE = r"(CPU|GPU \d+) memory (allocated|reserved)"
@@ -33,9 +33,23 @@ def _place(timeline: Timeline, track: Track) -> tuple[int, ...]:
         return track.process, 3, track.device < 0, track.device, track.stream, abs(track.lane)
     is_main = track.tid == timeline.processes[track.process].pid
     section = 0 if track.lane == STEP_LANE else 1 if is_main else 2
-    if (track.lane == SAMPLE_LANE and not is_main) or track.tid in tracks.IDS_FOR_NAMES:
+    is_sampled = track.lane == SAMPLE_LANE or track.has_states
+    if (is_sampled and not is_main) or track.tid in tracks.IDS_FOR_NAMES:
         section = 4
-    return track.process, section, track.tid, track.lane == SAMPLE_LANE, track.lane
+    return track.process, section, track.tid, is_sampled, track.lane
+
+
+def _thread_title(timeline: Timeline, track: Track) -> str:
+    thread = timeline.processes[track.process].thread_names.get(track.tid)
+    if track.tid in tracks.IDS_FOR_NAMES:
+        return thread or "no thread"
+    return thread if thread and str(track.tid) in thread else f"{thread or 'thread'} {track.tid}"
+
+
+def _states_of(timeline: Timeline, track: Track) -> Data | None:
+    if not track.has_states:
+        return None
+    return {"tid": track.tid, "title": clipped(_thread_title(timeline, track), _LONGEST_TITLE)}
 
 
 def _title(timeline: Timeline, track: Track) -> str:
@@ -45,16 +59,11 @@ def _title(timeline: Timeline, track: Track) -> str:
         return f"{device} {stream}".strip() if track.stream >= 0 else device
     if track.lane == STEP_LANE:
         return "steps"
-    process = timeline.processes[track.process]
-    thread = process.thread_names.get(track.tid)
-    if not thread and track.tid in tracks.IDS_FOR_NAMES:
-        thread = "no thread"
-    elif not thread or (str(track.tid) not in thread and track.tid not in tracks.IDS_FOR_NAMES):
-        thread = f"{thread or 'thread'} {track.tid}"
+    thread = _thread_title(timeline, track)
     if track.lane >= tracks.ASYNC_LANES:
         return f"async {track.lane - tracks.ASYNC_LANES + 1} of {thread}"
-    lane = {0: "", SAMPLE_LANE: "samples of "}.get(track.lane, f"lane {track.lane} of ")
-    return lane + thread
+    lanes = {0: "", SAMPLE_LANE: "samples of ", STATE_LANE: "state of "}
+    return lanes.get(track.lane, f"lane {track.lane} of ") + thread
 
 
 def _kills(timeline: Timeline, health: list[HealthEntry]) -> list[Data]:
@@ -93,6 +102,7 @@ def layout(timeline: Timeline, health: list[HealthEntry]) -> Data:
                 "first_row": track.first_row,
                 "rows": track.rows,
                 "is_sampled": track.lane == SAMPLE_LANE,
+                "states_of": _states_of(timeline, track),
                 "is_background": number in background,
                 "kept_from": timeline.kept_from_ns(track),
             }

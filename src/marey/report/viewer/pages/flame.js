@@ -16,6 +16,8 @@ const ROOT = -1;
 const MEASURES = {
   measured: "Host time: spans, operators and calls",
   sampled: "Host time: Python samples",
+  running: "Python samples: running time",
+  waiting: "Python samples: waiting time",
   device: "GPU time, under what launched it",
   start_up: "Start-up and shutdown",
 };
@@ -111,13 +113,17 @@ export async function flamePage(source) {
       graphs.start_up &&
         graph !== graphs.start_up &&
         note(`This is the steady time. "${MEASURES.start_up}" in the menu has the rest.`),
+      graph === graphs.waiting &&
+        note("A thread waits for the GIL, a core, a lock or I/O, or is asleep."),
       graph.is_cut &&
         note(`This holds the ${count(graph.name.length)} largest frames. The others leave gaps.`),
     ]);
     draw();
   }
 
-  const choices = measures.map((each) => [each, MEASURES[each]]);
+  const hasStates = graphs.running || graphs.waiting;
+  const titles = hasStates ? { ...MEASURES, sampled: "Python samples: wall time" } : MEASURES;
+  const choices = measures.map((each) => [each, titles[each]]);
   const tools = el(
     "div",
     { class: "tools" },

@@ -5,6 +5,7 @@ import { card, el, facts, fill, isolated, lack, messageOf, note, sentence } from
 import { count, counted, duration, words } from "../format.js";
 import { table } from "../table.js";
 import { healthList } from "./health.js";
+import { linesCard, threadsCard } from "./hot_lines.js";
 import { stepBars } from "./steps.js";
 
 const FIRST_ROWS = 8;
@@ -120,13 +121,14 @@ export async function overviewPage(source, about) {
   const { processes, gpus, host, device, sampled, ranks } = overview;
   const waiting = () => el("div", { "aria-busy": true }, el("p", { class: "waiting" }, "Reading…"));
   const [steps, machine] = [waiting(), waiting()];
-  const [killed, killedWorkers] = [el("div"), el("div")];
+  const [killed, killedWorkers, sampledCards] = [el("div"), el("div"), el("div")];
   // These need another reading of the trace, which the findings should not wait for.
   source
     .section("steps")
     .then((section) => {
       fill(steps, stepBars(section.steps));
       fill(machine, machines(section.facts, about));
+      fill(sampledCards, [linesCard(section.lines), threadsCard(section.threads)]);
       // A pool ends its workers with a signal, so theirs is mostly no news.
       const [first] = section.kills.rows;
       if (first?.is_worker) fill(killedWorkers, killList(section.kills));
@@ -156,6 +158,7 @@ export async function overviewPage(source, about) {
         gpus.count > 0 && card("GPU", table(gpus, GPUS, short("gpus"))),
         device.count > 0 && card("Most time on the GPU", table(device, DEVICE, short("device"))),
         host.count > 0 && card("Most time on the host", table(host, HOST, short("host"))),
+        sampledCards,
         sampled.count > 0 &&
           card(
             `Sampled in pid ${sampled.pid}`,

@@ -64,7 +64,7 @@ export function finderIn(picture, tracks, entrances) {
   return async (search, start, index, isBack) => {
     if (searched !== search.how + search.text) {
       const isWanted = await testOf(search, entrances);
-      const slices = tracks.flatMap((track) => slicesOn(picture, track));
+      const slices = tracks.flatMap((track) => (track.states_of ? [] : slicesOn(picture, track)));
       matches = slices.filter((each) => each.count === 1 && isWanted(each)).sort(inOrder);
       searched = search.how + search.text;
     }

@@ -3,12 +3,16 @@
 import { firstAfter } from "../sorted.js";
 
 export const ROW_HEIGHT = 18;
+export const STATE_HEIGHT = 10;
 export const PADDING = 2;
 const HEADING_HEIGHT = 24;
 const COUNTER_HEIGHT = 44;
 const ROWS_OF_A_FOLDED_TRACK = 8;
 const MOST_ROWS_UNFOLDED = 12;
 const MOST_ROWS_OF_A_SMALL_TRACE = 64;
+
+/** @param {Track | undefined} track */
+export const rowHeightOf = (track) => (track?.states_of ? STATE_HEIGHT : ROW_HEIGHT);
 
 export class Bands {
   /** @type {Band[]} */
@@ -71,7 +75,7 @@ export class Bands {
     const isFolded =
       rows > MOST_ROWS_UNFOLDED ? (this.#folds.get(id) ?? this.#startsFolded(track)) : undefined;
     const shownRows = isFolded ? ROWS_OF_A_FOLDED_TRACK : rows;
-    const height = shownRows * ROW_HEIGHT + 2 * PADDING;
+    const height = shownRows * rowHeightOf(track) + 2 * PADDING;
     return this.#add({ id, title, process, height, track, shownRows, isFolded });
   }
 
@@ -121,10 +125,11 @@ export class Bands {
   /** The rows that reach in between, each with its own top. @param {number} top @param {number} bottom */
   *rowsBetween(top, bottom) {
     for (const { track, shownRows = 0, top: bandTop } of this.between(top, bottom)) {
-      const depthAt = (/** @type {number} */ y) => Math.floor((y - bandTop - PADDING) / ROW_HEIGHT);
+      const height = rowHeightOf(track);
+      const depthAt = (/** @type {number} */ y) => Math.floor((y - bandTop - PADDING) / height);
       const last = Math.min(depthAt(bottom), shownRows - 1);
       for (let depth = Math.max(depthAt(top), 0); track && depth <= last; depth++) {
-        yield { row: track.first_row + depth, top: bandTop + PADDING + depth * ROW_HEIGHT };
+        yield { row: track.first_row + depth, top: bandTop + PADDING + depth * height, track };
       }
     }
   }
@@ -145,7 +150,7 @@ export class Bands {
     const band = this.ofTrack(this.trackOfRow(row)?.id);
     if (!band?.track) return band && band.top + PADDING;
     const depth = Math.min(row - band.track.first_row, (band.shownRows ?? 1) - 1);
-    return band.top + PADDING + depth * ROW_HEIGHT;
+    return band.top + PADDING + depth * rowHeightOf(band.track);
   }
 
   /** @param {Region} region */

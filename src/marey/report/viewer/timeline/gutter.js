@@ -23,7 +23,7 @@ export function titleOf(band, layout, onToggle) {
     folds ? "button" : "div",
     {
       class: band.track
-        ? "band track"
+        ? `band track${band.track.states_of ? " states" : ""}`
         : band.counter === undefined
           ? "band process"
           : "band counter",

@@ -3,6 +3,7 @@
 import { el, isolated } from "../dom.js";
 import { amount, bytes, count, duration, shortened } from "../format.js";
 import { firstAfter } from "../sorted.js";
+import { STATE_CATEGORY, titleOfState } from "../states.js";
 
 const LONGEST_NAME = 240;
 
@@ -10,7 +11,9 @@ const LONGEST_NAME = 240;
 export function describe(stage, point) {
   const slice = stage.sliceAt(point);
   if (slice) {
-    const name = el("div", {}, isolated(shortened(slice.label.name, LONGEST_NAME)));
+    const { label } = slice;
+    const title = label.category === STATE_CATEGORY ? titleOfState(label.name) : label.name;
+    const name = el("div", {}, isolated(shortened(title, LONGEST_NAME)));
     const length = duration(slice.end - slice.start);
     if (slice.count > 1)
       return [el("strong", {}, `${count(slice.count)} events in ${length}, such as`), name];

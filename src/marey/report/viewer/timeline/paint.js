@@ -5,6 +5,7 @@ import { colourOf } from "../palette.js";
 import { firstAfter } from "../sorted.js";
 import { PADDING, ROW_HEIGHT } from "./bands.js";
 import { paintRow } from "./paint_slices.js";
+import { paintStates } from "./states.js";
 
 const FONT = "11px system-ui, sans-serif";
 const TICK_SPACING = 110;
@@ -184,8 +185,8 @@ export function paintBands(canvas, scene) {
     pen.fillStyle = colours.line;
     pen.fillRect(0, band.top + band.height - PADDING / 2, view.width, 1);
   }
-  for (const { row, top } of bands.rowsBetween(...heights)) {
-    paintRow(pen, scene, picture.rows.get(row) ?? [], top);
+  for (const { row, top, track } of bands.rowsBetween(...heights)) {
+    (track.states_of ? paintStates : paintRow)(pen, scene, picture.rows.get(row) ?? [], top);
   }
   paintMarks(pen, scene);
 }

@@ -4,7 +4,9 @@ import { button, el, facts, isolated, note } from "../dom.js";
 import { count, counted, duration, moment, percent, shortened, words } from "../format.js";
 import { colourOf, titleOfKind } from "../palette.js";
 import { legend, swatch } from "../pages/chart.js";
+import { stateLegend } from "../states.js";
 import { table } from "../table.js";
+import { statePanel } from "./states.js";
 
 const KINDS = [
   "span",
@@ -45,9 +47,10 @@ const PATH = [
   { key: "share", title: "Share", format: percent },
 ];
 
-/** @returns {Child[]} */
-export const help = () => [
+/** @param {Layout} layout @returns {Child[]} */
+export const help = ({ tracks }) => [
   legend(KINDS.map((kind) => swatch(colourOf(kind), titleOfKind(kind)))),
+  tracks.some((track) => track.states_of) && stateLegend(),
   note(
     "Wheel or `W` `S` zooms. Drag or `A` `D` pans. `Shift`-drag totals a range. `F` frames the selection. `/` searches.",
   ),
@@ -75,6 +78,7 @@ function argumentsOf(json) {
 /** @param {Chosen} chosen @param {import("./bands.js").Bands} bands @param {(index: number) => void} onFollow @returns {Child[]} */
 export function eventPanel({ event, links }, bands, onFollow) {
   const [track, { processes }] = [bands.trackOfRow(event.row), bands.layout];
+  if (track?.states_of) return statePanel(event, track, bands.layout);
   const [length, self] = [event.duration_ns, event.self_ns].map(
     (ns) => ns !== null && duration(ns),
   );
@@ -137,9 +141,9 @@ function totalsTable(totals, onFollow) {
 }
 
 /** @param {Region} region @param {number} tracks @param {Totals[]} totals @param {(index: number) => void} onFollow @returns {Child[]} */
-export const totalsPanel = ({ from, to }, tracks, [own, background], onFollow) => [
+export const totalsPanel = ({ from, to }, tracks, [own, background, states], onFollow) => [
   el("h2", {}, `${duration(to - from)} of ${counted(tracks, "track")}`),
-  !own.count && !background.count && note("No event is in this range."),
+  !own.count && !background.count && !states.count && note("No event is in this range."),
   ...totalsTable(own, onFollow),
   background.count > 0 && el("h2", {}, "Threads that mostly wait in the background"),
   ...totalsTable(background, onFollow),

@@ -5,6 +5,7 @@ import { count } from "../format.js";
 import { indexOf, keyOf } from "./event_key.js";
 import { scopeOf } from "./notices.js";
 import { criticalPanel, eventPanel, help, mergedPanel, totalsPanel } from "./panel.js";
+import { stateTotals } from "./states.js";
 
 export class Selector {
   panel = el("div", { class: "panel", "aria-live": "polite" });
@@ -30,7 +31,7 @@ export class Selector {
       this.run(this.showPath({ rank: critical?.rank ?? null, step }, true));
     content ??= critical && criticalPanel(critical, showStep);
     this.panel.classList.toggle("open", !!content);
-    fill(this.panel, content ?? help());
+    fill(this.panel, content ?? help(stage.source.layout));
     stage.redraw();
   }
 
@@ -112,13 +113,18 @@ export class Selector {
     if (!tracks.length) return this.#show({});
     const totalsOf = (/** @type {boolean} */ isBackground) =>
       source.totals(
-        tracks.filter((it) => it.is_background === isBackground),
+        tracks.filter((it) => !it.states_of && it.is_background === isBackground),
         region.from,
         region.to,
       );
-    const totals = await Promise.all([totalsOf(false), totalsOf(true)]);
+    const threads = tracks.filter((it) => it.states_of);
+    const states = source.totals(threads, region.from, region.to);
+    const totals = await Promise.all([totalsOf(false), totalsOf(true), states]);
     if (turn !== this.#turn) return;
-    this.#show({ region }, totalsPanel(region, tracks.length, totals, this.#goToEvent));
+    this.#show({ region }, [
+      ...totalsPanel(region, tracks.length, totals, this.#goToEvent),
+      ...stateTotals(totals[2], threads.length),
+    ]);
   }
 
   /** Goes to the match after the chosen event, or else to the first in view. */

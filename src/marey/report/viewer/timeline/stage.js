@@ -3,7 +3,7 @@
 import { el, fill } from "../dom.js";
 import { firstAfter } from "../sorted.js";
 import { themeColours } from "../theme.js";
-import { Bands, ROW_HEIGHT } from "./bands.js";
+import { Bands, ROW_HEIGHT, rowHeightOf } from "./bands.js";
 import { Feed } from "./feed.js";
 import { titleOf } from "./gutter.js";
 import { paintBands, paintRuler } from "./paint.js";
@@ -141,7 +141,7 @@ export class Stage {
       top: `${top}px`,
       left: `${this.canvas.offsetLeft + left}px`,
       width: `${Math.max(right - left, 2)}px`,
-      height: `${ROW_HEIGHT - 1}px`,
+      height: `${rowHeightOf(chosen && this.bands.trackOfRow(chosen.event.row)) - 1}px`,
     });
   }
 

@@ -14,6 +14,7 @@ from typing import NamedTuple
 import polars as pl
 
 from marey._timeline import Index
+from marey.analysis.model.moments import STATES
 from marey.analysis.model.rank import Rank
 from marey.analysis.model.time_zero import JobClock
 from marey.analysis.questions.in_progress import OpenEvents
@@ -23,7 +24,15 @@ from marey.report.web.timeline.counters import Counter, counters_of
 from marey.report.web.timeline.details import Details
 from marey.report.web.timeline.steps import Steps
 from marey.trace import tracks
-from marey.trace.stream import IS_LINE_OR_STATE, LINE_LANE, EventStream, Process
+from marey.trace.stream import (
+    LIBRARY_LINE,
+    LINE_LANE,
+    STATE_LANE,
+    THREAD_STATE,
+    USER_LINE,
+    EventStream,
+    Process,
+)
 from marey.trace.workers import Workers
 
 ABSENT = -(2**63)  # For a track's null thread, device or stream.
@@ -52,6 +61,11 @@ class Track(NamedTuple):
     stream: int
     first_row: int
     rows: int
+
+    @property
+    def has_states(self) -> bool:
+        """A GPU's stream uses the same lane for waits."""
+        return self.lane == STATE_LANE and self.device == ABSENT
 
 
 class Slices(NamedTuple):
@@ -147,7 +161,7 @@ class Timeline:
         self.event_count += batch.height
         batch = self.steps.note(self.processes[process], self.open_events[process].note(batch))
         if batch["lane"].le(LINE_LANE).any():
-            batch = batch.filter(~IS_LINE_OR_STATE)
+            batch = batch.remove(pl.col("category").is_in([USER_LINE, LIBRARY_LINE]))
         if (batch["category"] == "counter").any() or (batch["name"] == "[memory]").any():
             batch = batch.with_columns(is_counter=tracks.is_drawable_counter())
             points.append(tracks.counter_points(batch))
@@ -234,5 +248,9 @@ class Timeline:
         else:
             lowered = self.names.str.to_lowercase()
             is_wanted = lowered.str.contains(text.lower(), literal=True).to_list()
+        # A search for `sleep` or `lock` is for functions, which the states would bury.
+        namesakes = self.names.is_in([*STATES, "unknown"]).arg_true().to_list()
+        for number, (_, category) in zip(namesakes, self._index.labels(namesakes), strict=True):
+            is_wanted[number] &= category != THREAD_STATE
         after_ns, _ = self.absolute((start_ns, 0))
         return Match(*self._index.find(bytes(is_wanted), after_ns, event, is_back))
