@@ -127,7 +127,7 @@ def test_the_flame_graph_splits_wall_time_into_running_and_waiting(tab, recordin
 
 def choose_longest(tab, url, recording, state):
     """Clicks the main thread's longest piece in that state, and gives the colours drawn for it."""
-    events = marey.load(recording).events()
+    events = marey.load(recording).events
     states = events.filter(category="thread_state", name=state, tid=events["pid"][0])
     start_ns, length_ns = states.sort("duration_ns")["start_ns", "duration_ns"].row(-1)
     layout = json.loads(blocks_of(Path("report.html").read_text())["timeline"])["layout"]

@@ -43,7 +43,7 @@ const openLine = (row) => [
     ["line", isolated(row.name)],
     ["mostly", isolated(row.state)],
     ["library call", row.library_call && isolated(row.library_call)],
-    ["others waited for its GIL", row.held_gil_ns > 0 && duration(row.held_gil_ns)],
+    ["kept others from the GIL", row.held_gil_ns > 0 && duration(row.held_gil_ns)],
   ]),
 ];
 
@@ -87,7 +87,7 @@ const THREADS = [
   { key: "time_ns", title: "States", format: duration, cell: stateBar },
   { key: "running_ns", title: "Running", format: duration },
   { key: "gil_ns", title: "GIL wait", format: duration },
-  { key: "holder", title: "GIL mostly held by", isWide: true },
+  { key: "holder", title: "GIL mostly held by" },
 ];
 
 /** @param {Fields} row @returns {Child[]} */
