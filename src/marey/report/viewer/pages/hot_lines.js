@@ -84,6 +84,7 @@ function stateBar(row) {
 const THREADS = [
   { key: "thread", title: "Thread" },
   { key: "rank", title: "Rank", format: String },
+  { key: "pid", title: "PID", format: String },
   { key: "time_ns", title: "States", format: duration, cell: stateBar },
   { key: "running_ns", title: "Running", format: duration },
   { key: "gil_ns", title: "GIL wait", format: duration },
@@ -116,10 +117,12 @@ export function threadsCard(threads) {
     time_ns: statesIn(row).reduce((sum, state) => sum + row[`${state}_ns`], 0),
     holder: [row.gil_holder, row.gil_holder_location].filter(Boolean).join(" at "),
   }));
+  const hasOneProcess = rows.every((row) => row.pid === rows[0].pid);
+  const columns = THREADS.filter(({ key }) => key !== "pid" || !hasOneProcess);
   const options = { first: FIRST_ROWS, id: "threads", open: openThread };
   return card(
     "Threads",
-    table({ rows, count: threads.count }, THREADS, options),
+    table({ rows, count: threads.count }, columns, options),
     stateLegend(STATES.filter((state) => rows.some((row) => row[`${state}_ns`] > 0))),
     note(threads.note),
   );
