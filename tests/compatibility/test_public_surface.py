@@ -9,6 +9,7 @@ import inspect
 import json
 import os
 import tempfile
+import time
 from pathlib import Path
 
 import polars as pl
@@ -101,8 +102,12 @@ def json_keys():
     yield from keys("summary: ", cli_json("summary", "job"))
     yield from keys("summary: ", cli_json("summary", PINNED.with_name("format-1.marey")))
     yield from keys("diff: ", cli_json("diff", "job/0.json", "job/1.json"))
+    with marey.profile("sampled.marey"), marey.span("rest"):
+        time.sleep(0.3)
+    yield from keys("summary: .ranks", cli_json("summary", "sampled.marey")["ranks"])
     for question in QUESTIONS:
-        yield from keys(f"analyze {question}: ", cli_json("analyze", question, "job"))
+        path = "sampled.marey" if question in ("threads", "lines", "spans") else "job"
+        yield from keys(f"analyze {question}: ", cli_json("analyze", question, path))
     yield from keys("ps: ", json.loads(run_python(LIST_ITSELF).stdout))
     trace = marey.load("out.marey")
     yield from (f"trace.metadata: .{key}" for key in trace.metadata)

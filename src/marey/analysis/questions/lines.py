@@ -16,7 +16,8 @@ from marey.trace.errors import NoDataError
 from marey.trace.stream import LINE_LANE
 
 NO_SAMPLES = (
-    "the trace has no sampled lines or thread states. Record with `marey run`, which takes them "
+    "the trace lacks the lines or thread states of marey's own sampler. Record with `marey run`, "
+    "which takes them "
     "unless it is given `--python calls` or `--python off`."
 )
 _TIME = pl.col("steady_ns")
@@ -77,6 +78,9 @@ def hot_lines(rank: Rank, limit: int | None = None) -> pl.DataFrame:
         )
     )
     texts = [source_at(each, rank.processes) for each in table["location"]]
+    if rank.states.is_empty():  # It was sampled from outside.
+        unknown = (*(f"{state}_ns" for state in STATES), "held_gil_ns")
+        table = table.with_columns(pl.lit(None, pl.Int64).alias(name) for name in unknown)
     return table.with_columns(text=pl.Series(texts, dtype=pl.String))
 
 

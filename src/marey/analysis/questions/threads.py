@@ -45,7 +45,7 @@ def _longest(pieces: pl.DataFrame, *columns: str) -> pl.DataFrame:
 
 
 def threads(rank: Rank) -> pl.DataFrame:
-    if not rank.has_lines:
+    if rank.states.is_empty():
         raise NoDataError(NO_SAMPLES)
     blocked = with_steady_part(rank.moments.filter(pl.col("state").is_in(BLOCKED)), rank)
     waits = _longest(blocked, "place", "target")
