@@ -2,9 +2,10 @@
 #pragma once
 
 #include <Python.h>
+#include <sys/mman.h>
+#include <unistd.h>
 
 #include "record/interpreter/frame_layout.h"
-#include "record/sampler/memory.h"
 
 namespace marey {
 
@@ -12,9 +13,8 @@ class Gil {
  public:
   // Needs the GIL, whose holder then proves that it is where the headers said.
   Gil() {
-    const PyThreadState* holder;
-    if (!read_memory(address_ + marey_gil_layout.last_holder, holder) ||
-        holder != PyThreadState_Get()) {
+    if (!can_be_read(address_) ||
+        last_holder() != reinterpret_cast<uintptr_t>(PyThreadState_Get())) {
       address_ = nullptr;
     }
   }
@@ -29,6 +29,11 @@ class Gil {
   uintptr_t switch_count() const { return word(marey_gil_layout.switch_number); }
 
  private:
+  static bool can_be_read(const char* address) {
+    const auto page = reinterpret_cast<uintptr_t>(address) & -uintptr_t(getpagesize());
+    return msync(reinterpret_cast<void*>(page), 1, MS_ASYNC) == 0;
+  }
+
   // The interpreter changes these under a mutex that must not be taken here.
   __attribute__((no_sanitize("thread"))) uintptr_t word(size_t offset) const {
     return is_known() ? *reinterpret_cast<const volatile uintptr_t*>(address_ + offset) : 0;

@@ -38,9 +38,9 @@ bool read_memory(uintptr_t address, void* into, size_t size) {
     }
   }
   // The process's own id reads nothing once its first thread has ended.
+  thread_local const pid_t tid = syscall(SYS_gettid);
   const iovec local{into, size}, remote{reinterpret_cast<void*>(address), size};
-  return process_vm_readv(syscall(SYS_gettid), &local, 1, &remote, 1, 0) ==
-         static_cast<ssize_t>(size);
+  return process_vm_readv(tid, &local, 1, &remote, 1, 0) == static_cast<ssize_t>(size);
 }
 
 bool read_python_text(const void* pointer, std::string& text) {

@@ -10,6 +10,7 @@ namespace marey {
 // Throws std::system_error if the system does not let the process read its own memory.
 void check_memory_access();
 
+// Only for marey's own threads, which no forked child has.
 bool read_memory(uintptr_t address, void* into, size_t size);
 
 template <class T>

@@ -4,6 +4,7 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
+#include <thread>
 #include <utility>
 
 #include "record/sampler/thread_states.h"
@@ -15,6 +16,7 @@ using namespace std::chrono_literals;
 
 // Longer than the turn of a busy thread on any usual kernel.
 constexpr auto kProbePatience = 20ms;
+constexpr auto kUsualJob = 100us;
 
 // The kernel's sched_attr, which glibc declares only from 2.41 on.
 struct Scheduling {
@@ -78,6 +80,8 @@ bool Probe::run(int core, const std::function<void()>& job) {
   is_done_ = false;
   lock.unlock();
   thread_->wake();
+  // Waking this thread from the program's core would cost the program more than the job does.
+  if (core != sched_getcpu()) std::this_thread::sleep_for(kUsualJob);
   lock.lock();
   const auto is_done = [this] { return is_done_; };
   if (done_.wait_for(lock, kProbePatience, is_done)) return true;

@@ -6,6 +6,8 @@
 #include <thread>
 #include <utility>
 
+#include "record/sampler/memory.h"
+
 namespace marey {
 namespace {
 
@@ -16,7 +18,7 @@ constexpr std::chrono::nanoseconds kPeriod = 10ms;
 constexpr std::chrono::nanoseconds kJitter = 1ms;
 // Hundreds of active threads slow the ticks down, so that they take at most a tenth of a core.
 constexpr std::chrono::nanoseconds kPeriodForEachActiveThread = 250us;
-constexpr size_t kIdleChecksEachTick = 64;
+constexpr size_t kIdleChecksEachTick = 32;
 constexpr int kAttempts = 4;
 constexpr auto kBetweenAttempts = 50us;
 
@@ -49,7 +51,7 @@ BackgroundThread::Clock::time_point Sampler::tick() {
     read_active_threads();
     for (Thread* thread : active_) {
       // A pause may have begun since the tick did.
-      if (capture_.wants(kSamples) && !write(*thread, ticks)) threads_.erase(thread->python.tid);
+      if (capture_.wants(kSamples) && !write(*thread, ticks)) forget(thread->python.tid);
     }
   }
   if (!capture_.wants(kSamples)) finish();
@@ -62,40 +64,48 @@ void Sampler::add_new_threads() {
   if (!list_new_threads(known_id_, new_threads_)) return;
   for (const PythonThread& python : new_threads_) {
     if (capture_.only_tid() != 0 && python.tid != capture_.only_tid()) continue;
-    Thread& thread = threads_.try_emplace(python.tid, python).first->second;
-    if (python.id <= thread.python.id) continue;
-    thread.python = python;  // A native thread has called into Python again.
-    thread.next_round = 0;
+    const auto [entry, is_new] = threads_.try_emplace(python.tid, python);
+    if (!is_new && python.id <= entry->second.python.id) continue;
+    entry->second.python = python;  // A native thread gets a new state for each call into Python.
+    turns_.push_back({0, python.id, python.state, python.tid});
   }
 }
 
-// A thread that has not run has the stack and the state that it had.
 void Sampler::find_active_threads() {
   const int64_t now_ns = clock_ns(CLOCK_MONOTONIC);
-  const uint64_t longest_gap = threads_.size() / kIdleChecksEachTick + 1;
   const uintptr_t gil_holder = gil_.last_holder();
-  for (auto entry = threads_.begin(); entry != threads_.end();) {
-    Thread& thread = entry->second;
-    const auto current = entry++;
-    if (round_ < thread.next_round && thread.python.state != gil_holder) continue;
-    thread.earlier_times = thread.times;
-    thread.times.cpu_ns = cpu_time_of(thread.python.tid);
-    thread.elapsed_ns = now_ns - std::exchange(thread.checked_ns, now_ns);
-    if (thread.times.cpu_ns < 0) {
-      thread.writer.end_all(*writer_, {}, writer_->now());
-      threads_.erase(current);
-      continue;
-    }
-    const State state = thread.writer.activity().state;
-    if (thread.python.tid == unsampled_tid) {
-      thread.writer.end_all(*writer_, thread.times, writer_->now());
-      thread.needs_reading = true;
-    } else if (thread.used_ns() != 0 || thread.needs_reading || state == State::kRunning) {
-      thread.last_active_round = round_;
-      active_.push_back(&thread);
-    }
-    thread.next_round = round_ + std::min((round_ - thread.last_active_round) / 2 + 1, longest_gap);
+  size_t kept = 0;
+  for (Turn& turn : turns_) {
+    const bool is_due = turn.round <= round_ || turn.state == gil_holder;
+    if (!is_due || check(turn, now_ns)) turns_[kept++] = turn;
   }
+  turns_.resize(kept);
+}
+
+// A thread that has not run has the stack and the state that it had.
+bool Sampler::check(Turn& turn, int64_t now_ns) {
+  const auto entry = threads_.find(turn.tid);
+  if (entry == threads_.end() || entry->second.python.id != turn.id) return false;
+  Thread& thread = entry->second;
+  thread.earlier_times = thread.times;
+  thread.times.cpu_ns = cpu_time_of(turn.tid);
+  thread.elapsed_ns = now_ns - std::exchange(thread.checked_ns, now_ns);
+  if (thread.times.cpu_ns < 0) {
+    thread.writer.end_all(*writer_, {}, writer_->now());
+    threads_.erase(entry);
+    return false;
+  }
+  if (turn.tid == unsampled_tid) {
+    thread.writer.end_all(*writer_, thread.times, writer_->now());
+    thread.needs_reading = true;
+  } else if (thread.used_ns() != 0 || thread.needs_reading ||
+             thread.writer.activity().state == State::kRunning) {
+    thread.last_active_round = round_;
+    active_.push_back(&thread);
+  }
+  const uint64_t longest_gap = threads_.size() / kIdleChecksEachTick + 1;
+  turn.round = round_ + std::min(round_ - thread.last_active_round + 1, longest_gap);
+  return true;
 }
 
 // Which way a thread is read must not depend on what its stack shows, or shares would be biased.
@@ -201,11 +211,16 @@ void Sampler::write_state(Thread& thread, Activity activity, uintptr_t gil_holde
                             was_unbroken, thread.times, ticks);
 }
 
+void Sampler::forget(uint32_t tid) {
+  threads_.erase(tid);
+  const auto is_its = [tid](const Turn& turn) { return turn.tid == tid; };
+  turns_.erase(std::remove_if(turns_.begin(), turns_.end(), is_its), turns_.end());
+}
+
 uint32_t Sampler::tid_of(uintptr_t state) const {
-  const auto found = std::find_if(threads_.begin(), threads_.end(), [state](const auto& entry) {
-    return entry.second.python.state == state;
-  });
-  return found == threads_.end() ? 0 : found->first;
+  const auto found = std::find_if(turns_.rbegin(), turns_.rend(),
+                                  [state](const Turn& turn) { return turn.state == state; });
+  return found == turns_.rend() ? 0 : found->tid;
 }
 
 void Sampler::finish() {
@@ -216,6 +231,7 @@ void Sampler::finish() {
   }
   writer_.reset();
   threads_.clear();
+  turns_.clear();
   known_id_ = 0;
 }
 

@@ -40,7 +40,7 @@ class Sampler {
     Reading reading;
     ThreadTimes times, earlier_times;
     int64_t checked_ns = 0, elapsed_ns = 0;  // The latest check, and the time since the one before.
-    uint64_t last_active_round = 0, next_round = 0;
+    uint64_t last_active_round = 0;
     bool needs_reading = true;  // Whether or not it has run.
     int core = -1;
 
@@ -48,10 +48,20 @@ class Sampler {
     bool is_busy() const { return earlier_times.cpu_ns >= 0 && used_ns() > 0.9 * elapsed_ns; }
   };
 
+  // Apart from the threads, so that passing over thousands touches little memory.
+  struct Turn {
+    uint64_t round;  // In which to check it next.
+    uint64_t id;
+    uintptr_t state;
+    uint32_t tid;
+  };
+
   BackgroundThread::Clock::time_point tick();
   void finish();
   void add_new_threads();
   void find_active_threads();
+  // Returns false if the thread, or this state of it, has gone.
+  bool check(Turn& turn, int64_t now_ns);
   void read_active_threads();
   void read_on_its_core(Thread& thread);
   // On the probe's thread.
@@ -59,6 +69,7 @@ class Sampler {
   // Returns false if the thread is no longer Python's.
   bool write(Thread& thread, uint64_t ticks);
   void write_state(Thread& thread, Activity activity, uintptr_t gil_holder, uint64_t ticks);
+  void forget(uint32_t tid);
   uint32_t tid_of(uintptr_t state) const;
 
   Capture& capture_;
@@ -68,6 +79,7 @@ class Sampler {
   Functions functions_;
   std::optional<Writer> writer_;
   std::map<uint32_t, Thread> threads_;
+  std::vector<Turn> turns_;
   std::vector<Thread*> active_;
   std::vector<PythonThread> new_threads_;
   uint64_t known_id_ = 0;

@@ -8,6 +8,8 @@
 #include <cstring>
 #include <unordered_map>
 
+#include "record/sampler/memory.h"
+
 namespace marey {
 namespace {
 
