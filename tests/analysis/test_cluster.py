@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 from polars.testing import assert_frame_equal
 from support import run_python
-from support.analysis import cli, refusal, training
+from support.analysis import OF_SAMPLES, cli, refusal, sampled_recording, training
 from support.cuda import run_on_gpu
 from support.processes import started, wait_until
 
@@ -85,8 +85,9 @@ def cluster(tmp_path_factory):
         yield address
 
 
-def assert_same_everywhere(path, cluster):
-    commands = [("analyze", name) for name in QUESTIONS] + [("summary",), ("diff", path)]
+def assert_same_everywhere(path, cluster, questions=None):
+    questions = questions or [name for name in QUESTIONS if name not in OF_SAMPLES]
+    commands = [("analyze", name) for name in questions] + [("summary",), ("diff", path)]
     for command in commands:
         here = cli(*command, path, "--json")
         there = cli(*command, path, "--json", "--cluster", cluster)
@@ -113,6 +114,10 @@ def test_recordings_of_torch_on_a_gpu_give_the_same_results(cluster):
     Path("job").mkdir()
     run_on_gpu(TORCH_ON_A_GPU)
     assert_same_everywhere("job", cluster)
+
+
+def test_samples_give_the_same_results(cluster):
+    assert_same_everywhere(sampled_recording(), cluster, OF_SAMPLES)
 
 
 def test_the_workers_do_the_reading(cluster, monkeypatch):

@@ -277,13 +277,15 @@ def test_start_up_is_shown_apart():
 
 
 def test_a_stack_that_is_shown_has_the_users_frames_and_marks_its_gaps():
-    write_script(
-        "def walk(depth, last): walk(depth - 1, last) if depth else last()", "torchvision.py"
-    )
+    Path("site-packages").mkdir()
+    library = "def walk(depth, last): walk(depth - 1, last) if depth else last()"
+    write_script(library, "site-packages/walker.py")
     source = """
-        import os, time, torchvision
+        import os, sys, time
+        sys.path.append(os.path.abspath("site-packages"))
+        import walker
         def hang(): time.sleep(0.2), os.kill(os.getpid(), 9)
-        def my_loop(): torchvision.walk(12, hang)
+        def my_loop(): walker.walk(12, hang)
         my_loop()
     """
     said = run_marey("run", "-o", OUTPUT, write_script(source), status=-9).stderr

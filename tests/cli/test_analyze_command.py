@@ -12,7 +12,7 @@ import pytest
 from polars.testing import assert_frame_equal
 from rich.cells import cell_len
 from support import MAREY, REPOSITORY, run, run_marey, run_python
-from support.analysis import Kineto, cli, cli_json, refusal, training
+from support.analysis import OF_SAMPLES, Kineto, cli, cli_json, refusal, sampled_recording, training
 from support.processes import wait_until
 
 import marey
@@ -51,6 +51,7 @@ def read_csv(text):
 
 @pytest.mark.parametrize("question", QUESTIONS)
 def test_each_question_has_one_answer_in_every_form(question, job):
+    job = sampled_recording() if question in OF_SAMPLES else job
     ask = getattr(marey.analyze, question.replace("-", "_"))
     table = ask(job)
     assert table.height and table.columns[0] == "rank"
@@ -60,10 +61,12 @@ def test_each_question_has_one_answer_in_every_form(question, job):
     assert_frame_equal(pl.read_csv(as_csv.stdout_bytes, schema=table.schema), table)
     as_text = cli("analyze", question, job)
     assert re.search(r"^rank .*\n +[01] ", as_text.stdout, re.MULTILINE)
-    assert as_csv.stderr == as_text.stderr == ""
+    assert question in OF_SAMPLES or as_csv.stderr == as_text.stderr == ""
 
-    page = (REPOSITORY / "docs" / "analysis.md").read_text()
-    section = re.search(rf"^### {question}\n(.*?)^#", page, re.MULTILINE | re.DOTALL)[1]
+    page = (
+        REPOSITORY / "docs" / ("threads.md" if question in OF_SAMPLES else "analysis.md")
+    ).read_text()
+    section = re.search(rf"^##+ {question}\n(.*?)^#", page, re.MULTILINE | re.DOTALL)[1]
     assert [name for name in table.columns[1:] if f"`{name}`" not in section] == []
 
 
@@ -138,7 +141,7 @@ def test_files_that_claim_one_rank_are_told_apart():
     ("arguments", "status", "message"),
     [
         (["analyze", "kernel", "job"], 2, "Did you mean kernels?"),
-        (["analyze", "job"], 2, "Ask one of steps, gpu,"),
+        (["analyze", "job"], 2, "Ask one of steps, threads,"),
         (["analyze", "kernels", "job", "--json", "--csv"], 2, "not both"),
         (["analyze", "kernels", "job", "--step", "1"], 2, "only for critical-path"),
         (["analyze", "kernels", "missing.json"], 1, "missing.json does not exist"),

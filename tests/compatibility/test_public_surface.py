@@ -9,14 +9,13 @@ import inspect
 import json
 import os
 import tempfile
-import time
 from pathlib import Path
 
 import polars as pl
 import pytest
 import typer
 from support import REPOSITORY, run_python
-from support.analysis import cli_json, training
+from support.analysis import OF_SAMPLES, cli_json, sampled_recording, training
 
 import marey
 import marey.torch_profiler
@@ -102,11 +101,10 @@ def json_keys():
     yield from keys("summary: ", cli_json("summary", "job"))
     yield from keys("summary: ", cli_json("summary", PINNED.with_name("format-1.marey")))
     yield from keys("diff: ", cli_json("diff", "job/0.json", "job/1.json"))
-    with marey.profile("sampled.marey"), marey.span("rest"):
-        time.sleep(0.3)
-    yield from keys("summary: .ranks", cli_json("summary", "sampled.marey")["ranks"])
+    sampled = sampled_recording()
+    yield from keys("summary: .ranks", cli_json("summary", sampled)["ranks"])
     for question in QUESTIONS:
-        path = "sampled.marey" if question in ("threads", "lines", "spans") else "job"
+        path = sampled if question in OF_SAMPLES else "job"
         yield from keys(f"analyze {question}: ", cli_json("analyze", question, path))
     yield from keys("ps: ", json.loads(run_python(LIST_ITSELF).stdout))
     trace = marey.load("out.marey")

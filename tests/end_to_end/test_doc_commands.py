@@ -26,7 +26,7 @@ TRAINING = """
 
     for _ in range(5):
         with marey.span("work"):
-            sum(range(10_000))
+            sum(range(1_000_000))
         marey.step()
 """
 

@@ -2,10 +2,12 @@
 
 import itertools
 import json
+import time
 from pathlib import Path
 
 from typer.testing import CliRunner
 
+import marey
 from marey.cli import _app
 
 PID = 4000
@@ -114,3 +116,13 @@ def by_name(table, *columns):
     assert table["name"].is_unique().all()
     rows = table.select("name", *columns).rows()
     return {name: tuple(values) if len(values) > 1 else values[0] for name, *values in rows}
+
+
+OF_SAMPLES = ("threads", "lines", "spans")
+
+
+def sampled_recording(path="sampled.marey"):
+    """Has something for the questions of OF_SAMPLES."""
+    with marey.profile(path), marey.span("rest"):
+        time.sleep(0.3)
+    return path

@@ -77,7 +77,8 @@ def _summarise(job: Job, rank_count: int, limit: int, running: Running) -> dict[
     return {
         "ranks": [
             {"rank": each.rank, **({"source": each.source} if is_repeated else {})}
-            | {"gpu": each.value.gpu, "lines": each.value.lines}
+            | {"gpu": each.value.gpu}
+            | ({"lines": each.value.lines} if each.value.lines else {})
             for each in ranks
         ],
         "top": _top(_add_up(tables), limit),

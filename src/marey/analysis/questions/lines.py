@@ -18,7 +18,7 @@ from marey.trace.stream import LINE_LANE
 NO_SAMPLES = (
     "the trace lacks the lines or thread states of marey's own sampler. Record with `marey run`, "
     "which takes them "
-    "unless it is given `--python calls` or `--python off`."
+    "every 10 ms unless it is given `--python calls` or `--python off`."
 )
 _TIME = pl.col("steady_ns")
 

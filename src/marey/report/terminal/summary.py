@@ -69,7 +69,7 @@ def print_summary(
         detailed = _MOST_PROCESSES_LISTED
     if len(processes) > 1:
         console.print(_process_table(processes, detailed is not None), crop=False)
-    lines_of = {each["rank"]: each["lines"] for each in summary["ranks"]}
+    lines_of = {each["rank"]: each.get("lines", []) for each in summary["ranks"]}
     for process in _most_telling(processes, detailed):
         for part in _process_parts(process, lines_of.pop(process["rank"], []), rows):
             console.print(part, crop=False)
