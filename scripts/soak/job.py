@@ -22,7 +22,7 @@ Action = Callable[[], object]
 KINDS = {
     "process": {},
     "thread": {"scope": "thread"},
-    "ring": {"ring": "1MB", "max_size": "2GB"},
+    "ring": {"ring": "1MB", "max_size": None},
     "scheduled": {"schedule": marey.schedule(wait=1, warmup=1, active=3)},
 }
 

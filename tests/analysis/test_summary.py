@@ -11,7 +11,7 @@ from support.spans import record_spans
 
 import marey
 
-pytestmark = pytest.mark.quick
+pytestmark = [pytest.mark.one_python, pytest.mark.quick]
 
 MS = 10**6
 

@@ -28,6 +28,8 @@ from marey.control.kineto.requests import is_confined
 from marey.operate import kineto_conversion
 from marey.sources.gpu import present_sources
 
+pytestmark = pytest.mark.one_python
+
 MODES = ["abstract", "files"]
 BUSY = """
     import threading, time, marey

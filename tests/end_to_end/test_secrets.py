@@ -7,6 +7,7 @@ import re
 from pathlib import Path
 
 import polars as pl
+import pytest
 from support import health_counts, only, run_marey, write_script
 from support.analysis import cli, training
 from support.listening import attach, invoke, running
@@ -19,6 +20,8 @@ from marey.capture import metadata
 from marey.operate import client
 from marey.report.web.sections import NEEDS
 from marey.report.web.snapshot import Viewed
+
+pytestmark = pytest.mark.one_python
 
 FLAG, URL, VARIABLE, SHAPED = secret("flag"), secret("url"), secret("variable"), token("hf_")
 SECRETS = (FLAG, URL, VARIABLE, SHAPED)

@@ -23,6 +23,8 @@ from support.processes import (
 import marey
 from marey.storage.staging import filesystem_of
 
+pytestmark = pytest.mark.one_python
+
 REMOTE = f"mount/{OUTPUT}"
 MANY = 100_000
 FLOOD = f"""

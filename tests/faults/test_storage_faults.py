@@ -25,6 +25,8 @@ from support.processes import (
 
 import marey
 
+pytestmark = pytest.mark.one_python
+
 MANY = 200_000
 PRELUDE = f"""
 import faulthandler, mmap, os, resource, sys, threading, marey

@@ -13,6 +13,8 @@ from support.processes import OUTPUT, header_of, process_files, record, record_i
 
 import marey
 
+pytestmark = pytest.mark.one_python
+
 FORKS = """
     import os, marey
     for name in ("parent", "child"):

@@ -11,7 +11,7 @@ from support.spans import on_thread
 
 import marey
 
-pytestmark = pytest.mark.quick
+pytestmark = [pytest.mark.one_python, pytest.mark.quick]
 
 MAIN = fw.thread(1, 42, "main")
 ONE_SPAN = (MAIN, fw.name(0, "span"), fw.begin(1, 100), fw.end(1, 300))

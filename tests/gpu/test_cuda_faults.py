@@ -22,6 +22,8 @@ from support.cuda import (
 
 import marey
 
+pytestmark = pytest.mark.one_python
+
 WORK = """
     with capture(), marey.span("work"):
         gpu.launch()

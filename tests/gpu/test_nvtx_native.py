@@ -12,6 +12,8 @@ from support.processes import OUTPUT, record, record_itself
 
 import marey
 
+pytestmark = pytest.mark.one_python
+
 SOURCES = STAND_INS / "nvtx"
 VARIABLE = "NVTX_INJECTION64_PATH"
 RANGE, MARK = "user_annotation", "cpu_instant_event"

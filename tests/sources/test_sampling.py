@@ -9,7 +9,7 @@ import time
 
 import polars as pl
 import pytest
-from support import only, rows, run_marey, write_script
+from support import only, rows, run_marey, run_python, write_script
 from support.spans import assert_lanes_nest, on_thread, record_spans
 
 import marey
@@ -204,3 +204,14 @@ def test_every_automatic_collection_is_recorded():
     trace = capture.trace()
     assert len(kept) > expected > 0
     assert len(rows(trace, category="gc", parent_id=only(trace, "allocate")["id"])) == expected
+
+
+def test_a_sampler_that_outlives_the_interpreter_does_no_harm():
+    run_python("""
+        import atexit, ctypes
+        atexit.register(lambda: marey.profile("out.marey").start())  # After marey's own handler.
+        import marey
+        marey.profile("first.marey").start()
+        libc = ctypes.CDLL(None)
+        libc.__cxa_atexit(libc.usleep, ctypes.c_void_p(100_000), None)
+    """)

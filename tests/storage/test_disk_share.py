@@ -9,6 +9,8 @@ from support.processes import OUTPUT, assert_newest_of, numbers_in, on_small_dis
 
 import marey
 
+pytestmark = pytest.mark.one_python
+
 DISK = 100 << 20
 MANY = 400_000  # About twice the share.
 PRELUDE = f"""

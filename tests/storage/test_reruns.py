@@ -18,6 +18,8 @@ from support.processes import (
 
 import marey
 
+pytestmark = pytest.mark.one_python
+
 ALLOCATION = {"SLURM_JOB_ID": "7"}
 SHELLS = {
     "salloc": ALLOCATION,

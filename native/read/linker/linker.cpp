@@ -228,7 +228,7 @@ void link_launches(EventTable& table) {
   }
 }
 
-uint32_t bind(const EventTable& table, const Order& order, const FlowPoint& point) {
+uint32_t event_at_flow_point(const EventTable& table, const Order& order, const FlowPoint& point) {
   const auto starts_by = [&](int64_t time_ns) {
     return std::partition_point(order.begin(), order.end(), [&](uint32_t each) {
       return table.events[each].start_ns <= time_ns;
@@ -252,7 +252,7 @@ void link_flows(EventTable& table, const std::vector<Order>& groups) {
   // In the file's order, one search finds what the last has left in the cache.
   for (FlowPoint& point : points) {
     if (point.event == kNone)
-      point.event = bind(table, groups[table.tracks[point.track].group], point);
+      point.event = event_at_flow_point(table, groups[table.tracks[point.track].group], point);
   }
   std::stable_sort(points.begin(), points.end(), [](const FlowPoint& left, const FlowPoint& right) {
     return std::tuple(left.key, left.time_ns, !left.is_start) <

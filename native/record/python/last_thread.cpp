@@ -47,7 +47,7 @@ void* outlast_other_threads(void* spare) {
 }
 
 // Runs once Python has let go of the first thread, so that whoever joins that does not wait for us.
-void on_thread_exit(void* spare) {
+void on_watched_thread_exit(void* spare) {
   if (!is_first_thread() || !Py_IsInitialized()) return;
 #if PY_VERSION_HEX >= 0x030d0000
   // Here a join waits for the system's thread too, so another one has to do our waiting.
@@ -65,7 +65,7 @@ void on_thread_exit(void* spare) {
 
 const pthread_key_t exit_key = [] {
   pthread_key_t key;
-  pthread_key_create(&key, on_thread_exit);
+  pthread_key_create(&key, on_watched_thread_exit);
   return key;
 }();
 

@@ -61,7 +61,7 @@ BackgroundThread::Clock::time_point Sampler::tick() {
 }
 
 void Sampler::add_new_threads() {
-  if (!list_new_threads(known_id_, new_threads_)) return;
+  if (!list_new_threads(interpreter_, known_id_, new_threads_)) return;
   for (const PythonThread& python : new_threads_) {
     if (capture_.only_tid() != 0 && python.tid != capture_.only_tid()) continue;
     const auto [entry, is_new] = threads_.try_emplace(python.tid, python);

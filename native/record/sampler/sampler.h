@@ -73,6 +73,8 @@ class Sampler {
   uint32_t tid_of(uintptr_t state) const;
 
   Capture& capture_;
+  // Its memory is static, but Python forgets the pointer at exit, which a capture may outlive.
+  PyInterpreterState* const interpreter_ = PyInterpreterState_Main();
   Gil gil_;
   Probe probe_;
   StackReader reader_;

@@ -25,9 +25,9 @@ uintptr_t read_first_argument(uintptr_t frame) {
 
 }  // namespace
 
-bool list_new_threads(uint64_t& known_id, std::vector<PythonThread>& threads) {
+bool list_new_threads(PyInterpreterState* interpreter, uint64_t& known_id,
+                      std::vector<PythonThread>& threads) {
   threads.clear();
-  PyInterpreterState* interpreter = PyInterpreterState_Main();
   const PyThreadState* address = PyInterpreterState_ThreadHead(interpreter);
   uint64_t highest_id = known_id, lowest_waiting_id = UINT64_MAX;
   size_t count = 0;

@@ -29,7 +29,8 @@ struct PythonThread {
 
 // Finds the threads whose id is above `known_id`, newest first, and raises it past those that have
 // started. Returns false if the list changed meanwhile.
-bool list_new_threads(uint64_t& known_id, std::vector<PythonThread>& threads);
+bool list_new_threads(PyInterpreterState* interpreter, uint64_t& known_id,
+                      std::vector<PythonThread>& threads);
 
 class StackReader {
  public:

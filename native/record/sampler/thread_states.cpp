@@ -30,7 +30,7 @@ void read_task_file(uint32_t tid, const char* name, char (&text)[size]) {
   thread_local std::unordered_map<std::string, int> open_files;
   const std::string path = task_folder(tid) + name;
   if (open_files.size() == kMostOpenFiles) {
-    for (const auto& [path, descriptor] : open_files) close(descriptor);
+    for (const auto& [path, descriptor] : open_files) ::close(descriptor);
     open_files.clear();
   }
   const auto [file, is_new] = open_files.try_emplace(path, -1);
@@ -38,7 +38,7 @@ void read_task_file(uint32_t tid, const char* name, char (&text)[size]) {
   const ssize_t length = pread(file->second, text, size - 1, 0);
   text[std::max<ssize_t>(length, 0)] = '\0';
   if (length > 0 && has_private_descriptors) return;
-  if (file->second >= 0) close(file->second);
+  if (file->second >= 0) ::close(file->second);
   open_files.erase(file);
 }
 
