@@ -26,13 +26,16 @@ def _tests(**names_by_file: list[str]) -> list[str]:
 
 
 def _without_children(plan: Plan) -> Plan:
-    """ThreadSanitizer cannot follow a fork of a process that has threads."""
+    """ThreadSanitizer cannot follow a fork of a process that has threads.
+
+    GCC 12's AddressSanitizer does not take its allocator's locks for one, so a child can hang.
+    """
     hardships = {"forks": "short-threads", "subprocesses": "signal-handlers"}
     others = {hardships.get(each, each) for each in plan.hardships}
     return plan._replace(hardships=tuple(sorted(others)))
 
 
-_PLANS = [plan_of(seed) for seed in range(9, 18)]
+_PLANS = [_without_children(plan_of(seed)) for seed in range(9, 18)]
 _ROCPROFILER = ["many_threads_fill_many_buffers_and_lose_nothing[sdk]"]
 
 CHECKS = {
@@ -77,6 +80,6 @@ CHECKS = {
             triggers=["each_stall_is_dumped_once_even_with_the_gil_held"],
             attach=["python_calls_are_recorded_from_the_middle_of_a_function"],
         ),
-        plans=[_without_children(plan) for plan in _PLANS],
+        plans=_PLANS,
     ),
 }
