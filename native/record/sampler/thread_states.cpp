@@ -24,21 +24,22 @@ thread_local bool has_private_descriptors = false;
 
 std::string task_folder(uint32_t tid) { return "/proc/self/task/" + std::to_string(tid) + "/"; }
 
-// The text is empty if the file cannot be read.
+// The text is empty if the file cannot be read. The calls bypass the C library, since a tool that
+// wraps it would take these descriptors for the program's own of the same numbers.
 template <size_t size>
 void read_task_file(uint32_t tid, const char* name, char (&text)[size]) {
   thread_local std::unordered_map<std::string, int> open_files;
   const std::string path = task_folder(tid) + name;
   if (open_files.size() == kMostOpenFiles) {
-    for (const auto& [path, descriptor] : open_files) ::close(descriptor);
+    for (const auto& [path, descriptor] : open_files) syscall(SYS_close, descriptor);
     open_files.clear();
   }
   const auto [file, is_new] = open_files.try_emplace(path, -1);
-  if (is_new) file->second = open(path.c_str(), O_RDONLY | O_CLOEXEC);
-  const ssize_t length = pread(file->second, text, size - 1, 0);
+  if (is_new) file->second = syscall(SYS_openat, AT_FDCWD, path.c_str(), O_RDONLY | O_CLOEXEC);
+  const ssize_t length = syscall(SYS_pread64, file->second, text, size - 1, off_t{0});
   text[std::max<ssize_t>(length, 0)] = '\0';
   if (length > 0 && has_private_descriptors) return;
-  if (file->second >= 0) ::close(file->second);
+  if (file->second >= 0) syscall(SYS_close, file->second);
   open_files.erase(file);
 }
 
