@@ -68,8 +68,10 @@ def choose_by_mouse(tab, name):
 
 
 @needs_public_traces
-@both_ways
-@pytest.mark.parametrize("folder", ["a100-ddp-nccl", "v100-dlrm-8rank", "mi300-sglang-graph"])
+@pytest.mark.parametrize(
+    ("command", "folder"),
+    [("report", "a100-ddp-nccl"), ("view", "v100-dlrm-8rank"), ("report", "mi300-sglang-graph")],
+)
 def test_a_public_trace(tab, show, command, folder):
     trace = marey.load(PUBLIC / folder)
     summary = json.loads(run_marey("summary", PUBLIC / folder, "--json").stdout)

@@ -16,7 +16,7 @@ from marey.trace.stream import USER_LINE
 # folder that it was imported from, so a package is known by its name.
 _LIBRARIES = {*sys.stdlib_module_names, *FRAMEWORKS, "marey", "pandas", "PIL", "scipy", "tqdm"}
 _INSTALLED = re.compile(r"-packages/|/lib/python3[.\d]*/")
-_FRAME = re.compile(r"(?P<path>(?P<package>[^/.]*).*)\(\d+\): ")
+_FRAME = re.compile(r"(?P<path>(?P<package>[^/.(]*+).*)\(\d+\): ")
 _FILE = r"^(.*?)\(\d+\): "
 
 
