@@ -208,3 +208,14 @@ def test_a_batch_script_is_one_process_whatever_was_allocated():
     run_marey("run", "-o", OUTPUT, marking("only"), env=SHELLS["sbatch"])
 
     assert health_counts(marey.load(OUTPUT)) == {}
+
+
+def test_a_folder_that_was_emptied_by_a_wildcard_can_be_recorded_into_again():
+    command = ("run", "-o", "out.marey", write_script("pass"))
+    run_marey(*command)
+    for path in Path("out.marey").glob("[!.]*"):
+        path.unlink()
+
+    run_marey(*command)
+
+    assert len(marey.load("out.marey").metadata["processes"]) == 1

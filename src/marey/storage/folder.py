@@ -88,7 +88,8 @@ def claim(folder: str, run: Run | None, *, force: bool, remedy: str) -> bool:
     listed = {name: _version_of(os.path.join(folder, name)) for name in os.listdir(folder)}
     names = [name for name in listed if not name.startswith(".")]
     taken = FileExistsError(f"{folder} already holds a recording. {remedy}")
-    generation = 0
+    # Locks outlive their manifest after `rm folder/*`.
+    generation = unused = launcher_locks.first_unused_generation(listed)
     if names or not launcher_locks.create_first(
         _manifest_in(folder), _manifest_text(run, generation)
     ):
@@ -108,7 +109,7 @@ def claim(folder: str, run: Run | None, *, force: bool, remedy: str) -> bool:
         if not force:
             raise taken
         _remove_recording(folder, listed, generation)
-        generation += 1
+        generation = max(generation + 1, unused)
         _replace_manifest(folder, _manifest_text(run, generation))
     if run is not None and not launcher_locks.take(folder, generation, run):
         raise taken

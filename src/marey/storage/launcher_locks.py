@@ -6,7 +6,7 @@ import contextlib
 import os
 import re
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from marey.storage import runs
 from marey.storage.runs import Run
@@ -82,3 +82,9 @@ def _taken(folder: str, generation: int) -> Iterator[tuple[str, str, str]]:
         if name.startswith(f"{PREFIX}{generation}-"):
             holder, _, command = read_created(path := os.path.join(folder, name)).partition("\n")
             yield path, holder, command
+
+
+def first_unused_generation(names: Iterable[str]) -> int:
+    locks = (name.removeprefix(PREFIX) for name in names if name.startswith(PREFIX))
+    numbers = (name.partition("-")[0] for name in locks)
+    return max((int(each) + 1 for each in numbers if each.isdecimal()), default=0)
