@@ -85,7 +85,8 @@ def test_each_worker_of_a_capture_runs_again_after_a_fork_and_finishes_at_the_st
 
         def seen_by_both(capture):
             [path] = capture.path.glob(f"*-{os.getpid()}-*")
-            while path.read_bytes().count(b"): seen_by_both") < 2:
+            frame = f"({seen_by_both.__code__.co_firstlineno}): seen_by_both".encode()
+            while path.read_bytes().count(frame) < 2:
                 pass
             assert samplers() == 2
             capture.stop()
